@@ -1,0 +1,131 @@
+CARGO ?= cargo
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+VENV := $(TARGET)/venv
+LIBRARY := dist/lib/libnccl-net-weft.so
+COLLECTIVES := dist/lib/libweft.so
+PROGRAM := dist/bin/weft
+
+# Tracked and new files alike, so that nothing escapes the linters before it is committed.
+SOURCES = $(wildcard $(shell git ls-files --cached --others --exclude-standard))
+PYTHON_SOURCES = $(filter %.py,$(SOURCES))
+SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME } { nextfile }' $(SOURCES))
+
+.PHONY: all library collectives kernels program run test lint deps generate gpu-verify gpu-compare gpu-failover failover-plot clean
+.PHONY: test-long simulate soak scale bench-failover bench-veth speed speed-report
+.PHONY: gpudirect-verify
+.PHONY: test-conda test-soft-roce
+.NOTPARALLEL:
+
+all: library collectives program kit
+
+# Naming the one crate type keeps link-time optimisation, which Cargo drops beside an rlib.
+library:
+	$(CARGO) rustc --release --locked --package nccl-weft --lib --crate-type cdylib
+	install -D --compare -m 755 $(TARGET)/release/libnccl_net_weft.so $(LIBRARY)
+
+collectives:
+	$(CARGO) build --release --locked --package nccl-weft-capi
+	install -D --compare -m 755 $(TARGET)/release/libweft.so $(COLLECTIVES).0
+	ln -sf libweft.so.0 $(COLLECTIVES)
+	install -D --compare -m 644 include/weft.h dist/include/weft.h
+
+program:
+	$(CARGO) build --release --locked --package nccl-weft-cli
+	install -D --compare -m 755 $(TARGET)/release/weft $(PROGRAM)
+
+include plugin-api/kit.mk
+include fuzz/fuzz.mk
+
+run: all
+	$(PROGRAM) bench --plugin $(LIBRARY)
+
+test: deps all
+	$(CARGO) test --locked --workspace --no-fail-fast
+
+# The failover tests at full length and with no settings: about 25 minutes.
+test-long: deps library
+	TEST_LONG=1 $(CARGO) test --locked --test network -- failover:: leaving:: --test-threads 8
+
+simulate:
+	WEFT_SIMULATION_SEEDS=0..100000 $(CARGO) test --release --locked --package nccl-weft-engine --test simulation every_byte
+
+# Thirty minutes.
+soak: deps library
+	TEST_LONG=1 $(CARGO) test --locked --test network load::soak
+
+scale bench-failover: deps library
+	$(CARGO) bench --locked --bench $(@:bench-%=%)
+
+bench-veth: deps library program
+	benches/beside-iperf3
+
+# The libfabric and UCX tests again, on conda-forge's newer builds. It needs micromamba.
+test-conda: deps all $(TARGET)/conda/installed
+	TEST_PREFIX=$(TARGET)/conda $(CARGO) test --locked --test fabrics -- --skip gpu:: --skip layout:: --skip soft_roce
+
+# The whole conformance suite and a killed peer, on libfabric and UCX in the emulated guest.
+test-soft-roce: deps all
+	$(CARGO) test --locked --test fabrics -- --ignored soft_roce --test-threads 1
+
+$(TARGET)/conda/installed:
+	micromamba create --yes --quiet --prefix $(@D) --channel conda-forge libfabric=2.6 ucx=1.22
+	touch $@
+
+lint: deps $(VENV)/installed lint-fuzz
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	shellcheck $(SHELL_SOURCES)
+	$(if $(PYTHON_SOURCES),$(VENV)/bin/ruff check $(PYTHON_SOURCES))
+	$(if $(PYTHON_SOURCES),$(VENV)/bin/ruff format --check $(PYTHON_SOURCES))
+	$(if $(PYTHON_SOURCES),$(VENV)/bin/mypy $(PYTHON_SOURCES))
+
+.PHONY: valgrind simulate-mutants
+valgrind: deps library
+	$(CARGO) test --locked --test abi memcheck::
+
+simulate-mutants:
+	CARGO=$(CARGO) python3 tools/simulate_mutants.py $(TARGET)/mutants
+
+deps:
+	tools/install-packages tools/packages.txt
+	tools/unpack-prometheus $(TARGET)/prometheus
+
+$(VENV)/installed: tools/requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+# Rewrites the checked-in files that are derived from the Rust source.
+generate:
+	REGENERATE=1 $(CARGO) test --workspace --tests generated_
+
+# Rewrites the checked-in PTX. It needs the nvcc of CUDA 11 or 12, and no GPU.
+kernels:
+	collectives/kernels/compile
+
+# Real NCCL on one GPU. These use dist/ as it is, so they need no Rust. ARGS=--help lists the options.
+gpu-verify gpu-compare gpu-failover: gpu-%:
+	python3 benches/nccl_bench.py $* $(ARGS)
+
+# The speed table and its plot: about 20 minutes. Delete benches/speed.jsonl to start afresh.
+speed:
+	benches/speed benches/speed.jsonl
+	$(MAKE) speed-report
+
+speed-report: $(VENV)/installed
+	$(VENV)/bin/python benches/speed_report.py benches/speed.jsonl docs/performance.md docs/speed.svg
+
+# Draws the recorded run of gpu-failover. It needs no GPU.
+failover-plot: $(VENV)/installed
+	$(VENV)/bin/python benches/failover_plot.py benches/failover.json docs/failover.svg
+
+include packaging/packages.mk
+include tools/manual/manual.mk
+# For a host with a GPU and an RDMA NIC: GPU memory to GPU memory through each port.
+gpudirect-verify: library
+	transports/verbs/tests/verbs/c/build $(TARGET)/gpudirect
+	WEFT_TRANSPORT=verbs WEFT_RAILS=1 $(TARGET)/gpudirect/driver $(LIBRARY) gpudirect
+
+clean:
+	$(CARGO) clean
+	rm -rf dist

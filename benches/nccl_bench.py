@@ -1,0 +1,168 @@
+#!/usr/bin/env python3
+"""Checks and measures Weft under real NCCL, on a machine with one GPU and nvcc."""
+
+import argparse
+import io
+import os
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import nccl_results
+from nccl_compare import Setup, compare, standard_contenders
+from nccl_failover import failover
+from nccl_rig import ROOT, BenchError, Environment, Rig, existing, weft_library
+from nccl_verify import CASES, OPS, verify
+
+RESULTS = ROOT / "target/benches/results.jsonl"
+TRACE = ROOT / "target/benches/failover.json"
+SWEEP = [8 << shift for shift in range(0, 27, 2)]
+
+
+def items(text: str) -> list[str]:
+    if found := [item.strip() for item in text.split(",") if item.strip()]:
+        return found
+    raise argparse.ArgumentTypeError("the list is empty")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above zero")
+    return int(text)
+
+
+def sizes(text: str) -> list[int]:
+    if text == "sweep":
+        return SWEEP
+    found = []
+    for item in items(text):
+        if not (size := re.fullmatch(r"([1-9]\d*) ?(?:([kmg])i?)?b?", item.lower())):
+            raise argparse.ArgumentTypeError(f"{item} is not a size such as 8, 64K or 128MiB")
+        found.append(int(size[1]) << 10 * " kmg".index(size[2] or " "))
+    return found
+
+
+def operations(text: str) -> list[str]:
+    if not set(items(text)) <= set(OPS):
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(OPS)}")
+    return items(text)
+
+
+def settings(text: str) -> Environment:
+    words = shlex.split(text)
+    if not all(re.match(r"\w+=", word) for word in words):
+        raise argparse.ArgumentTypeError(f"{text} is not NAME=VALUE pairs between spaces")
+    return dict(word.split("=", 1) for word in words)
+
+
+def contender(text: str) -> tuple[str, Environment]:
+    if not (parts := re.fullmatch(r"([\w.+-]+):(.*)", text)):
+        raise argparse.ArgumentTypeError(f"{text} is not 'LABEL:NAME=VALUE NAME=VALUE'")
+    return parts[1], settings(parts[2])
+
+
+def parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    add = common.add_argument
+    add("--dist", type=Path, default=ROOT / "dist", help="what make built")
+    add("--nccl", type=Path, help="libnccl.so.2 (default: PyTorch's, else the system's)")
+    add("--timeout", type=positive, default=120, help="seconds for one run (default: 120)")
+    add(
+        "--env",
+        type=settings,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="set in every run; NCCL_ and WEFT_ variables are not inherited",
+    )
+    top = argparse.ArgumentParser(description=__doc__)
+    parts = top.add_subparsers(dest="part", required=True)
+
+    add = parts.add_parser("verify", parents=[common], help="check results").add_argument
+    add("--cases", type=items, default=["*"], help=f"patterns that select from: {', '.join(CASES)}")
+    jobs = max(len(os.sched_getaffinity(0)) // 3, 1)
+    add("--jobs", type=positive, default=jobs, help="runs at once (default: a third of the cores)")
+
+    add = parts.add_parser("compare", parents=[common], help="measure beside peers").add_argument
+    add("--ops", type=operations, default=OPS, help=f"default: {','.join(OPS)}")
+    add("--sizes", type=sizes, default="8,64K,1M,128M", help="default: %(default)s; or sweep")
+    add("--ranks", type=positive, default=2, help="default: 2")
+    add("--rounds", type=positive, default=5, help="default: 5")
+    add("--rails", type=items, default=["unshaped"], help="rates such as 10gbit,1gbit; or loopback")
+    add("--cores", type=positive, help="confine each rank to this many cores of its own")
+    add("--only", type=items, help="from weft, socket, socket-a, socket-b, socket-c and the labels")
+    add(
+        "--contender",
+        type=contender,
+        action="append",
+        default=[],
+        metavar="'LABEL:NAME=VALUE ...'",
+        help="Weft with these settings, or the plugin that NCCL_NET and NCCL_NET_PLUGIN name",
+    )
+    add("--results", type=Path, default=RESULTS, help="the file to append to and resume from")
+
+    add = parts.add_parser("failover", parents=[common], help="lose a rail in mid-run").add_argument
+    add("--rate", default="2gbit", help="of each of the two rails (default: %(default)s)")
+    add("--trace", type=Path, default=TRACE, help="where to write each rail's throughput")
+
+    add = parts.add_parser("table", help="print the table of a results file").add_argument
+    add("results", type=Path, nargs="?", default=RESULTS)
+    return top
+
+
+def choose_contenders(options: argparse.Namespace) -> dict[str, Environment]:
+    contenders = standard_contenders(weft_library(options.dist))
+    for label, own in options.contender:
+        if label in contenders:
+            raise BenchError(f"the label {label} is taken")
+        if "/" in (plugin := own.get("NCCL_NET_PLUGIN", "")):
+            own["NCCL_NET_PLUGIN"] = str(existing(Path(plugin), f"check the path of {label}"))
+        contenders[label] = own if "NCCL_NET" in own else contenders["weft"] | own
+    if unknown := set(options.only or []) - contenders.keys():
+        raise BenchError(f"there is no contender {min(unknown)}: choose from {list(contenders)}")
+    return {name: contenders[name] for name in options.only or contenders}
+
+
+def main() -> bool:
+    options = parser().parse_args()
+    if options.part == "table":
+        print(nccl_results.table(nccl_results.read(existing(options.results, "run compare"))))
+        return True
+    extra = {name: value for group in options.env for name, value in group.items()}
+    if options.part == "verify":
+        library = weft_library(options.dist)
+        return verify(library, options.nccl, options.cases, extra, options.jobs, options.timeout)
+    if options.part == "failover":
+        library = weft_library(options.dist)
+        return failover(library, options.nccl, options.rate, extra, options.trace, options.timeout)
+    contenders = choose_contenders(options)
+    cores = len(os.sched_getaffinity(0))
+    if options.ranks < 2:
+        raise BenchError("--ranks must be at least 2")
+    if options.ranks * (options.cores or 0) > cores:
+        raise BenchError(f"{cores} cores cannot give {options.ranks} ranks {options.cores} each")
+    return compare(
+        Rig.build(options.nccl),
+        Setup(options.ranks, options.rails, options.cores, extra),
+        contenders,
+        options.ops,
+        options.sizes,
+        options.rounds,
+        options.results,
+        options.timeout,
+    )
+
+
+if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    # Being told to stop removes the namespaces and ends the rig, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(0 if main() else 1)
+    except (BenchError, OSError) as error:
+        sys.exit(f"nccl_bench: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,133 @@
+"""Measures contenders under real NCCL in interleaved rounds, so that drift hits all alike."""
+
+import contextlib
+import hashlib
+import os
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import nccl_results
+from nccl_results import DEFAULT_SOCKET, TUNED_SOCKETS, Row
+from nccl_rig import Environment, Rig, hosts, run, tool
+
+RESULT = re.compile(r"^(\w+) +(\d+) B +([\d.]+) us +([\d.]+) GB/s busbw +([\d.]+) cores/rank", re.M)
+
+FOUR_CHANNELS = {
+    "NCCL_SOCKET_NTHREADS": "1",
+    "NCCL_NSOCKS_PERTHREAD": "1",
+    "NCCL_MIN_NCHANNELS": "4",
+}
+TUNINGS = (
+    {"NCCL_SOCKET_NTHREADS": "2", "NCCL_NSOCKS_PERTHREAD": "2"},
+    FOUR_CHANNELS | {"NCCL_BUFFSIZE": "16777216"},
+    FOUR_CHANNELS,
+)
+
+
+def standard_contenders(library: Path) -> dict[str, Environment]:
+    socket = {"NCCL_NET": "Socket"}
+    tuned = {name: socket | tuning for name, tuning in zip(TUNED_SOCKETS, TUNINGS, strict=True)}
+    weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library)}
+    return {"weft": weft, DEFAULT_SOCKET: socket} | tuned
+
+
+@dataclass(frozen=True)
+class Setup:
+    ranks: int
+    # One rate a rail, or just "loopback".
+    rails: Sequence[str]
+    cores: int | None
+    extra: Environment
+
+    def __str__(self) -> str:
+        limit = [f"{self.cores} cores a rank"] if self.cores else []
+        extra = [f"{name}={value}" for name, value in sorted(self.extra.items())]
+        return ", ".join(
+            [f"{self.ranks} ranks", f"rails: {' + '.join(self.rails)}", *limit, *extra]
+        )
+
+    def network(self) -> contextlib.AbstractContextManager[Environment]:
+        if list(self.rails) == ["loopback"]:
+            return contextlib.nullcontext({"NCCL_SOCKET_IFNAME": "lo"})
+        return hosts(self.ranks, self.rails)
+
+    def settings(self) -> Environment:
+        # Ranks either have cores of their own, like hosts, or share them and say so, like torchrun.
+        if self.cores:
+            return {"RANK_CORES": str(self.cores)} | self.extra
+        return {"LOCAL_WORLD_SIZE": str(self.ranks)} | self.extra
+
+
+def digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+
+
+def variant(settings: Environment) -> str:
+    plugin = Path(settings.get("NCCL_NET_PLUGIN", ""))
+    named = settings | ({"NCCL_NET_PLUGIN": digest(plugin)} if plugin.is_file() else {})
+    return " ".join(f"{name}={value}" for name, value in sorted(named.items()))
+
+
+def describe_machine(rig: Rig) -> str:
+    gpu = tool("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").partition("\n")[0]
+    cores = len(os.sched_getaffinity(0))
+    return f"{gpu}, {cores} cores, Linux {platform.release()}, NCCL {rig.nccl_version()}"
+
+
+def compare(
+    rig: Rig,
+    setup: Setup,
+    contenders: dict[str, Environment],
+    ops: Sequence[str],
+    sizes: Sequence[int],
+    rounds: int,
+    results: Path,
+    timeout: float,
+) -> bool:
+    """Appends whichever rows `results` lacks, and prints this setup's table."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    place = (describe_machine(rig), boot, str(setup))
+    variants = {name: variant(settings) for name, settings in contenders.items()}
+    results.parent.mkdir(parents=True, exist_ok=True)
+    results.touch()
+    rows = [
+        row
+        for row in nccl_results.read(results)
+        if (row.machine, row.boot, row.setup) == place
+        and row.variant == variants.get(row.contender, row.variant)
+    ]
+    failed: set[str] = set()
+    with setup.network() as network:
+        for number in range(rounds):
+            names = list(contenders)
+            turn = number % len(names)
+            for name in names[turn:] + names[:turn]:
+                have = {(r.op, r.bytes) for r in rows if (r.contender, r.round) == (name, number)}
+                missing = {(op, size) for op in ops for size in sizes} - have
+                if name in failed or not missing:
+                    continue
+                command = rig.command(
+                    setup.ranks,
+                    sorted({op for op, _ in missing}),
+                    sorted({size for _, size in missing}),
+                )
+                outcome = run(command, network | setup.settings() | contenders[name], timeout)
+                for op, size, *figures in RESULT.findall(outcome.output):
+                    if (op, int(size)) in missing:
+                        missing.remove((op, int(size)))
+                        time, rate, cores = map(float, figures)
+                        who = (*place, name, variants[name], number)
+                        rows.append(Row(*who, op, int(size), time, rate, cores))
+                        nccl_results.append(results, rows[-1])
+                print(f"round {number + 1} of {rounds}, {name}: {outcome.seconds:.1f} s")
+                if outcome.failure or missing:
+                    failed.add(name)
+                    print(f"FAIL  {name}: {outcome.failure or 'results are missing'}")
+                    print(outcome.tail())
+    print(f"\n{nccl_results.table(rows)}")
+    if failed:
+        print(f"Failed, and left out of later rounds: {', '.join(sorted(failed))}")
+    return not failed

@@ -1,0 +1,109 @@
+"""The file of measurements, one JSON object a line, and the table made from it."""
+
+import json
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from nccl_rig import BenchError
+
+FORMAT = 1
+DEFAULT_SOCKET = "socket"
+TUNED_SOCKETS = ("socket-a", "socket-b", "socket-c")
+
+
+@dataclass(frozen=True)
+class Row:
+    # Speeds compare only within one machine, boot and setup.
+    machine: str
+    boot: str
+    setup: str
+    contender: str
+    # Its settings and the digest of its library, so that a rebuilt plugin is measured afresh.
+    variant: str
+    round: int
+    op: str
+    bytes: int
+    microseconds: float
+    bus_gb_per_s: float
+    cores_per_rank: float
+
+
+def read(path: Path) -> list[Row]:
+    rows = []
+    for number, line in enumerate(path.read_text(errors="replace").splitlines(), 1):
+        try:
+            fields = json.loads(line)
+        except json.JSONDecodeError:
+            if line and not line.startswith("{"):
+                raise BenchError(f"{path}:{number}: this is not a results file") from None
+            print(f"{path}:{number}: skipping a row that was cut short", file=sys.stderr)
+            continue
+        try:
+            if (found := fields.pop("format")) != FORMAT:
+                raise BenchError(f"{path}:{number}: format {found} is not {FORMAT}; use a new file")
+            rows.append(Row(**fields))
+        except (AttributeError, KeyError, TypeError):
+            raise BenchError(f"{path}:{number}: this is not a row of results") from None
+    return rows
+
+
+def append(path: Path, row: Row) -> None:
+    cut_short = path.read_bytes()[-1:] not in (b"", b"\n")
+    with path.open("a") as file:
+        file.write("\n" * cut_short + json.dumps({"format": FORMAT} | asdict(row)) + "\n")
+
+
+def size_text(size: int) -> str:
+    for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size % (1 << shift) == 0:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"
+
+
+def figure(rows: Sequence[Row]) -> str:
+    if not rows:
+        return ""
+    cores = statistics.median(row.cores_per_rank for row in rows)
+    if rows[0].bytes > 1 << 20:
+        return f"{statistics.median(row.bus_gb_per_s for row in rows):.2f} GB/s ({cores:.1f})"
+    return f"{statistics.median(row.microseconds for row in rows):.1f} µs ({cores:.1f})"
+
+
+def ratios(name: str, times: dict[str, float]) -> str:
+    """The speed of `name` over default Socket's, and over the best tuned Socket's."""
+    if name not in times:
+        return ""
+    tuned = min((times[socket] for socket in TUNED_SOCKETS if socket in times), default=None)
+    peers = (times.get(DEFAULT_SOCKET), tuned)
+    return ", ".join(f"{peer / times[name]:.2f}x" if peer else "-" for peer in peers)
+
+
+def section(rows: Sequence[Row]) -> str:
+    latest = {row.contender: row.variant for row in rows}
+    cases: dict[tuple[str, int], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        if row.variant == latest[row.contender]:
+            cases[row.op, row.bytes][row.contender].append(row)
+    rated = [name for name in latest if name not in (DEFAULT_SOCKET, *TUNED_SOCKETS)]
+    head = ["Operation", "Size", "Rounds", *latest, *(f"{n} vs default, tuned" for n in rated)]
+    lines = [head, ["---"] * len(head)]
+    for (op, size), case in sorted(cases.items()):
+        times = {n: statistics.median(row.microseconds for row in case[n]) for n in case}
+        rounds = str(min(map(len, case.values())))
+        figures = [figure(case.get(name, [])) for name in latest]
+        lines.append([op, size_text(size), rounds, *figures, *(ratios(n, times) for n in rated)])
+    body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"{rows[0].setup}; {rows[0].machine}\n\n{body}\n"
+
+
+def table(rows: Sequence[Row]) -> str:
+    """Markdown: a table of medians for each setup."""
+    setups: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        setups[row.machine, row.boot, row.setup].append(row)
+    key = "Medians, with cores a rank in brackets. GB/s is bus bandwidth; above 1x is faster."
+    return "\n".join([*map(section, setups.values()), key])

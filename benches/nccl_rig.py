@@ -1,0 +1,157 @@
+"""Builds and runs the rigs that put several NCCL ranks on one GPU."""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+BENCHES = Path(__file__).resolve().parent
+ROOT = BENCHES.parent
+
+Environment = dict[str, str]
+
+
+class BenchError(Exception):
+    """Something that the user has to put right."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: str
+    seconds: float
+    failure: str | None
+
+    def tail(self) -> str:
+        return "\n".join(f"    {line}" for line in self.output.splitlines()[-15:])
+
+
+@dataclass(frozen=True)
+class Started:
+    process: subprocess.Popen[bytes]
+    log: IO[bytes]
+    since: float
+
+    def finish(self, timeout: float) -> Outcome:
+        try:
+            status = self.process.wait(timeout)
+            failure = f"exit status {status}" if status else None
+        except subprocess.TimeoutExpired:
+            failure = f"still running after {timeout:g} s"
+        size = os.fstat(self.log.fileno()).st_size
+        output = os.pread(self.log.fileno(), size, 0).decode(errors="replace")
+        return Outcome(output, time.monotonic() - self.since, failure)
+
+
+@contextlib.contextmanager
+def start(command: Sequence[str | Path], settings: Environment) -> Iterator[Started]:
+    """Runs `command` with no NCCL or Weft settings but `settings`, and ends all that it started."""
+    ours = ("NCCL_", "WEFT_", "RANK_", "LOCAL_WORLD_SIZE")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    since = time.monotonic()
+    # A rig that fails leaves its copies of libraries behind.
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command,
+            env=inherited | {"NCCL_DEBUG": "WARN", "TMPDIR": scratch} | settings,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            yield Started(process, log, since)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def run(command: Sequence[str | Path], settings: Environment, timeout: float) -> Outcome:
+    with start(command, settings) as started:
+        return started.finish(timeout)
+
+
+def tool(*command: str | Path) -> str:
+    """The output of a helper program, which must work."""
+    if not shutil.which(command[0]):
+        raise BenchError(f"{command[0]} is not on PATH")
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise BenchError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout.strip()
+
+
+def existing(path: Path, remedy: str) -> Path:
+    if not path.is_file():
+        raise BenchError(f"{path} is missing: {remedy}")
+    return path.resolve()
+
+
+def weft_library(dist: Path) -> Path:
+    return existing(dist / "lib/libnccl-net-weft.so", "run make")
+
+
+def find_nccl(given: Path | None) -> Path:
+    """The NCCL that the user named, or else PyTorch's, or else the system's."""
+    remedy = "name NCCL's library with --nccl"
+    if given:
+        return existing(given, remedy)
+    wheels = importlib.util.find_spec("nvidia")
+    folders = [Path(at, "nccl/lib") for at in (wheels and wheels.submodule_search_locations) or []]
+    for folder in [*folders, Path("/usr/lib64"), *Path("/usr/lib").glob("*-linux-gnu")]:
+        if (folder / "libnccl.so.2").is_file():
+            return (folder / "libnccl.so.2").resolve()
+    raise BenchError(f"libnccl.so.2 was not found: {remedy}")
+
+
+@dataclass(frozen=True)
+class Rig:
+    """nccl_ranks.cpp, and the NCCL that it loads."""
+
+    program: Path
+    nccl: Path
+
+    @staticmethod
+    def build(nccl: Path | None) -> "Rig":
+        library = find_nccl(nccl)
+        source, program = BENCHES / "nccl_ranks.cpp", ROOT / "target/benches/nccl_ranks"
+        if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
+            program.parent.mkdir(parents=True, exist_ok=True)
+            tool("nvcc", "-std=c++17", "-O3", "-o", program, source, "-ldl")
+        return Rig(program, library)
+
+    def nccl_version(self) -> str:
+        code = ctypes.c_int()
+        ctypes.CDLL(str(self.nccl), os.RTLD_LAZY).ncclGetVersion(ctypes.byref(code))
+        return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+
+    def command(self, ranks: int, ops: Sequence[str], sizes: Sequence[int]) -> list[str | Path]:
+        return [self.program, self.nccl, str(ranks), ",".join(ops), ",".join(map(str, sizes))]
+
+
+@contextlib.contextmanager
+def hosts(count: int, rates: Sequence[str]) -> Iterator[Environment]:
+    """Makes a host for each rank, and yields the settings that put the rig on them."""
+    if os.geteuid() != 0:
+        raise BenchError("making network namespaces needs root; compare has --rails loopback")
+    prefix = f"weft-bench-{os.getpid()}-"
+    tool(BENCHES / "hosts", "up", prefix, str(count), *rates)
+    try:
+        yield {"RANK_NETNS": prefix, "NCCL_SOCKET_IFNAME": "rail"}
+    finally:
+        tool(BENCHES / "hosts", "down", prefix, str(count))
+
+
+def enter_host(name: str) -> None:
+    """Moves the calling thread, and those that it then starts, to a network namespace."""
+    with open(f"/var/run/netns/{name}") as namespace:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+            raise OSError(ctypes.get_errno(), f"cannot enter {name}")

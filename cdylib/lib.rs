@@ -1,0 +1,15 @@
+//! `libnccl-net-weft.so`: the bundled transports, exported under the net name `weft`, and a tuner.
+
+mod tuner;
+
+weft_export::export_plugin!(
+    "weft",
+    open = |env, report| {
+        let transport = weft_bundle::open(env, report)?;
+        if weft_bundle::wants_tuning(env, &*transport)? {
+            let speeds = transport.devices().into_iter().map(|device| device.speed_mbps);
+            weft_export::scale_speeds(tuner::activate(speeds));
+        }
+        Ok(transport)
+    }
+);

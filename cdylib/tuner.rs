@@ -1,0 +1,193 @@
+//! Corrects NCCL's choice of algorithm, protocol and channels for TCP. NCCL finds this tuner in the net
+//! plugin's file whenever the user has no other.
+//!
+//! NCCL's cost model is fitted to RDMA, where a message is nearly free and so are LL's doubled
+//! bytes. Over TCP the CPU pays for both. The tuner only makes choices dearer, so it never enables
+//! what NCCL or the user has ruled out, and it uses nothing that differs between ranks.
+//!
+//! Ranks that are tuned differently hang. So there is no table for NCCL before 2.28, where a process
+//! can lose a net plugin's tuner when it destroys a communicator, while its peers keep theirs.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+const BROADCAST: c_int = 0;
+const REDUCE: c_int = 1;
+const ALL_REDUCE: c_int = 4;
+const TREE: usize = 0;
+const RING: usize = 1;
+const LL: usize = 0;
+
+/// With more than this in one step, LL's extra bytes cost more than its lower latency saves.
+const LL_STEP_LIMIT: usize = 16 << 10;
+/// Up to this size, an all-reduce is bound by its number of messages, and a tree sends fewer.
+const TREE_LIMIT: usize = 256 << 10;
+const PENALTY: f32 = 100.0;
+/// With no GPUDirect, a channel moves about 5 GB/s between the GPU and the host, so NCCL's usual
+/// two hold back any fast link. It plans four from this speed.
+const FOUR_CHANNELS_MBPS: u64 = 240_000;
+/// At these sizes, more than two channels for each GPU only make more and smaller messages. Below
+/// them NCCL uses fewer by itself.
+const FEW_CHANNELS: RangeInclusive<usize> = 16 << 10..=4 << 20;
+/// NCCL takes our number in place of its own, which gives a channel about this much.
+const CHANNEL_BYTES: usize = 32 << 10;
+
+static ACTIVE: AtomicBool = AtomicBool::new(false);
+
+/// Until this is called, the tuner changes nothing. Returns the factor by which to scale the
+/// `speeds` of this host's interfaces, which keeps them in proportion.
+pub fn activate(speeds: impl Iterator<Item = u32>) -> u16 {
+    ACTIVE.store(true, Relaxed);
+    let total: u64 = speeds.map(u64::from).sum();
+    FOUR_CHANNELS_MBPS.div_ceil(total.max(1)).try_into().unwrap_or(u16::MAX)
+}
+
+fn is_penalised(
+    collective: c_int,
+    bytes: usize,
+    ranks: usize,
+    algorithm: usize,
+    protocol: usize,
+) -> bool {
+    let undivided = algorithm == TREE || matches!(collective, BROADCAST | REDUCE);
+    let step = if undivided { bytes } else { bytes / ranks };
+    (protocol == LL && step > LL_STEP_LIMIT)
+        || (collective == ALL_REDUCE && algorithm == RING && bytes <= TREE_LIMIT)
+}
+
+/// The context is not a pointer. Its low half is the number of ranks, or 0 where the tuner does
+/// nothing, and its high half the number of hosts.
+type Context = *mut c_void;
+type Unused = *const c_void;
+
+unsafe extern "C" fn init(
+    context: *mut Context,
+    _id: u64,
+    ranks: usize,
+    hosts: usize,
+    _logger: Unused,
+    _domains: Unused,
+    _constants: Unused,
+) -> c_int {
+    // The tuner can stay loaded after NCCL has turned to another network.
+    let steers = hosts > 1 && ACTIVE.load(Relaxed) && weft_export::is_in_use();
+    let ranks = if steers { ranks } else { 0 };
+    // SAFETY: NCCL passes a place for the context.
+    unsafe { context.write(std::ptr::without_provenance_mut(hosts << 32 | ranks)) };
+    0
+}
+
+unsafe extern "C" fn advise(
+    context: Context,
+    collective: c_int,
+    bytes: usize,
+    _batched: c_int,
+    costs: *mut f32,
+    algorithms: c_int,
+    protocols: c_int,
+    _registered: c_int,
+    channels: *mut c_int,
+) -> c_int {
+    let (hosts, ranks) = (context.addr() >> 32, context.addr() as u32 as usize);
+    let protocols = protocols.max(0) as usize;
+    if ranks == 0 {
+        return 0;
+    }
+    if FEW_CHANNELS.contains(&bytes) {
+        let few = (bytes / CHANNEL_BYTES).clamp(2, 2 * ranks.div_ceil(hosts));
+        // SAFETY: NCCL passes a place for the limit, and never exceeds the channels that it has.
+        unsafe { channels.write(few as c_int) };
+    }
+    // SAFETY: whatever its declared type, NCCL passes one array with a row for each algorithm.
+    let costs =
+        unsafe { std::slice::from_raw_parts_mut(costs, algorithms.max(0) as usize * protocols) };
+    for (index, cost) in costs.iter_mut().enumerate() {
+        // A negative cost marks a choice that is not available.
+        if *cost > 0.0
+            && is_penalised(collective, bytes, ranks, index / protocols, index % protocols)
+        {
+            *cost *= PENALTY;
+        }
+    }
+    0
+}
+
+extern "C" fn finalize(_: Context) -> c_int {
+    0
+}
+
+type Init = unsafe extern "C" fn(*mut Context, u64, usize, usize, Unused, Unused, Unused) -> c_int;
+type Advise = unsafe extern "C" fn(
+    Context,
+    c_int,
+    usize,
+    c_int,
+    *mut f32,
+    c_int,
+    c_int,
+    c_int,
+    *mut c_int,
+) -> c_int;
+
+#[repr(C)]
+struct Tuner(*const c_char, Init, Advise, extern "C" fn(Context) -> c_int);
+
+// SAFETY: its one pointer is to a constant string.
+unsafe impl Sync for Tuner {}
+
+#[unsafe(export_name = "ncclTunerPlugin_v5")]
+static V5: Tuner = Tuner(c"weft".as_ptr(), init, advise, finalize);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::ptr::{null, null_mut};
+    use weft_foreign::Foreign;
+    use weft_testing::hosts::isolated;
+
+    const UNTOUCHED: [f32; 6] = [1.0, -1.0, 1.0, 1.0, -1.0, 1.0];
+
+    /// The costs of tree and ring, each with LL, LL128 and Simple, and the number of channels, after
+    /// the shipped library's tuner has seen them.
+    fn advised((ranks, hosts): (usize, usize), collective: c_int, bytes: usize) -> ([f32; 6], i32) {
+        let (mut context, mut costs, mut channels) = (null_mut(), UNTOUCHED, 0);
+        let path = std::ffi::CString::new(weft_testing::library().to_str().unwrap()).unwrap();
+        // SAFETY: the library is ours, the places are valid, and the table has two rows of three.
+        unsafe {
+            let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
+            let tuner = &*libc::dlsym(library, c"ncclTunerPlugin_v5".as_ptr()).cast::<Tuner>();
+            tuner.1(&mut context, 0, ranks, hosts, null(), null(), null());
+            tuner.2(context, collective, bytes, 1, costs.as_mut_ptr(), 2, 3, 0, &mut channels);
+        }
+        (costs, channels)
+    }
+
+    #[test]
+    fn it_steers_only_jobs_that_use_weft_on_several_hosts() {
+        const ALL_GATHER: c_int = 2;
+        isolated(|| {
+            let costs = |collective, bytes| advised((4, 2), collective, bytes).0;
+            assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
+            // SAFETY: it is our own plugin.
+            let plugin = unsafe { Foreign::load(weft_testing::library(), None) }.unwrap();
+            assert_eq!(advised((4, 1), ALL_REDUCE, 64 << 10), (UNTOUCHED, 0));
+            assert_eq!(costs(ALL_REDUCE, 8), [1.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
+            assert_eq!(costs(ALL_REDUCE, 64 << 10), [100.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
+            assert_eq!(costs(ALL_REDUCE, 1 << 20), [100.0, -1.0, 1.0, 100.0, -1.0, 1.0]);
+            assert_eq!(costs(ALL_GATHER, 64 << 10)[3..], UNTOUCHED[3..]);
+            assert_eq!(costs(BROADCAST, 64 << 10)[3..], [100.0, -1.0, 1.0]);
+            let sizes = [8, 16 << 10, 256 << 10, 4 << 20, 8 << 20];
+            let channels = |ranks| sizes.map(|bytes| advised((ranks, 2), ALL_REDUCE, bytes).1);
+            assert_eq!([channels(2), channels(16)], [[0, 2, 2, 2, 0], [0, 2, 8, 16, 0]]);
+            drop(plugin);
+            assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
+        });
+    }
+
+    #[test]
+    fn slow_hosts_are_scaled_up_to_four_channels() {
+        assert_eq!(activate([10_000, 1000].into_iter()), 22);
+        assert_eq!(activate([400_000].into_iter()), 1);
+    }
+}

@@ -1,0 +1,204 @@
+//! The rows of `weft top`, from two looks at the host.
+
+use super::{Census, Engine, directions};
+use crate::text::figure;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+use weft_metrics::{Cause, Flow, Peer, Rail, Snapshot};
+
+/// A shorter wait is part of ordinary traffic.
+const STALL: Duration = Duration::from_secs(1);
+/// An engine with connections that has not published for this long is not running.
+const SILENCE: Duration = Duration::from_secs(3);
+
+pub const RANK_COLUMNS: [&str; 9] =
+    ["RANK", "PID", "TRANSPORT", "CONNS", "SEND", "RECEIVE", "MSG/S", "ON PEER", "STATE"];
+pub const RAIL_COLUMNS: [&str; 9] =
+    ["RANK", "RAIL", "LINKS", "SEND", "RECEIVE", "RETX", "FAILOVER", "RECONN", "STATE"];
+pub const WAIT_COLUMNS: [&str; 7] =
+    ["RANK", "FOR", "REQUEST", "PEER", "PENDING", "BYTES", "WAITS FOR"];
+
+/// How much attention a row deserves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Health {
+    Fine,
+    Notable,
+    Bad,
+}
+
+pub struct Line {
+    pub health: Health,
+    pub cells: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Summary {
+    pub ranks: Vec<Line>,
+    /// The worst come first.
+    pub rails: Vec<Line>,
+    /// The oldest come first.
+    pub waits: Vec<Line>,
+    pub problems: Vec<String>,
+}
+
+impl Summary {
+    pub fn new(census: &Census, before: &Census) -> Self {
+        let mut summary = Self { problems: census.problems.clone(), ..Self::default() };
+        let mut waits = Vec::new();
+        for engine in &census.engines {
+            let before = before.engines.iter().find(|earlier| earlier.source == engine.source);
+            let change = Change { engine, before: before.map(|engine| &engine.snapshot) };
+            summary.ranks.push(change.rank());
+            summary.rails.extend(change.rails());
+            waits.extend(change.waits());
+        }
+        summary.rails.sort_by_key(|line| Reverse(line.health));
+        waits.sort_by_key(|(time, _)| Reverse(*time));
+        summary.waits = waits.into_iter().map(|(_, line)| line).collect();
+        summary
+    }
+}
+
+/// An engine, and its snapshot at the last refresh. Sums are floats, which no input overflows.
+struct Change<'a> {
+    engine: &'a Engine,
+    before: Option<&'a Snapshot>,
+}
+
+impl Change<'_> {
+    fn name(&self) -> String {
+        let by_pid = || format!("({})", self.engine.source.pid);
+        self.engine.snapshot.rank.map_or_else(by_pid, |rank| rank.to_string())
+    }
+
+    /// How fast `total` grew each second, if there is an earlier snapshot.
+    fn rate(&self, total: impl Fn(&Snapshot) -> f64) -> Option<f64> {
+        let (now, before) = (&self.engine.snapshot, self.before?);
+        let seconds = now.time.duration_since(before.time).ok()?.as_secs_f64();
+        Some(if seconds > 0.0 { (total(now) - total(before)).max(0.0) / seconds } else { 0.0 })
+    }
+
+    fn rank(&self) -> Line {
+        let Engine { source, snapshot, age } = self.engine;
+        let connections: f64 = flows(snapshot).map(|flow| flow.connections as f64).sum();
+        let rate = |of: fn(&Peer) -> f64| self.rate(|snapshot| snapshot.peers.iter().map(of).sum());
+        // Only a sender can tell: a receiver hears nothing of a piece until all of it has landed.
+        let on_peer = rate(|peer| peer.send.waiting_for_peer.as_secs_f64());
+        let on_wire = rate(|peer| peer.send.on_the_wire.as_secs_f64());
+        let share = on_peer.zip(on_wire).map(|(peer, wire)| peer / (peer + wire));
+        let messages = rate(|peer| peer.send.messages as f64 + peer.receive.messages as f64);
+        let stall = flows(snapshot).filter_map(|flow| Some(flow.oldest?.time)).max();
+        let (health, state) = match stall.filter(|&stall| stall >= STALL) {
+            _ if connections > 0.0 && *age > SILENCE => {
+                (Health::Bad, format!("stopped {}", span(*age)))
+            }
+            _ if flows(snapshot).any(|flow| flow.failures > 0) && messages == Some(0.0) => {
+                (Health::Bad, "failed".into())
+            }
+            Some(stall) => (Health::Notable, format!("waiting {}", span(stall))),
+            None if connections == 0.0 || messages == Some(0.0) => (Health::Fine, "idle".into()),
+            None => (Health::Fine, "running".into()),
+        };
+        let cells = vec![
+            snapshot.rank.map_or("-".into(), |rank| rank.to_string()),
+            source.pid.to_string(),
+            snapshot.transport.clone(),
+            connections.to_string(),
+            speed(rate(|peer| peer.send.bytes as f64)),
+            speed(rate(|peer| peer.receive.bytes as f64)),
+            messages.map_or("-".into(), |rate| format!("{rate:.0}")),
+            share
+                .filter(|share| share.is_finite())
+                .map_or("-".into(), |share| format!("{:.0}%", 100.0 * share)),
+            state,
+        ];
+        Line { health, cells }
+    }
+
+    fn rails(&self) -> Vec<Line> {
+        let mut by_device = BTreeMap::<&str, Vec<&str>>::new();
+        for peer in &self.engine.snapshot.peers {
+            for (device, rail) in &peer.rails {
+                let cut_off = (rail.links_down > 0).then_some(peer.name.as_str());
+                by_device.entry(device).or_default().extend(cut_off);
+            }
+        }
+        by_device.into_iter().map(|(device, cut_off)| self.rail(device, &cut_off)).collect()
+    }
+
+    fn rail(&self, device: &str, cut_off: &[&str]) -> Line {
+        let sum = |snapshot: &Snapshot, of: fn(&Rail) -> u64| -> f64 {
+            let rails = snapshot.peers.iter().flat_map(|peer| &peer.rails);
+            rails.filter(|(name, _)| name == device).map(|(_, rail)| of(rail) as f64).sum()
+        };
+        let total = |of| sum(&self.engine.snapshot, of);
+        let (up, down) = (total(|rail| rail.links_up), total(|rail| rail.links_down));
+        let (health, state) = match cut_off {
+            [] => (Health::Fine, if up > 0.0 { "up" } else { "unused" }.into()),
+            _ if up == 0.0 => (Health::Bad, "down".into()),
+            [peer] => (Health::Notable, format!("down to {peer}")),
+            peers => (Health::Notable, format!("down to {} peers", peers.len())),
+        };
+        let cells = vec![
+            self.name(),
+            device.into(),
+            format!("{up}/{}", up + down),
+            speed(self.rate(|snapshot| sum(snapshot, |rail| rail.sent_bytes))),
+            speed(self.rate(|snapshot| sum(snapshot, |rail| rail.received_bytes))),
+            total(|rail| rail.retransmits).to_string(),
+            total(|rail| rail.failovers).to_string(),
+            total(|rail| rail.reconnects).to_string(),
+            state,
+        ];
+        Line { health, cells }
+    }
+
+    fn waits(&self) -> impl Iterator<Item = (Duration, Line)> {
+        let peers = self.engine.snapshot.peers.iter();
+        let flows = peers.flat_map(|peer| directions(peer).map(|(verb, flow)| (peer, verb, flow)));
+        flows.filter_map(|(peer, verb, flow)| {
+            let wait = flow.oldest.filter(|wait| wait.time >= STALL)?;
+            let (health, cause) = match wait.cause {
+                Cause::Peer if verb == "send" => (Health::Notable, "peer's receive"),
+                Cause::Peer => (Health::Notable, "peer's send"),
+                Cause::Wire => (Health::Notable, "bytes in flight"),
+                Cause::Path => (Health::Bad, "a working path"),
+            };
+            let cells = vec![
+                self.name(),
+                span(wait.time),
+                format!("{verb} #{}", wait.after_messages.saturating_add(1)),
+                peer.name.clone(),
+                flow.pending.to_string(),
+                bytes(flow.pending_bytes as f64),
+                cause.into(),
+            ];
+            Some((wait.time, Line { health, cells }))
+        })
+    }
+}
+
+fn flows(snapshot: &Snapshot) -> impl Iterator<Item = &Flow> {
+    snapshot.peers.iter().flat_map(|peer| [&peer.send, &peer.receive])
+}
+
+fn bytes(count: f64) -> String {
+    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    match units.into_iter().find(|(size, _)| count >= *size) {
+        Some((size, unit)) => format!("{} {unit}", figure(count / size)),
+        None => format!("{:.0} B", count.abs()),
+    }
+}
+
+fn speed(rate: Option<f64>) -> String {
+    rate.map_or("-".into(), |rate| bytes(rate) + "/s")
+}
+
+fn span(time: Duration) -> String {
+    match time.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}

@@ -1,0 +1,302 @@
+//! The control channel between the two processes of a test: lines of JSON over a socket.
+//!
+//! Both ends run the same code and meet in [`Channel::exchange`]. The *leader* is the one that
+//! connected or that started the other, and its choices hold.
+
+use crate::child;
+use crate::exit::{Failure, Result};
+use crate::output::note;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::process::Child;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+const DEFAULT_PORT: u16 = 18_600;
+/// Rises with any change to what the two ends exchange.
+const PROTOCOL: u32 = 1;
+const MAX_LINE: u64 = 4 << 20;
+/// How long an end that has failed waits to hear that the other failed first.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// Which end of a test between two hosts this is.
+#[derive(clap::Args)]
+pub struct Role {
+    /// Wait for one run from another host [default: every address, port 18600]
+    #[arg(long, value_name = "[ADDRESS:]PORT", num_args = 0..=1, default_missing_value = "18600")]
+    listen: Option<String>,
+    /// Run with the host that listens
+    #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "listen")]
+    connect: Option<String>,
+    /// Follow the parent process, whose channel is stdin
+    #[arg(long, hide = true, conflicts_with_all = ["listen", "connect"])]
+    follow: bool,
+}
+
+#[derive(Serialize, Deserialize, PartialEq)]
+struct Greeting {
+    weft: String,
+    protocol: u32,
+}
+
+impl Role {
+    /// Whether both ends are on this machine.
+    pub fn is_local(&self) -> bool {
+        self.listen.is_none() && self.connect.is_none()
+    }
+
+    /// Whether this is the second process of a local test, whose parent does all the talking.
+    pub fn is_child(&self) -> bool {
+        self.follow
+    }
+
+    pub fn leads(&self) -> bool {
+        self.listen.is_none() && !self.follow
+    }
+
+    /// Meets the other end of `weft COMMAND`. On one machine, that is this program again with the
+    /// same arguments. Each later read waits for at most `timeout`.
+    pub fn meet(&self, command: &str, timeout: Duration) -> Result<Channel> {
+        let ours = Greeting { weft: command.into(), protocol: PROTOCOL };
+        let (channel, theirs) = match (&self.listen, &self.connect) {
+            (Some(place), _) => {
+                let (mut channel, theirs) = accept(listen(place)?, timeout)?;
+                channel.send(&ours)?;
+                (channel, theirs)
+            }
+            (_, host) => {
+                let mut channel = match host {
+                    Some(host) => Channel::new(connect(host, timeout)?, true, timeout)?,
+                    None if self.follow => inherit(timeout)?,
+                    None => spawn(timeout)?,
+                };
+                let theirs = channel.exchange::<Greeting>(&ours)?;
+                (channel, theirs)
+            }
+        };
+        if theirs != ours {
+            return Err(Failure::usage(format!(
+                "the other end runs `weft {}` with protocol {}, and this one `weft {command}` with \
+                 protocol {PROTOCOL}; run the same command and release on both",
+                theirs.weft, theirs.protocol
+            )));
+        }
+        Ok(channel)
+    }
+}
+
+pub struct Channel {
+    reader: BufReader<Socket>,
+    leads: bool,
+    timeout: Duration,
+    child: Option<Child>,
+}
+
+fn broken(cause: io::Error) -> Failure {
+    Failure::failed(format!("the control connection failed: {cause}"))
+}
+
+impl Channel {
+    fn new(socket: Socket, leads: bool, timeout: Duration) -> Result<Self> {
+        socket.set_read_timeout(Some(timeout)).map_err(broken)?;
+        socket.set_write_timeout(Some(timeout)).map_err(broken)?;
+        // A local socket has no such option.
+        let _ = socket.set_tcp_nodelay(true);
+        Ok(Self { reader: BufReader::new(socket), leads, timeout, child: None })
+    }
+
+    pub fn leads(&self) -> bool {
+        self.leads
+    }
+
+    /// Gives `ours` and takes theirs. Neither end returns before the other has called.
+    pub fn exchange<T: Serialize + DeserializeOwned>(&mut self, ours: &T) -> Result<T> {
+        self.send(ours)?;
+        self.receive()
+    }
+
+    /// The leader's value, at both ends.
+    pub fn agree<T: Serialize + DeserializeOwned>(&mut self, ours: T) -> Result<T> {
+        if self.leads { self.send(&ours).map(|()| ours) } else { self.receive() }
+    }
+
+    /// Fails with the peer's reason if it has left. It does not wait.
+    pub fn check(&mut self) -> Result<()> {
+        let fd = self.reader.get_ref().as_raw_fd();
+        let mut poll = libc::pollfd { fd, events: libc::POLLRDHUP, revents: 0 };
+        // SAFETY: the pointer is to one `pollfd`.
+        while unsafe { libc::poll(&mut poll, 1, 0) } > 0 {
+            self.receive::<IgnoredAny>()?;
+        }
+        Ok(())
+    }
+
+    /// Tells the peer why this end stops, and returns the best account of it.
+    pub fn abandon(&mut self, mut failure: Failure) -> Failure {
+        // The peer may be the reason, and gone.
+        let _ = self.write(&Err::<(), _>(&failure.message));
+        // An end that gives up closes its connections before it says why, so their error can come
+        // first. An end that was only told of our failure repeats it.
+        if let Some(reason) = self.last_words().filter(|it| !it.contains(&failure.message)) {
+            failure.message += &format!("; the other end failed: {reason}");
+        }
+        failure
+    }
+
+    fn last_words(&mut self) -> Option<String> {
+        let socket = self.reader.get_ref();
+        // This is what the peer's `check` looks for. It fails if the peer has gone.
+        let _ = socket.shutdown(Shutdown::Write);
+        socket.set_read_timeout(Some(LAST_WORDS.min(self.timeout))).ok()?;
+        let mut lines = self.reader.by_ref().take(MAX_LINE).lines().map_while(io::Result::ok);
+        lines.find_map(|line| serde_json::from_str::<Result<IgnoredAny, _>>(&line).ok()?.err())
+    }
+
+    /// Ends a run that went well. A child process gets the time to exit by itself.
+    pub fn finish(mut self) -> Result<()> {
+        self.exchange(&())?;
+        match self.wait_for_child(self.timeout) {
+            Some(status) if !status.success() => Err(Failure::failed(format!(
+                "the second process {} at its end",
+                child::describe(status)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn wait_for_child(&mut self, patience: Duration) -> Option<std::process::ExitStatus> {
+        let (child, start) = (self.child.as_mut()?, Instant::now());
+        while start.elapsed() < patience && matches!(child.try_wait(), Ok(None)) {
+            thread::sleep(Duration::from_millis(2));
+        }
+        child.try_wait().ok()?
+    }
+
+    fn send(&mut self, value: &impl Serialize) -> Result<()> {
+        // If the peer has left, what it said last explains more than the failure to write.
+        self.write(&Ok::<_, ()>(value)).or_else(|failure| self.check().and(Err(failure)))
+    }
+
+    fn write(&mut self, frame: &impl Serialize) -> Result<()> {
+        let line = serde_json::to_string(frame).map_err(Failure::failed)? + "\n";
+        self.reader.get_mut().write_all(line.as_bytes()).map_err(broken)
+    }
+
+    fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let mut line = Vec::new();
+        let reason = match self.reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut line) {
+            Ok(1..) => match serde_json::from_slice::<Result<T, String>>(&line) {
+                Ok(Ok(value)) => return Ok(value),
+                Ok(Err(reason)) => format!("failed: {reason}"),
+                Err(_) => "does not speak this program's protocol; check its address".into(),
+            },
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                format!("said nothing for {:?}; if it is only slow, raise --timeout", self.timeout)
+            }
+            _ => self
+                .wait_for_child(Duration::from_secs(1))
+                .map_or("has gone".into(), child::describe),
+        };
+        Err(Failure::failed(format!("the other end {reason}")))
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if let Some(child) = &mut self.child {
+            // It has usually ended already.
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+}
+
+fn spawn(timeout: Duration) -> Result<Channel> {
+    let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).map_err(broken)?;
+    let mut command = child::this_program()?;
+    command.args(env::args_os().skip(1)).arg("--follow").stdin(OwnedFd::from(theirs));
+    let mut channel = Channel::new(ours, true, timeout)?;
+    let failure = |cause| Failure::usage(format!("cannot start a second process: {cause}"));
+    channel.child = Some(command.spawn().map_err(failure)?);
+    Ok(channel)
+}
+
+fn inherit(timeout: Duration) -> Result<Channel> {
+    Channel::new(io::stdin().as_fd().try_clone_to_owned().map_err(broken)?.into(), false, timeout)
+}
+
+fn resolve(place: &str) -> Result<Vec<SocketAddr>> {
+    let found = match place.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(address) => (address, DEFAULT_PORT).to_socket_addrs().map(Iterator::collect),
+        Err(_) if place.contains(':') => place.to_socket_addrs().map(Iterator::collect),
+        Err(_) => (place, DEFAULT_PORT).to_socket_addrs().map(Iterator::collect),
+    };
+    found.map_err(|cause| Failure::usage(format!("{place} is no HOST or HOST:PORT: {cause}")))
+}
+
+fn listen(place: &str) -> Result<TcpListener> {
+    let addresses = match place.parse::<u16>() {
+        Ok(port) => {
+            vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
+        }
+        Err(_) => resolve(place)?,
+    };
+    let failure = |cause| {
+        Failure::usage(format!("cannot listen on {place}: {cause}; give --listen another port"))
+    };
+    let listener = TcpListener::bind(&*addresses).map_err(failure)?;
+    let address = listener.local_addr().map_err(failure)?;
+    note(&format!("listening on {address}"));
+    Ok(listener)
+}
+
+/// The first caller that greets us. Each is heard on a thread of its own, so that a silent
+/// stranger delays nobody.
+fn accept(listener: TcpListener, timeout: Duration) -> Result<(Channel, Greeting)> {
+    const MAX_CALLERS: usize = 64;
+    listener.set_nonblocking(true).map_err(broken)?;
+    let (greeted, greetings) = mpsc::channel();
+    let mut callers: Vec<thread::JoinHandle<_>> = Vec::new();
+    loop {
+        callers.retain(|caller| !caller.is_finished());
+        while callers.len() < MAX_CALLERS
+            && let Ok((stream, _)) = listener.accept()
+        {
+            let greeted = greeted.clone();
+            callers.push(thread::spawn(move || {
+                let mut channel = Channel::new(stream.into(), false, timeout).ok()?;
+                let greeting = channel.receive::<Greeting>().ok()?;
+                greeted.send((channel, greeting)).ok()
+            }));
+        }
+        if let Ok(peer) = greetings.recv_timeout(Duration::from_millis(20)) {
+            return Ok(peer);
+        }
+    }
+}
+
+/// Keeps trying for `timeout`, since the two ends are often started together.
+fn connect(host: &str, timeout: Duration) -> Result<Socket> {
+    let (addresses, start) = (resolve(host)?, Instant::now());
+    let mut cause = io::Error::from(io::ErrorKind::TimedOut);
+    while start.elapsed() < timeout {
+        for address in &addresses {
+            let share = (timeout / addresses.len() as u32).max(Duration::from_millis(1));
+            match TcpStream::connect_timeout(address, share) {
+                Ok(stream) => return Ok(stream.into()),
+                Err(failed) => cause = failed,
+            }
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+    let port = addresses.first().map_or(DEFAULT_PORT, SocketAddr::port);
+    Err(Failure::failed(format!(
+        "cannot reach {host} on port {port}: {cause}; start this command there with --listen, and \
+         if a firewall blocks the port, open it or choose another"
+    )))
+}

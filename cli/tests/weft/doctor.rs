@@ -1,0 +1,236 @@
+//! `weft doctor` names the cause and the remedy of the failures that jobs meet in the field.
+
+use crate::support::*;
+use serde_json::Value;
+use std::fs;
+use weft_testing::hosts::{Host, isolated};
+
+/// Fails unless one finding of `level` has all the `words`.
+#[track_caller]
+fn assert_finding(report: &Value, level: &str, words: &[&str]) {
+    let fits = |finding: &Value| {
+        let text =
+            format!("{}: {} -> {}", finding["subject"], finding["reason"], finding["remedy"]);
+        finding["level"] == level && words.iter().all(|word| text.contains(word))
+    };
+    let findings = list(&report["findings"]);
+    assert!(findings.iter().any(fits), "no {level} has {words:?}: {:#}", report["findings"]);
+    let needs_remedy =
+        |finding: &&Value| finding["level"] == "problem" || finding["level"] == "warning";
+    assert!(findings.iter().filter(needs_remedy).all(|finding| finding["remedy"].is_string()));
+}
+
+fn named<'a>(entries: &'a Value, name: &str) -> &'a Value {
+    list(entries).iter().find(|entry| entry["name"] == name).expect(name)
+}
+
+#[test]
+fn with_no_settings_a_job_could_run_and_the_report_says_how_to_select_weft() {
+    let report = run(&mut weft("doctor --json")).exits(0).json();
+    assert_eq!(named(&report["transports"], "tcp")["usable"], true);
+    assert!(list(&report["transports"]).iter().all(|entry| entry["reason"] != ""));
+    assert_finding(&report, "warning", &["NCCL_NET_PLUGIN is unset", "weft run"]);
+    assert_has(
+        &run(&mut weft("doctor")).exits(0).stdout,
+        &["memlock", "GPUDirect", "WEFT_TRANSPORT"],
+    );
+}
+
+#[test]
+fn under_weft_run_nccl_would_find_the_shipped_library() {
+    let mut doctor = weft("run --");
+    let report =
+        run(doctor.arg(weft_testing::program()).args(["doctor", "--json"])).exits(0).json();
+    assert_eq!(report["plugin"]["path"], weft_testing::library().to_str().unwrap());
+    let about_plugin =
+        list(&report["findings"]).iter().filter(|finding| finding["topic"] == "plugin");
+    assert_eq!(about_plugin.map(|finding| &finding["level"]).collect::<Vec<_>>(), ["ok"]);
+}
+
+#[test]
+fn a_plugin_that_nccl_would_skip_is_a_problem_with_its_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    for (plugin, words) in [
+        ("wfet".into(), ["libnccl-net-wfet.so is not found", "LD_LIBRARY_PATH"]),
+        ("none".into(), ["its own IB or Socket", "weft run"]),
+        (outdated(folder.path()), ["exports only ABI v4", "use a build"]),
+        (needy(folder.path()), ["needs the library libgone.so", "install it"]),
+        (faulty().into(), ["NCCL would use faulty", "weft run"]),
+    ] {
+        let report = run(weft("doctor --json").env("NCCL_NET_PLUGIN", plugin)).exits(1).json();
+        assert_finding(&report, "problem", &words);
+    }
+}
+
+#[test]
+fn a_list_of_plugins_and_the_net_filter_are_followed() {
+    let list = format!("absent,{},{}", faulty().display(), weft_testing::library().display());
+    let doctor =
+        |net| run(weft("doctor --json").env("NCCL_NET_PLUGIN", &list).env("NCCL_NET", net));
+    assert_eq!(doctor("WEFT").exits(0).json()["plugin"]["name"], "weft");
+    assert_eq!(doctor("").exits(1).json()["plugin"]["name"], "faulty");
+    assert_finding(
+        &doctor("Socket").exits(1).json(),
+        "problem",
+        &["NCCL_NET=Socket", "NCCL_NET=weft"],
+    );
+}
+
+#[test]
+fn settings_come_from_the_environment_and_then_nccl_conf() {
+    let home = tempfile::tempdir().unwrap();
+    let conf = home.path().join(".nccl.conf");
+    let lines = "# WEFT_TRANSPORT=x\r\nWEFT_TCP_WORKERS=3\r\nWEFT_TCP_PORTS=1-2\r\n\
+                 export NCCL_NET=weft\r\nWEFT_TCP_WROKERS=1\r\nLD_LIBRARY_PATH=/opt\r\n";
+    fs::write(&conf, lines).unwrap();
+    let mut doctor = weft("doctor --json");
+    let report =
+        run(doctor.env("HOME", home.path()).env("WEFT_TCP_PORTS", "40000-40009")).exits(0).json();
+    for (name, value, origin) in [
+        ("WEFT_TRANSPORT", "auto", "default"),
+        ("WEFT_TCP_WORKERS", "3", &format!("{}:2", conf.display())),
+        ("WEFT_TCP_PORTS", "40000-40009", "environment"),
+    ] {
+        let setting = named(&report["settings"], name);
+        assert_eq!([&setting["value"], &setting["origin"]], [value, origin]);
+    }
+    assert_finding(&report, "warning", &[".nccl.conf:4", "write NCCL_NET=weft"]);
+    assert_finding(&report, "warning", &["WEFT_TCP_WROKERS", "WEFT_TCP_WORKERS"]);
+    assert_finding(&report, "warning", &["LD_LIBRARY_PATH has no effect"]);
+
+    fs::write(&conf, "WEFT_TCP_WORKERS=many\n").unwrap();
+    let report = run(weft("doctor --json").env("NCCL_CONF_FILE", &conf)).exits(1).json();
+    assert_finding(&report, "problem", &["WEFT_TCP_WORKERS=many", "a number from 0"]);
+}
+
+#[test]
+fn low_limits_are_reported_as_this_process_sees_them() {
+    let script = "ulimit -l 64; ulimit -n 512; exec \"$0\" doctor --json";
+    let mut doctor = clean("sh");
+    doctor.args(["-c", script]).arg(weft_testing::program()).env("WEFT_TRANSPORT", "tcp");
+    let report = run(&mut doctor).exits(0).json();
+    assert_finding(&report, "note", &["memlock", "64 KiB", "ulimit -l"]);
+    assert_finding(&report, "warning", &["descriptors", "512", "ulimit -n"]);
+}
+
+#[test]
+fn an_interface_list_that_matches_nothing_usable_names_what_exists() {
+    isolated(|| {
+        let [a, _b] = Host::pair(1);
+        a.sh(
+        "ip link add idle0 type veth peer name idle1; ip link add bare0 type veth peer name bare1",
+    );
+        a.sh("echo 1 > /proc/sys/net/ipv6/conf/bare0/disable_ipv6; ip link set bare0 up; ip link set bare1 up");
+        a.await_running("bare0");
+        for (name, state) in [
+            ("eth9", "rail0 (10.77.0.1)"),
+            ("idle0", "idle0 (it is down"),
+            ("bare0", "bare0 (it has no address"),
+        ] {
+            let report =
+                run(weft_at(&a, "doctor --json").env("NCCL_SOCKET_IFNAME", name)).exits(1).json();
+            assert_eq!(named(&report["transports"], "tcp")["usable"], false);
+            assert_finding(
+                &report,
+                "problem",
+                &[&format!("NCCL_SOCKET_IFNAME={name}"), "choose among", state],
+            );
+        }
+    });
+}
+
+/// Runs the doctor on both hosts, and returns the report of `a`.
+#[track_caller]
+fn between(a: &Host, b: &Host, env: &[(&str, &str)], status: i32) -> Value {
+    let mut listen = weft_at(b, "doctor --json --listen 0");
+    let (listener, port) = Running::listening(listen.envs(env.iter().copied()));
+    let mut connect = weft_at(a, &format!("doctor --json --connect 10.77.0.2:{port}"));
+    let report = run(connect.envs(env.iter().copied())).exits(status).json();
+    assert_eq!(
+        list(&listener.finish().exits(status).json()["paths"]).len(),
+        list(&report["paths"]).len()
+    );
+    report
+}
+
+/// The results from rail0 to the interface `to`: from here to there, then the other way.
+fn results<'a>(report: &'a Value, to: &str) -> Vec<&'a Value> {
+    let paths =
+        list(&report["paths"]).iter().filter(|path| path["from"] == "rail0" && path["to"] == to);
+    paths.map(|path| &path["result"]).collect()
+}
+
+#[test]
+fn container_interfaces_lose_and_are_a_problem_only_when_named() {
+    isolated(|| {
+        let [a, b] = Host::pair(1);
+        for host in [&a, &b] {
+            host.sh("ip link add local0 up type veth peer name local1; ip link set local1 up");
+            for (name, address) in [("docker0", "172.17.0.1/16"), ("br-1a2b", "172.18.0.1/16")] {
+                host.sh(&format!(
+                    "ip link add {name} up type veth peer name {name}p; ip link set {name}p up"
+                ));
+                host.sh(&format!("ip address add {address} dev {name}"));
+                host.await_running(name);
+            }
+        }
+        let report = between(&a, &b, &[], 0);
+        assert_finding(&report, "ok", &["rail0 (tcp)", "10.77.0.1"]);
+        for (name, why) in
+            [("docker0", "container"), ("br-1a2b", "container"), ("local0", "link-local")]
+        {
+            assert_finding(&report, "unused", &[name, why, "NCCL_SOCKET_IFNAME"]);
+        }
+        assert_eq!(results(&report, "rail0"), ["ok", "ok"]);
+        assert_eq!(results(&report, "docker0"), ["no-path"; 2]);
+
+        let report = between(&a, &b, &[("NCCL_SOCKET_IFNAME", "docker0")], 1);
+        assert_finding(&report, "problem", &["both hosts have the address 172.17.0.1", "^docker0"]);
+    });
+}
+
+#[test]
+fn a_blocked_port_is_named_with_its_direction() {
+    isolated(|| {
+        let [a, b] = Host::pair(1);
+        b.sh("nft 'add table inet f; add chain inet f in { type filter hook input priority 0; }; \
+          add rule inet f in tcp dport 20000 drop'");
+        let report = between(&a, &b, &[("WEFT_TCP_PORTS", "20000-20009")], 1);
+        assert_eq!(results(&report, "rail0"), ["blocked", "ok"]);
+        assert_finding(
+            &report,
+            "problem",
+            &["port 20000 of 10.77.0.2 is blocked", "firewall", "WEFT_TCP_PORTS"],
+        );
+        between(&a, &b, &[("WEFT_TCP_PORTS", "20001-20009")], 0);
+    });
+}
+
+#[test]
+fn unequal_mtus_are_named_with_both_values() {
+    isolated(|| {
+        let [a, b] = Host::pair(1);
+        a.sh("ip link set rail0 mtu 9000");
+        let report = between(&a, &b, &[], 0);
+        assert_eq!(results(&report, "rail0"), ["mtu-mismatch"; 2]);
+        assert_finding(&report, "warning", &["MTU mismatch, 9000 against 1500", "mtu 1500"]);
+    });
+}
+
+#[test]
+fn a_switch_with_a_small_mtu_is_found_by_a_full_sized_packet() {
+    isolated(|| {
+        let [a, b, switch] = [(); 3].map(|()| Host::alone());
+        switch.sh("ip link add switch up type bridge");
+        for (host, name, address) in [(&a, "rail0", "10.77.0.1/24"), (&b, "uplink", "10.77.0.2/24")]
+        {
+            host.cable(name, address, &switch, "");
+            switch.sh(&format!("ip link set {name} master switch"));
+            host.sh(&format!("ip link set {name} mtu 9000"));
+        }
+        switch.await_running("switch");
+        let report = between(&a, &b, &[], 1);
+        assert_eq!(results(&report, "uplink"), ["mtu-black-hole"]);
+        assert_finding(&report, "problem", &["MTU 9000 are lost", "switches"]);
+    });
+}

@@ -1,0 +1,11 @@
+//! Runs the shipped `weft` program as its users do.
+
+mod bench;
+mod check;
+mod collective;
+mod doctor;
+mod kit;
+mod loading;
+mod monitor;
+mod run;
+mod support;

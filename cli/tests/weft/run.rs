@@ -1,0 +1,59 @@
+//! `weft run`, completions and man pages.
+
+use crate::support::*;
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+
+#[test]
+fn the_command_gets_the_variables_and_gives_its_status() {
+    let script = "echo $NCCL_NET_PLUGIN $NCCL_NET $NCCL_NET_PLUGIN_REF_COUNT $0; exit 7";
+    let ran = run(weft("run sh -c").args([script, "--json"]).env("NCCL_NET", "IB")).exits(7);
+    assert_eq!(ran.stdout, format!("{} weft 1 --json\n", weft_testing::library().display()));
+    assert_has(&run(&mut weft("run -- no-such-command")).exits(127).stderr, &["no-such-command"]);
+    run(&mut weft("run -- /")).exits(126);
+}
+
+#[test]
+fn the_command_takes_over_the_process_and_so_its_signals() {
+    let mut running = Running::start(weft("run -- sh -c").arg("echo $$"));
+    let pid = running.child().id();
+    assert_eq!(running.finish().stdout.trim(), pid.to_string());
+    // Rust ignores this signal in its own programs, which the command must not inherit.
+    let status = weft("run -- sh -c").arg("kill -PIPE $$").status().unwrap();
+    assert_eq!(status.signal(), Some(libc::SIGPIPE));
+}
+
+#[test]
+fn the_library_is_found_wherever_the_program_is_installed() {
+    let prefix = tempfile::tempdir().unwrap();
+    let [bin, lib64, link] = ["bin", "lib64", "link"].map(|name| prefix.path().join(name));
+    [&bin, &lib64].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    // A file that this process had open for writing could be busy in another test's child.
+    run(clean("cp").arg(weft_testing::program()).arg(&bin)).exits(0);
+    std::os::unix::fs::symlink(bin.join("weft"), &link).unwrap();
+    let show = || run(clean(&link).args(["run", "--json", "--", "false"]));
+    assert_has(&show().exits(2).stderr, &["libnccl-net-weft.so is not in", "pip install"]);
+
+    let library = lib64.join("libnccl-net-weft.so");
+    fs::write(&library, "").unwrap();
+    assert_eq!(show().exits(0).json()["environment"]["NCCL_NET_PLUGIN"], library.to_str().unwrap());
+}
+
+#[test]
+fn bash_completes_a_flag() {
+    let script = "source <(\"$0\" completions bash); COMP_WORDS=(weft check --ju); COMP_CWORD=2; \
+                  _weft weft --ju check; echo ${COMPREPLY[@]}";
+    let ran = run(clean("bash").args(["-c", script]).arg(weft_testing::program())).exits(0);
+    assert_eq!(ran.stdout, "--junit\n");
+}
+
+#[test]
+fn each_command_gets_a_man_page() {
+    let scratch = tempfile::tempdir().unwrap();
+    let directory = scratch.path().join("man/man1");
+    run(weft("man").arg(&directory)).exits(0);
+    let page = |name| fs::read_to_string(directory.join(name)).unwrap();
+    assert_has(&page("weft.1"), &["weft\\-bench(1)"]);
+    assert_has(&page("weft-run.1"), &["NCCL_NET_PLUGIN", "torchrun"]);
+    assert_has(&run(weft("man").arg(directory.join("weft.1"))).exits(2).stderr, &["cannot write"]);
+}

@@ -1,0 +1,319 @@
+//! Runs a schedule over connections and a device. Nothing here waits.
+//!
+//! A message whose memory the network cannot reach becomes two steps: the message itself, in a
+//! staging slot, and a copy. The window then overlaps copies, messages and reductions like any
+//! other steps. The peer sees the same messages either way.
+
+use crate::call::{Call, Label, Operator};
+use crate::device::{Device, STAGING_SLOTS, Work, pointer};
+use crate::mesh::{Mesh, Route, Way};
+use crate::reduce::Reduction;
+use crate::schedule::{Limits, Message, Place, Schedule, Space, Step};
+use crate::window::{SLOTS, Window};
+use std::ops::Range;
+use weft_core::transport::{Buffer, MAX_GROUP, Request};
+use weft_core::{Context, MemoryKind, Result, error};
+
+/// What the tracks of one call share.
+pub struct Site<'a, D> {
+    pub rank: usize,
+    pub ranks: usize,
+    pub limits: &'a Limits,
+    pub mesh: &'a mut Mesh,
+    pub device: &'a mut D,
+    /// The addresses of each [`Space`].
+    pub extents: [Range<usize>; 4],
+    /// The least direct way that any data has gone.
+    pub route: Option<Route>,
+}
+
+impl<D: Device> Site<'_, D> {
+    /// The registration of `space` with an open connection.
+    fn region(&mut self, way: Way, space: Space) -> Result<(weft_core::transport::Region, Route)> {
+        let extent = self.extents[space as usize].clone();
+        // SAFETY: whoever advances a track keeps the extents mapped.
+        unsafe { self.mesh.region(way, (space, extent), self.device) }
+    }
+
+    /// A connection that is still opening cannot register anything, so its first messages are
+    /// staged. Labels are always written and read by the processor.
+    fn route(&mut self, way: Way, message: &Message) -> Result<Route> {
+        let reachable = !message.labelled && self.mesh.reaches(D::KIND) && self.mesh.open(way)?;
+        let direct = reachable.then(|| self.region(way, message.place.space).ok()).flatten();
+        Ok(direct.map_or(Route::Staged, |(_, route)| route))
+    }
+
+    fn buffer(&mut self, way: Way, message: &Message, len: usize) -> Result<Buffer> {
+        let (region, _) = self.region(way, message.place.space)?;
+        Ok(Buffer { address: pointer(message.place.at), len, tag: 0, region: Some(region) })
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Progress {
+    Moving(Request),
+    Flushing(Request),
+    Working,
+    Finished,
+}
+
+/// One schedule in progress. It keeps its allocations from call to call.
+pub struct Track {
+    task: Option<(Call, Schedule, Label)>,
+    next_stage: usize,
+    /// The rest of the current stage, last step first.
+    steps: Vec<Step>,
+    window: Window,
+    progress: [Progress; SLOTS],
+    /// The messages staged so far: sent, and received.
+    staged: [usize; 2],
+    first_ticket: usize,
+}
+
+impl Track {
+    /// Tracks that run together need different numbers, and must not both send or both receive.
+    pub fn new(number: usize) -> Self {
+        Self {
+            task: None,
+            next_stage: 0,
+            steps: Vec::new(),
+            window: Window::default(),
+            progress: [Progress::Finished; _],
+            staged: [0; 2],
+            first_ticket: number * SLOTS,
+        }
+    }
+
+    pub fn begin(&mut self, call: Call, schedule: Schedule) {
+        (self.task, self.next_stage) = (Some((call, schedule, call.label())), 0);
+        self.staged = [0; 2];
+        self.window.clear();
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.task.is_none()
+    }
+
+    /// What its oldest step waits for, in words that follow "waited for".
+    pub fn awaited(&self) -> Option<String> {
+        let (_, _, label) = self.task?;
+        Some(match self.window.step(self.window.slots().next()?) {
+            Step::Send(message) | Step::Receive(message) => {
+                format!("rank {} in {label}", message.peer)
+            }
+            _ => format!("its GPU in {label}"),
+        })
+    }
+
+    /// Does what can be done now, and says whether that was anything.
+    ///
+    /// # Safety
+    /// The site's extents must fit the call, and be lent to it until it is done or the mesh and the
+    /// device have stopped.
+    pub unsafe fn advance<D: Device>(&mut self, site: &mut Site<'_, D>) -> Result<bool> {
+        let Some((call, schedule, label)) = self.task else { return Ok(false) };
+        let exhausted = self.admit(&schedule, site)?;
+        let mut moved = false;
+        for slot in self.window.slots() {
+            let step = self.window.step(slot);
+            if self.window.may_start(slot) {
+                // SAFETY: the caller's promise, and the window keeps conflicting steps apart.
+                let started = unsafe { self.start(slot, &call, &label, site) };
+                let Some(progress) = started.context(|| attempt(site.rank, &step))? else {
+                    continue;
+                };
+                self.progress[slot] = progress;
+                self.window.start(slot);
+                moved = true;
+            }
+            if self.window.may_finish(slot) && self.poll(slot, &label, site)? {
+                self.window.finish(slot);
+                moved = true;
+            }
+        }
+        if exhausted && self.window.len() == 0 {
+            self.task = None;
+        }
+        Ok(moved)
+    }
+
+    /// Fills the window, and says whether the schedule has run out.
+    fn admit<D: Device>(&mut self, schedule: &Schedule, site: &mut Site<'_, D>) -> Result<bool> {
+        while self.window.len() + 2 <= SLOTS {
+            let Some(step) = self.steps.pop() else {
+                if self.next_stage == schedule.stages() {
+                    return Ok(true);
+                }
+                // No data may move before the opening is over, so nothing must delay that.
+                if self.next_stage == 1 && self.window.len() > 0 {
+                    break;
+                }
+                schedule.stage(self.next_stage, &mut self.steps);
+                self.steps.reverse();
+                self.next_stage += 1;
+                continue;
+            };
+            let Some(step) = step.locate(|space| site.extents[space as usize].start) else {
+                continue;
+            };
+            let (way, message) = match step {
+                Step::Send(message) => (Way::To(message.peer), message),
+                Step::Receive(message) => (Way::From(message.peer), message),
+                local => {
+                    self.window.push(local);
+                    continue;
+                }
+            };
+            let route = site.route(way, &message).context(|| attempt(site.rank, &step))?;
+            site.route = site.route.max((message.len > 0).then_some(route));
+            match route {
+                Route::Staged => self.stage(way, message, site),
+                _ => self.window.push(step),
+            }
+        }
+        Ok(false)
+    }
+
+    /// From here on, the place and length of a labelled message include its label.
+    fn stage<D>(&mut self, way: Way, message: Message, site: &Site<'_, D>) {
+        let direction = usize::from(matches!(way, Way::From(_)));
+        let slot = direction * STAGING_SLOTS + self.staged[direction] % STAGING_SLOTS;
+        self.staged[direction] += 1;
+        let staging = site.extents[Space::Staging as usize].start;
+        let place = Space::Staging.at(staging + slot * site.limits.staging_slot());
+        let (label, len) = (if message.labelled { Label::LEN } else { 0 }, message.len);
+        let staged = Message { place, len: label + len, ..message };
+        let copy = |to: Place, from: Place| (len > 0).then_some(Step::Copy { to, from, len });
+        let steps = match way {
+            Way::To(_) => [copy(place.plus(label), message.place), Some(Step::Send(staged))],
+            Way::From(_) => [Some(Step::Receive(staged)), copy(message.place, place.plus(label))],
+        };
+        steps.into_iter().flatten().for_each(|step| self.window.push(step));
+    }
+
+    /// `None` means "not now".
+    ///
+    /// # Safety
+    /// The step's memory must be valid and free of conflicting access until it finishes.
+    unsafe fn start<D: Device>(
+        &self,
+        slot: usize,
+        call: &Call,
+        label: &Label,
+        site: &mut Site<'_, D>,
+    ) -> Result<Option<Progress>> {
+        let work = match self.window.step(slot) {
+            Step::Send(message) => {
+                let way = Way::To(message.peer);
+                if !site.mesh.open(way)? {
+                    return Ok(None);
+                }
+                let buffer = site.buffer(way, &message, message.len)?;
+                // SAFETY: the caller's promise. A labelled message is staged, so it is host memory.
+                let request = unsafe {
+                    if message.labelled {
+                        buffer.address.cast::<[u8; Label::LEN]>().write(label.0);
+                    }
+                    site.mesh.sender(message.peer).send(&buffer)?
+                };
+                return Ok(request.map(Progress::Moving));
+            }
+            Step::Receive(message) => {
+                let way = Way::From(message.peer);
+                if !site.mesh.open(way)? {
+                    return Ok(None);
+                }
+                // A peer that disagrees may send more, and its label must still get here.
+                let room =
+                    if message.labelled { Label::LEN + site.limits.small } else { message.len };
+                let buffer = site.buffer(way, &message, room)?;
+                // SAFETY: the caller's promise. The extra room lies within the staging slot, and
+                // only a peer that disagrees fills it, which fails the call.
+                let request = unsafe { site.mesh.receiver(message.peer).receive(&[buffer]) }?;
+                return Ok(request.map(Progress::Moving));
+            }
+            Step::Copy { to, from, len } => Work::Copy { to, from, len },
+            Step::Reduce { to, left, right, len, last } => {
+                let operator = match call.operation.operator().expect("only reductions reduce") {
+                    Operator::Average if !last => Operator::Sum,
+                    operator => operator,
+                };
+                let how = Reduction { datatype: call.datatype, operator, ranks: site.ranks as u32 };
+                Work::Reduce { how, to, left, right, len }
+            }
+        };
+        // SAFETY: the caller's promise.
+        let finished = unsafe { site.device.start(self.first_ticket + slot, work) }?;
+        Ok(Some(if finished { Progress::Finished } else { Progress::Working }))
+    }
+
+    /// Whether a step that has started has finished.
+    fn poll<D: Device>(
+        &mut self,
+        slot: usize,
+        label: &Label,
+        site: &mut Site<'_, D>,
+    ) -> Result<bool> {
+        let (step, rank, mut sizes) = (self.window.step(slot), site.rank, [0; MAX_GROUP]);
+        let tested = match (self.progress[slot], step) {
+            (Progress::Finished, _) => return Ok(true),
+            (Progress::Moving(request), Step::Send(message)) => {
+                site.mesh.sender(message.peer).test(request, &mut sizes).map(|done| done.is_some())
+            }
+            (Progress::Moving(request) | Progress::Flushing(request), Step::Receive(message)) => {
+                let receiver = site.mesh.receiver(message.peer);
+                receiver.test(request, &mut sizes).map(|done| done.is_some())
+            }
+            _ => site.device.has_finished(self.first_ticket + slot),
+        };
+        let done = tested.context(|| attempt(rank, &step))?;
+        let (true, Progress::Moving(_), Step::Receive(message)) = (done, self.progress[slot], step)
+        else {
+            return Ok(done);
+        };
+        check(rank, label, &message, sizes[0])?;
+        if D::KIND == MemoryKind::Host || message.place.space == Space::Staging {
+            return Ok(true);
+        }
+        let buffer = site.buffer(Way::From(message.peer), &message, message.len)?;
+        // SAFETY: the step holds its memory until the flush is over too.
+        let flush = unsafe { site.mesh.receiver(message.peer).flush(&[buffer]) };
+        let flush = flush.context(|| attempt(rank, &step))?;
+        self.progress[slot] = flush.map_or(Progress::Finished, Progress::Flushing);
+        Ok(flush.is_none())
+    }
+}
+
+/// Fails unless the `len` bytes that have arrived are the message that was expected.
+fn check(rank: usize, ours: &Label, message: &Message, len: usize) -> Result<()> {
+    let peer = message.peer;
+    if message.labelled && len >= Label::LEN {
+        // SAFETY: a labelled message lies in a staging slot, and has arrived.
+        let theirs = Label(unsafe { pointer(message.place.at).cast::<[u8; Label::LEN]>().read() });
+        if theirs != *ours {
+            return Err(error!(
+                Usage,
+                "ranks disagree: rank {rank} called {ours}, but rank {peer} called {theirs}; \
+                 make the same calls in the same order on every rank"
+            ));
+        }
+    }
+    if len != message.len {
+        return Err(error!(
+            Remote,
+            "rank {rank} got {len} bytes from rank {peer} instead of {}; run `weft check` on the \
+             transport",
+            message.len
+        ));
+    }
+    Ok(())
+}
+
+#[cold]
+fn attempt(rank: usize, step: &Step) -> String {
+    match step {
+        Step::Send(message) => format!("rank {rank} cannot send to rank {}", message.peer),
+        Step::Receive(message) => format!("rank {rank} cannot receive from rank {}", message.peer),
+        _ => format!("the GPU of rank {rank} failed"),
+    }
+}

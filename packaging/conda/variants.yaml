@@ -1,0 +1,6 @@
+c_compiler: [gcc]
+c_compiler_version: ["14"]
+c_stdlib: [sysroot]
+c_stdlib_version: ["2.28"]
+rust_compiler: [rust]
+rust_compiler_version: ["1.95"]

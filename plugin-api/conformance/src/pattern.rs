@@ -1,0 +1,60 @@
+//! The contents of test messages.
+
+use std::sync::LazyLock;
+
+/// A prime, so that data moved by any likely chunk size does not match.
+const PERIOD: usize = 65_521;
+
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut state = 1u64;
+    let next = |_| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        ((state >> 33) % 251) as u8 + 1
+    };
+    (0..PERIOD).map(next).collect()
+});
+
+/// An endless sequence of bytes, different for each seed. It is written and compared at the speed
+/// of a copy, and never holds 0, [`BLANK`](Self::BLANK) or [`REUSED`](Self::REUSED).
+#[derive(Clone, Copy, Debug)]
+pub struct Pattern(pub usize);
+
+impl Pattern {
+    /// What a receive buffer holds before its message.
+    pub const BLANK: u8 = 0xfe;
+    /// What a send buffer holds after its message.
+    pub const REUSED: u8 = 0xfd;
+
+    fn start(self) -> usize {
+        self.0 % PERIOD * 257 % PERIOD
+    }
+
+    /// The byte at `offset`.
+    pub fn byte(self, offset: usize) -> u8 {
+        NOISE[(self.start() + offset) % PERIOD]
+    }
+
+    /// Fills `bytes` from the sequence's start.
+    pub fn write(self, bytes: &mut [u8]) {
+        let mut from = self.start();
+        let mut rest = bytes;
+        while !rest.is_empty() {
+            let (run, after) = rest.split_at_mut(rest.len().min(PERIOD - from));
+            run.copy_from_slice(&NOISE[from..][..run.len()]);
+            (rest, from) = (after, 0);
+        }
+    }
+
+    /// The offset of the first of `bytes` that differs from the sequence.
+    pub fn first_difference(self, bytes: &[u8]) -> Option<usize> {
+        let (mut from, mut offset) = (self.start(), 0);
+        while offset < bytes.len() {
+            let len = (bytes.len() - offset).min(PERIOD - from);
+            if bytes[offset..][..len] != NOISE[from..][..len] {
+                return (offset..offset + len).find(|&at| bytes[at] != self.byte(at));
+            }
+            (from, offset) = (0, offset + len);
+        }
+        None
+    }
+}

@@ -1,0 +1,268 @@
+//! What a vendor implements: [`Fabric`] to find devices and open links, [`Link`] to move bytes.
+//!
+//! A link is one reliable path between two devices. It carries small ordered *notes* both ways,
+//! and *puts* from the end that dialled into buffers that the other end exposed. It knows nothing
+//! of tags, matching, acknowledgements, striping or failover: on any trouble it returns an error,
+//! and the engine drops it and dials another.
+
+use crate::settings::Declaration;
+use crate::{Device, DeviceId, Env, Memory, MemoryKind, Qos, Report, Result, error};
+use std::time::Duration;
+
+/// Every link carries notes of this many bytes in both directions. From the end that dialled, it
+/// also carries notes longer by [`Tuning::eager_limit`].
+pub const NOTE_BYTES: usize = 1024;
+
+/// The number of buffers that can be exposed on one link at once.
+pub const SLOTS: usize = 256;
+
+/// Where a device listens, in the fabric's own encoding. It comes from a peer, so check it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address(Vec<u8>);
+
+impl Address {
+    /// The longest address: what NCCL's handle has room for.
+    pub const MAX_LEN: usize = 88;
+
+    /// Wraps at most [`MAX_LEN`](Self::MAX_LEN) bytes.
+    pub fn new(bytes: &[u8]) -> Result<Self> {
+        if bytes.len() > Self::MAX_LEN {
+            let (len, limit) = (bytes.len(), Self::MAX_LEN);
+            return Err(error!(Argument, "an address of {len} bytes exceeds the limit of {limit}"));
+        }
+        Ok(Self(bytes.to_vec()))
+    }
+
+    /// The encoding.
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// How well a device reaches an address. The engine pairs the devices of two hosts by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    /// There is no path.
+    Never,
+    /// There may be a path.
+    Routed,
+    /// Both are on one subnet.
+    Direct,
+}
+
+/// The message sizes that suit a fabric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tuning {
+    /// Host messages up to this size travel inside a note, with no wait for the receiver. At most
+    /// 64 KiB. The engine uses 0 where the receiving device reaches GPU memory.
+    pub eager_limit: usize,
+    /// Longer messages are cut into puts of about this size.
+    pub piece_bytes: usize,
+}
+
+impl Tuning {
+    /// See the fields.
+    pub const fn new(eager_limit: usize, piece_bytes: usize) -> Self {
+        Self { eager_limit, piece_bytes }
+    }
+}
+
+/// A kind of network. Its methods are off the data path, run on any thread, and never wait for a
+/// peer.
+pub trait Fabric: Send + Sync + Sized + 'static {
+    /// Its name in `WEFT_TRANSPORT` and in errors. Peers compare the first 12 bytes.
+    const NAME: &'static str;
+    /// The settings that [`open`](Self::open) reads.
+    const SETTINGS: &'static [Declaration] = &[];
+
+    /// A registration with one device. Dropping it deregisters.
+    type Key: Send + Sync + 'static;
+    /// Accepts any number of links on one device.
+    type Listener: Send + 'static;
+    /// A link being opened. Dropping it gives up.
+    type Dial: Send + 'static;
+    /// An open link.
+    type Link: Link<Key = Self::Key>;
+
+    /// Stands in for [`NAME`](Self::NAME) where that is not known at compile time.
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    /// Finds the devices, and says in `report` why each is used or not. Fails if none is usable.
+    fn open(env: &Env, report: &mut Report) -> Result<Self>;
+
+    /// The usable devices. The list never changes.
+    fn devices(&self) -> &[Device];
+
+    /// The message sizes that suit this fabric.
+    fn tuning(&self) -> Tuning {
+        Tuning::new(1024, 1 << 20)
+    }
+
+    /// Starts listening on `device`. The engine keeps one listener a device for all connections.
+    fn listen(&self, device: DeviceId) -> Result<(Self::Listener, Address)>;
+
+    /// A link that a peer opened, if one is ready. Strangers are dropped without an error.
+    fn poll_accept(&self, listener: &mut Self::Listener) -> Result<Option<Self::Link>>;
+
+    /// Starts opening a link from `device` to a listener.
+    fn dial(&self, device: DeviceId, peer: &Address, qos: Qos) -> Result<Self::Dial>;
+
+    /// The link, once it is open. The engine supplies the deadline and the retries.
+    /// [`Refused`](crate::ErrorKind::Refused) means that the listener no longer exists.
+    fn poll_dial(&self, dial: &mut Self::Dial) -> Result<Option<Self::Link>>;
+
+    /// Registers `memory` with `device`. The engine caches the result.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until the key is dropped.
+    unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Self::Key>;
+
+    /// A key that fits any host memory, if this fabric needs no registration.
+    fn universal_key(&self) -> Option<&Self::Key> {
+        None
+    }
+
+    /// How well `device` reaches `peer`.
+    fn reach(&self, _device: DeviceId, _peer: &Address) -> Reach {
+        Reach::Routed
+    }
+
+    /// `peer` as a person would write it.
+    fn describe(&self, peer: &Address) -> String {
+        peer.bytes().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+/// A non-empty range of registered memory. It is never a slice: a device may be writing it, and
+/// the CPU may be unable to read it.
+pub struct Span<'a, K> {
+    /// The first byte.
+    pub address: *mut u8,
+    /// The length in bytes.
+    pub len: usize,
+    /// Where it lives.
+    pub kind: MemoryKind,
+    /// A registration with the link's device that covers it.
+    pub key: &'a K,
+}
+
+/// Names an exposed buffer to the peer's link, in whatever way the fabric likes: an address and a
+/// remote key, or just the slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Target {
+    /// The fabric's first word.
+    pub address: u64,
+    /// The fabric's second word.
+    pub key: u64,
+}
+
+/// One write into a buffer that the peer exposed. A buffer takes several, in any order.
+pub struct Put<'a, K> {
+    /// Comes back in [`Event::Sent`].
+    pub op: u32,
+    /// The bytes.
+    pub source: Span<'a, K>,
+    /// What the peer's [`Link::expose`] returned.
+    pub target: Target,
+    /// Where the bytes go within that buffer: a multiple of [`LINE`](crate::LINE).
+    pub offset: usize,
+    /// Reaches the peer in [`Event::Landed`], like the immediate of an RDMA write.
+    pub stamp: u32,
+}
+
+/// Whether a link took some work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Posted {
+    /// It did.
+    Yes,
+    /// It is full, and nothing happened. The engine polls and tries again.
+    Busy,
+}
+
+/// What a link reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event<'a> {
+    /// The peer's next note.
+    Note(&'a [u8]),
+    /// The link has done its part for the put with this `op`. The engine holds the source until the
+    /// peer has acknowledged it as well.
+    Sent(u32),
+    /// All the bytes of one of the peer's puts are in place.
+    Landed {
+        /// The put's stamp.
+        stamp: u32,
+        /// The put's length.
+        len: usize,
+    },
+    /// The flush with this `op` is done.
+    Flushed(u32),
+}
+
+/// One reliable path. The engine makes one call at a time, from any thread. After an error it only
+/// drops the link.
+///
+/// # Safety
+/// A link depends on a put's source only until it has reported [`Event::Sent`] and the put has
+/// landed, and writes an exposed buffer only as the peer's puts direct.
+/// **Once it is dropped, nothing touches either again**: no thread, no
+/// kernel operation, no device. It writes each [`LINE`](crate::LINE) whole or in address order,
+/// as [`copy_in_order`](crate::copy_in_order) does.
+pub unsafe trait Link: Send + 'static {
+    /// The fabric's [`Key`](Fabric::Key).
+    type Key;
+
+    /// Copies `note` for delivery after all earlier notes. See [`NOTE_BYTES`] for its length. A
+    /// new link takes its first note without being busy.
+    fn tell(&mut self, note: &[u8]) -> Result<Posted>;
+
+    /// Lets the peer put into `buffer` until `slot` is withdrawn. `slot` is not exposed already.
+    ///
+    /// # Safety
+    /// The buffer and its key must stay valid until then, or until the link is dropped.
+    unsafe fn expose(&mut self, slot: u8, buffer: Span<'_, Self::Key>) -> Result<Target>;
+
+    /// Says that no more puts will come for `slot`. A link that places bytes in software rejects
+    /// any that do.
+    fn withdraw(&mut self, _slot: u8) {}
+
+    /// Starts a put.
+    ///
+    /// # Safety
+    /// The source and its key must stay valid and unchanged until the put is both
+    /// [`Sent`](Event::Sent) and [`Landed`](Event::Landed), or until the link is dropped.
+    unsafe fn put(&mut self, put: Put<'_, Self::Key>) -> Result<Posted>;
+
+    /// Starts making what has landed in GPU memory visible to the GPU. `last` lies in the newest
+    /// such buffer. Only links of devices that reach GPU memory are asked.
+    ///
+    /// # Safety
+    /// `last` and its key must stay valid until [`Event::Flushed`], or until the link is dropped.
+    unsafe fn flush(&mut self, _op: u32, _last: Span<'_, Self::Key>) -> Result<Posted> {
+        Err(error!(Internal, "this fabric claims GPU memory and does not implement flush"))
+    }
+
+    /// Follows each batch of notes, puts and flushes, so that a link may hold them back and start
+    /// them in one call. Returns whether every note so far will arrive with no further call.
+    fn push(&mut self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Advances the link and reports what happened. Notes that arrived before a failure are
+    /// reported before it.
+    fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()>;
+
+    /// Runs about ten times a second, even on an idle link, with a monotonic time. Fails if the
+    /// path has stopped answering. A peer that merely makes no calls must not fail it.
+    fn tend(&mut self, _now: Duration) -> Result<()> {
+        Ok(())
+    }
+
+    /// How many packets the link has sent again, if it knows.
+    fn retransmits(&self) -> u64 {
+        0
+    }
+}

@@ -1,0 +1,42 @@
+//! Logging through `tracing`, with no global subscriber.
+//!
+//! The plugin names a destination with [`route_to`]. [`warn!`](crate::warn!) and
+//! [`info!`](crate::info!) make it current for the one event, on whichever thread they run, so a
+//! call that logs nothing pays nothing. With no destination named, events go to the program's own
+//! subscriber.
+
+use crate::lock;
+use std::sync::Mutex;
+use tracing::Dispatch;
+
+#[doc(hidden)]
+pub use tracing;
+
+static DESTINATION: Mutex<Option<Dispatch>> = Mutex::new(None);
+
+/// Sends this library's later events to `destination`.
+pub fn route_to(destination: Dispatch) {
+    *lock(&DESTINATION) = Some(destination);
+}
+
+#[doc(hidden)]
+#[cold]
+pub fn routed(emit: impl FnOnce()) {
+    let destination = lock(&DESTINATION).clone();
+    match destination {
+        Some(destination) => tracing::dispatcher::with_default(&destination, emit),
+        None => emit(),
+    }
+}
+
+/// Logs something that the user should act on.
+#[macro_export]
+macro_rules! warn {
+    ($($event:tt)+) => { $crate::log::routed(|| $crate::log::tracing::warn!($($event)+)) };
+}
+
+/// Logs a line that shows under `NCCL_DEBUG=INFO`.
+#[macro_export]
+macro_rules! info {
+    ($($event:tt)+) => { $crate::log::routed(|| $crate::log::tracing::info!($($event)+)) };
+}

@@ -1,0 +1,218 @@
+//! An end behind its lock, as the caller and the service thread see it.
+
+use super::meter::Meter;
+use super::{End, Mailbox, Receiving, Role, Sending};
+use crate::host::Host;
+use crate::registry::Lease;
+use crate::status::{ConnectionStatus, RailStatus, RailView};
+use crate::wire::record::Record;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, TryLockError};
+use weft_core::fabric::Fabric;
+use weft_core::transport::{Buffer, Connection, MAX_GROUP, Receiver, Region, Request, Sender};
+use weft_core::{DeviceId, Memory, Result, error, lock};
+
+pub struct Cell<E: End> {
+    end: Mutex<E>,
+    /// The service thread found the lock taken, and leaves its visit to the next call. It never
+    /// waits, because a caller that spins would starve it.
+    due: AtomicBool,
+    /// Locked only under `end`, so never contended.
+    meter: Mutex<Meter>,
+    pub mailbox: Arc<Mailbox<E::Fabric>>,
+}
+
+impl<E: End> Cell<E> {
+    #[inline]
+    pub fn with<T>(&self, call: impl FnOnce(&mut E) -> T) -> T {
+        let mut end = lock(&self.end);
+        if self.due.load(Relaxed) {
+            self.tend(&mut end);
+        }
+        call(&mut end)
+    }
+
+    #[cold]
+    fn tend(&self, end: &mut E) {
+        self.due.store(false, Relaxed);
+        let now = end.life().host.now();
+        if self.mailbox.is_open() {
+            end.life().update_urgency(now);
+            end.tick(now);
+            if end.is_at_rest() {
+                end.life().settle();
+            }
+            let activity = end.activity();
+            end.life().sample(activity, now);
+            if end.life().has_lingered(now) {
+                end.fail(error!(Remote, "the peer did not acknowledge the close"));
+            }
+        }
+        lock(&self.meter).update(end, now);
+    }
+}
+
+/// A connection of either role, for the service thread.
+pub trait Tended: Send + Sync {
+    fn visit(&self);
+    fn is_unsettled(&self) -> bool;
+    fn is_closed(&self) -> bool;
+    fn is_finished(&self) -> bool;
+    /// If it is finished, enters its last counts in the ledger and says so.
+    fn retire(&self) -> bool;
+    fn status(&self) -> ConnectionStatus;
+}
+
+impl<E: End> Tended for Cell<E> {
+    fn visit(&self) {
+        let bug = || error!(Internal, "a panic ended this connection; please report this bug");
+        match self.end.try_lock() {
+            Ok(mut end) => {
+                if catch_unwind(AssertUnwindSafe(|| self.tend(&mut end))).is_err() {
+                    end.fail(bug());
+                }
+            }
+            Err(TryLockError::WouldBlock) => self.due.store(true, Relaxed),
+            Err(TryLockError::Poisoned(end)) => end.into_inner().fail(bug()),
+        }
+    }
+
+    fn is_unsettled(&self) -> bool {
+        self.mailbox.unsettled.load(Relaxed) || self.is_finished()
+    }
+
+    fn is_closed(&self) -> bool {
+        self.mailbox.closed.load(Relaxed)
+    }
+
+    fn is_finished(&self) -> bool {
+        self.is_closed() && !self.mailbox.is_open()
+    }
+
+    fn retire(&self) -> bool {
+        let finished = self.is_finished();
+        if finished {
+            // Its owner has dropped it, so nobody spins on this lock.
+            let end = &mut *lock(&self.end);
+            lock(&self.meter).close(end);
+        }
+        finished
+    }
+
+    fn status(&self) -> ConnectionStatus {
+        let mut end = lock(&self.end);
+        let host = Arc::clone(&end.life().host);
+        let status = |rail: RailView<'_, _>| RailStatus {
+            device: host.device_name(rail.device).into(),
+            up: rail.link.is_some(),
+            counters: rail.totals(),
+        };
+        let (rails, unfinished) = (end.rails().map(status).collect(), end.unfinished());
+        let life = end.life();
+        ConnectionStatus {
+            sends: life.role == Role::Sender,
+            peer: life.peer_name.clone(),
+            peer_address: life.peer_address.clone(),
+            counters: life.counters,
+            rails,
+            pending: unfinished.requests,
+            pending_bytes: unfinished.bytes,
+            stalled_for: life.stalled_for(),
+            failure: life.failure.as_ref().map(ToString::to_string),
+        }
+    }
+}
+
+type Leases<F> = Vec<Box<Lease<<F as Fabric>::Key>>>;
+
+/// The caller's end of a connection. Dropping it closes the connection, which the service thread
+/// then sees through.
+pub struct Opened<E: End> {
+    cell: Arc<Cell<E>>,
+    /// Boxed, because their addresses are the caller's regions.
+    leases: Mutex<Leases<E::Fabric>>,
+    /// The devices that share the load. Memory is registered with them up front.
+    devices: Vec<DeviceId>,
+    host: Arc<Host<E::Fabric>>,
+}
+
+impl<E: End> Opened<E> {
+    pub(super) fn new(mut end: E) -> Self {
+        let life = end.life();
+        let (host, mailbox) = (Arc::clone(&life.host), Arc::clone(&life.mailbox));
+        let devices = life.candidates.iter().filter(|c| c.near).map(|c| c.device).collect();
+        let cell =
+            Arc::new(Cell { end: end.into(), due: false.into(), meter: Mutex::default(), mailbox });
+        Self { cell, leases: Mutex::default(), devices, host }
+    }
+
+    pub fn cell(&self) -> &Cell<E> {
+        &self.cell
+    }
+
+    pub fn tended(&self) -> Arc<dyn Tended> {
+        Arc::clone(&self.cell) as _
+    }
+}
+
+impl<E: End> Connection for Opened<E> {
+    unsafe fn register(&self, memory: Memory<'_>) -> Result<Region> {
+        // SAFETY: the caller keeps the memory mapped until the lease is released.
+        let lease = unsafe { self.host.registry.lease(&self.host.fabric, &self.devices, memory) }?;
+        Ok(lock(&self.leases).push_mut(lease).region())
+    }
+
+    unsafe fn deregister(&self, region: Region) -> Result<()> {
+        let mut leases = lock(&self.leases);
+        let position = leases.iter().rposition(|lease| lease.region() == region);
+        let position =
+            position.ok_or_else(|| error!(Argument, "this connection has no such registration"))?;
+        let mut end = lock(&self.cell.end);
+        if end.loans().any(|loan| leases[position].backs(loan)) {
+            end.last_word(Record::Bye);
+            end.fail(error!(Usage, "memory was deregistered with requests pending on it"));
+        }
+        drop(end);
+        self.host.registry.release(*leases.swap_remove(position));
+        Ok(())
+    }
+
+    fn test(&self, request: Request, sizes: &mut [usize; MAX_GROUP]) -> Result<Option<usize>> {
+        self.cell.with(|end| end.test(request, sizes))
+    }
+}
+
+impl<F: Fabric> Sender for Opened<Sending<F>> {
+    unsafe fn send(&self, buffer: &Buffer) -> Result<Option<Request>> {
+        // SAFETY: the caller's promise, and `deregister` and `drop` end the loan before its lease.
+        self.cell.with(|end| unsafe { end.send(buffer) })
+    }
+}
+
+impl<F: Fabric> Receiver for Opened<Receiving<F>> {
+    unsafe fn receive(&self, group: &[Buffer]) -> Result<Option<Request>> {
+        // SAFETY: as in `send`.
+        self.cell.with(|end| unsafe { end.receive(group) })
+    }
+
+    unsafe fn flush(&self, group: &[Buffer]) -> Result<Option<Request>> {
+        // SAFETY: as in `send`.
+        self.cell.with(|end| unsafe { end.flush(group) })
+    }
+}
+
+impl<E: End> Drop for Opened<E> {
+    fn drop(&mut self) {
+        let mut end = lock(&self.cell.end);
+        let abandons_requests = end.loans().next().is_some();
+        if abandons_requests || !end.life().is_established || self.cell.end.is_poisoned() {
+            end.last_word(Record::Bye);
+            end.fail(error!(Usage, "the connection is closed"));
+        }
+        end.life().begin_closing();
+        self.cell.tend(&mut end);
+        drop(end);
+        lock(&self.leases).drain(..).for_each(|lease| self.host.registry.release(*lease));
+    }
+}

@@ -1,0 +1,293 @@
+//! The sending end. It dials every link and leads every recovery.
+
+mod recovery;
+mod session;
+mod transmit;
+
+use super::{Arrival, End, Life, Opened, Role, mention};
+use crate::flow::{Activity, Admission, Loan, Outbound, Unfinished};
+use crate::host::Host;
+use crate::rails::RailSet;
+use crate::rails::dialer::Dialer;
+use crate::rails::probation::Probation;
+use crate::registry;
+use crate::status::{RailCounters, RailView};
+use crate::switchboard::Seat;
+use crate::wire::Secret;
+use crate::wire::handle::Invitation;
+use crate::wire::record::Record;
+use session::{Errand, News, Phase, Session};
+use std::sync::Arc;
+use std::time::Duration;
+use weft_core::fabric::{Fabric, Link};
+use weft_core::transport::{Buffer, MAX_GROUP, Request};
+use weft_core::{Qos, Result, error, lock};
+
+/// Over several rails, pieces are at most this long, so that even one message is shared.
+const STRIPE_PIECE: usize = 128 << 10;
+
+struct Rail<F: Fabric> {
+    link: Option<F::Link>,
+    dialer: Dialer<F>,
+    probation: Probation,
+    counters: RailCounters,
+}
+
+pub struct Sending<F: Fabric> {
+    rails: Vec<Rail<F>>,
+    /// The rails that have a link, and those of them that take pieces.
+    live: RailSet,
+    carrying: RailSet,
+    session: Session,
+    token: Secret,
+    qos: Qos,
+    /// A send has been declined since the last was taken.
+    declined: bool,
+    life: Life<F>,
+}
+
+impl<F: Fabric> Sending<F> {
+    pub fn open(
+        host: &Arc<Host<F>>,
+        seat: Seat,
+        id: Secret,
+        invitation: Invitation,
+        qos: Qos,
+    ) -> Result<Opened<Self>> {
+        let flow = Outbound::new(host.tuning.eager_limit, host.simulation.first_sequence);
+        let mut end = Self {
+            rails: Vec::new(),
+            live: RailSet::EMPTY,
+            carrying: RailSet::EMPTY,
+            session: Session::new(flow),
+            token: invitation.token,
+            qos,
+            declined: false,
+            life: Life::new(host, Role::Sender, id, seat, &invitation.doors[0].address),
+        };
+        end.plan_rails(&invitation.doors);
+        if end.rails.is_empty() {
+            let (device, peer) =
+                (host.device_name(end.life.candidates[0].device), &end.life.peer_address);
+            return Err(error!(
+                Usage,
+                "{device} has no path to {peer}; choose devices of the same kind on both hosts"
+            ));
+        }
+        Ok(Opened::new(end))
+    }
+
+    /// Whether the receiver has answered.
+    pub fn poll_open(&mut self) -> Result<bool> {
+        if !self.life.is_established && self.life.failure.is_none() {
+            self.redial(self.life.host.now());
+        }
+        if !self.life.is_established {
+            self.life.check()?;
+        }
+        Ok(self.life.is_established)
+    }
+
+    /// # Safety
+    /// As for [`Sender::send`](weft_core::transport::Sender::send).
+    #[inline]
+    pub unsafe fn send(&mut self, buffer: &Buffer) -> Result<Option<Request>> {
+        // SAFETY: the caller's promise.
+        let loan = unsafe { registry::borrow(&self.life.host.fabric, buffer, buffer.len) }?;
+        self.life.check()?;
+        if self.session.phase == Phase::Running
+            && self.session.has_only_eager_work()
+            && let Some(control) = self.control()
+            // SAFETY: the caller's promise.
+            && let Some(request) = unsafe { self.session.flow.admit_uncredited(loan, buffer.tag) }
+        {
+            self.declined = false;
+            self.dispatch_eager(control).unwrap_or_else(|error| self.lose(control, error));
+            return Ok(Some(request));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.offer(loan, buffer.tag) }
+    }
+
+    /// All that [`transmit`](Self::transmit) would do when there is only eager work.
+    #[inline(always)]
+    fn dispatch_eager(&mut self, control: usize) -> Result<()> {
+        let Rail { link, counters, .. } = &mut self.rails[control];
+        let link = link.as_mut().expect("a live rail has a link");
+        let _ = self.session.tell_eager(link, counters)?;
+        if link.push()? {
+            self.session.flow.mark_dispatched();
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send).
+    #[inline(never)]
+    unsafe fn offer(&mut self, loan: Loan, tag: i32) -> Result<Option<Request>> {
+        // The first attempt does not poll, so that a small message costs one system call.
+        for polled in [false, true] {
+            self.life.check()?;
+            let mut piece_len = self.life.host.tuning.piece_bytes;
+            if self.carrying.has_several() {
+                piece_len = piece_len.min(STRIPE_PIECE);
+            }
+            if self.session.phase == Phase::Running {
+                // SAFETY: the caller's promise.
+                match unsafe { self.session.flow.admit(loan, tag, piece_len) } {
+                    Ok(Admission::Taken(request)) => {
+                        self.declined = false;
+                        self.transmit();
+                        return Ok(Some(request));
+                    }
+                    Ok(Admission::NoCredit) if self.session.want == Errand::Idle => {
+                        self.session.want = Errand::Due;
+                    }
+                    Ok(Admission::NoCredit | Admission::Full) => {}
+                    Err(fault) => self.fault(fault),
+                }
+            }
+            if !polled {
+                self.progress(false);
+            }
+        }
+        self.declined = true;
+        self.life.check().map(|()| None)
+    }
+
+    /// The link of the lowest preferred rail carries the notes.
+    #[inline]
+    fn control(&self) -> Option<usize> {
+        self.carrying.first()
+    }
+
+    /// Polls the links that owe something, or `all`, and sends what can be sent.
+    #[inline(never)]
+    fn progress(&mut self, all: bool) {
+        for rail in self.live {
+            let is_control = Some(rail) == self.control();
+            let session = &mut self.session;
+            let wanted = all || is_control || session.flow.is_reading(rail);
+            let Some(link) = self.rails[rail].link.as_mut().filter(|_| wanted) else { continue };
+            let host = &self.life.host;
+            let polled =
+                link.poll(&mut |event| session.on_event(event, rail, is_control, || host.now()));
+            if let Some(news) = self.session.news.take() {
+                self.on_news(news);
+            }
+            if let Err(error) = polled {
+                self.lose(rail, error);
+            }
+        }
+        self.transmit();
+    }
+
+    #[cold]
+    fn on_news(&mut self, news: News) {
+        match news {
+            News::Recovered => {
+                self.life
+                    .on_recovered(self.carrying.map(|rail| self.rails[rail].dialer.route.device));
+            }
+            News::Lost(generations) => self.on_receiver_lost(generations),
+            News::Bye => {
+                self.last_word(Record::Bye);
+                self.fail(self.life.peer_closed());
+            }
+            News::Fault(fault) => self.fault(fault),
+        }
+    }
+}
+
+impl<F: Fabric> End for Sending<F> {
+    type Fabric = F;
+
+    fn life(&mut self) -> &mut Life<F> {
+        &mut self.life
+    }
+
+    fn tick(&mut self, now: Duration) {
+        let arrivals = std::mem::take(&mut *lock(&self.life.mailbox.arrivals));
+        for arrival in arrivals {
+            if let Arrival::Knock(generations) = arrival {
+                self.on_receiver_lost(generations);
+            }
+        }
+        if self.life.is_closing() && self.session.bye == Errand::Idle {
+            (self.session.bye, self.declined) = (Errand::Due, false);
+        }
+        // Polling first lets a farewell explain a link that the peer then closed.
+        self.progress(true);
+        if self.life.should_tend(now) {
+            for rail in self.live {
+                if let Some(Err(error)) = self.rails[rail].link.as_mut().map(|link| link.tend(now))
+                {
+                    self.lose(rail, error);
+                }
+            }
+        }
+        if self.life.failure.is_none() {
+            self.redial(now);
+        }
+        self.transmit();
+    }
+
+    #[inline]
+    fn test(&mut self, request: Request, sizes: &mut [usize; MAX_GROUP]) -> Result<Option<usize>> {
+        let mut len = self.session.flow.finish(request)?;
+        if len.is_none() {
+            self.progress(false);
+            len = self.session.flow.finish(request)?;
+        }
+        let Some(len) = len else { return self.life.check().map(|()| None) };
+        self.life.count_message(len);
+        sizes[0] = len;
+        Ok(Some(1))
+    }
+
+    fn loans(&self) -> impl Iterator<Item = &Loan> {
+        self.session.flow.loans()
+    }
+
+    fn last_word(&mut self, record: Record<'_>) {
+        // A farewell must not overtake messages that are yet to be replayed.
+        let in_order = self.session.phase == Phase::Running && self.session.flow.untold().is_none();
+        let control = self.control().filter(|_| in_order || record != Record::Bye);
+        if let Some(link) = control.and_then(|rail| self.rails[rail].link.as_mut()) {
+            mention(link, record);
+        }
+    }
+
+    fn drop_links(&mut self) {
+        self.live.for_each(|rail| self.drop_link(rail));
+        self.rails.iter_mut().for_each(|rail| rail.dialer.give_up());
+        self.begin_epoch();
+    }
+
+    fn is_at_rest(&self) -> bool {
+        let content = |rail: &Rail<F>| {
+            rail.link.is_some() || (!rail.dialer.route.near && rail.dialer.is_resting())
+        };
+        self.session.phase == Phase::Running
+            && !self.life.is_closing()
+            && self.rails.iter().all(content)
+    }
+
+    fn activity(&self) -> Activity {
+        self.session.flow.activity(self.declined)
+    }
+
+    fn unfinished(&self) -> Unfinished {
+        self.session.flow.unfinished()
+    }
+
+    fn rails(&self) -> impl Iterator<Item = RailView<'_, F::Link>> {
+        let proven = self.rails.iter().enumerate().filter(|(_, rail)| rail.dialer.proven);
+        proven.map(|(rail, Rail { link, dialer, counters, .. })| RailView {
+            rail,
+            device: dialer.route.device,
+            counters: *counters,
+            link: link.as_ref(),
+        })
+    }
+}

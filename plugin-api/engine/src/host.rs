@@ -1,0 +1,142 @@
+//! What all of an engine's connections share.
+
+use crate::ledger::Ledger;
+use crate::rails::MAX_RAILS;
+use crate::rails::topology::{Candidate, Topology};
+use crate::registry::Registry;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+use weft_core::fabric::{Fabric, Tuning};
+use weft_core::settings::{Count, Protocols};
+use weft_core::{DeviceId, Env, lock, settings};
+
+settings! {
+    pub struct Settings {
+        /// How long every path to a peer may stay dead, or a first connect go unanswered, before
+        /// requests fail. Under NCCL, a peer that is alive and merely late never times out. Weft's
+        /// own collectives also wait this long for a late rank.
+        timeout: Duration = ("WEFT_TIMEOUT", "60s"),
+        /// The most NICs that one connection uses, spares included. 1 keeps each connection on the
+        /// NIC that NCCL chose.
+        rails: Count<1, MAX_RAILS> = ("WEFT_RAILS", "8"),
+        /// Abort the process when a connection fails with requests pending, for jobs that would
+        /// ignore NCCL's error and hang.
+        abort_on_failure: bool = ("WEFT_ABORT_ON_FAILURE", "off"),
+    }
+}
+
+/// What a test may control.
+#[derive(Clone, Default)]
+pub struct Simulation {
+    /// The time in microseconds. With one, no service thread runs: call `Engine::tick`.
+    pub clock: Option<Arc<AtomicU64>>,
+    /// The value at which the counters of new connections start.
+    pub first_sequence: u64,
+}
+
+/// How long the service thread stays attentive after something changes.
+const HURRY: Duration = Duration::from_secs(1);
+/// Every connection on a failed NIC reports it, and one warning in this time is enough.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Warnings on one topic never crowd out those on the other.
+pub enum Topic {
+    Trouble,
+    Ban,
+}
+
+pub struct Host<F: Fabric> {
+    // Registrations must go before the fabric that made them.
+    pub registry: Registry<F::Key>,
+    pub fabric: F,
+    pub settings: Settings,
+    pub tuning: Tuning,
+    pub simulation: Simulation,
+    /// The host's name and our process id.
+    pub name: String,
+    pub ledger: Ledger,
+    pub service_thread: Mutex<Option<Thread>>,
+    topology: Topology,
+    started: Instant,
+    hurry_until: Mutex<Duration>,
+    next_warning: Mutex<[Duration; 2]>,
+}
+
+impl<F: Fabric> Host<F> {
+    pub fn new(fabric: F, settings: Settings, env: &Env, simulation: Simulation) -> Self {
+        let mut tuning = fabric.tuning();
+        tuning.eager_limit = tuning.eager_limit.min(crate::wire::greeting::MAX_EAGER);
+        tuning.piece_bytes = tuning.piece_bytes.max(1);
+        let on_pci = fabric.devices().iter().any(|device| device.pci_path.is_some());
+        Self {
+            registry: Registry::default(),
+            topology: Topology::new(on_pci, Protocols::read(env).ll128),
+            ledger: Ledger::new(env, fabric.name(), fabric.devices()),
+            fabric,
+            settings,
+            tuning,
+            simulation,
+            name: format!("{}:{}", host_name(), std::process::id()),
+            service_thread: Mutex::default(),
+            started: Instant::now(),
+            hurry_until: Mutex::default(),
+            next_warning: Mutex::default(),
+        }
+    }
+
+    pub fn now(&self) -> Duration {
+        match &self.simulation.clock {
+            Some(micros) => Duration::from_micros(micros.load(Relaxed)),
+            None => self.started.elapsed(),
+        }
+    }
+
+    pub fn device_name(&self, device: DeviceId) -> &str {
+        &self.fabric.devices()[device].name
+    }
+
+    /// The devices that a connection on `chosen` may use.
+    pub fn candidates(&self, chosen: &[DeviceId]) -> Vec<Candidate> {
+        let mut candidates = self.topology.candidates(self.fabric.devices(), chosen);
+        candidates.truncate(self.settings.rails.0);
+        candidates
+    }
+
+    /// Makes the service thread run often for a while, and returns until when.
+    pub fn hurry(&self) -> Duration {
+        let now = self.now();
+        let before = std::mem::replace(&mut *lock(&self.hurry_until), now + HURRY);
+        if before <= now {
+            lock(&self.service_thread).iter().for_each(Thread::unpark);
+        }
+        now + HURRY
+    }
+
+    pub fn is_hurried(&self) -> bool {
+        self.now() < *lock(&self.hurry_until)
+    }
+
+    /// Whether a warning that many connections would repeat may be logged now.
+    pub fn may_warn(&self, topic: Topic) -> bool {
+        let (now, next) = (self.now(), &mut lock(&self.next_warning)[topic as usize]);
+        let allowed = now >= *next;
+        if allowed {
+            *next = now + WARNING_INTERVAL;
+        }
+        allowed
+    }
+}
+
+fn host_name() -> String {
+    let mut name = [0u8; 65];
+    // SAFETY: the pointer and length describe `name`, less a last byte that stays zero.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    name.split(|&byte| byte == 0)
+        .next()
+        .unwrap_or_default()
+        .iter()
+        .map(|&b| char::from(b & 0x7f))
+        .collect()
+}

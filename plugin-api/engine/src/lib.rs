@@ -1,0 +1,206 @@
+//! The engine: turns any [`Fabric`] into a [`Transport`] with NCCL's semantics.
+//!
+//! It owns the handshake, matching, the eager path, acknowledgements, the registration cache,
+//! striping and failover, and holds no socket code. See `docs/architecture.md`.
+//!
+//! ```
+//! # use weft_sim::Sim as Acme;
+//! use weft_core::transport::{MAX_GROUP, Transport};
+//! use weft_core::{Env, Report};
+//!
+//! let transport = weft_engine::Engine::<Acme>::open(&Env::default(), &mut Report::default())?;
+//! assert_eq!(transport.devices()[0].max_recvs, MAX_GROUP);
+//! # Ok::<(), weft_core::Error>(())
+//! ```
+
+mod connection;
+mod flow;
+mod host;
+mod ledger;
+mod rails;
+mod registry;
+mod service;
+mod status;
+mod switchboard;
+mod wire;
+
+#[doc(hidden)]
+pub use {
+    host::Simulation,
+    status::{ConnectionStatus, Counters, RailCounters, RailStatus},
+};
+
+use connection::{Opened, Sending};
+use host::{Host, Settings};
+use service::Service;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use weft_core::fabric::Fabric;
+use weft_core::settings::Declaration;
+use weft_core::transport::{Handle, Listener, MAX_GROUP, Receiver, Sender, Transport};
+use weft_core::{Device, DeviceId, Env, Qos, Report, Result, error, lock};
+use wire::Secret;
+use wire::handle::Invitation;
+
+/// The settings that the engine reads, whatever the fabric.
+pub const SETTINGS: &[Declaration] = Settings::DECLARED;
+
+/// The most devices that NCCL can address.
+const MAX_DEVICES: usize = 128;
+
+/// A [`Transport`] over the fabric `F`.
+pub struct Engine<F: Fabric> {
+    service: Arc<Service<F>>,
+    devices: Mutex<Vec<Device>>,
+    /// The connects that have not finished, by the listener's token.
+    connecting: Mutex<HashMap<Secret, Opened<Sending<F>>>>,
+}
+
+impl<F: Fabric> Engine<F> {
+    /// Reads the settings and opens the fabric. No thread starts and no port opens until the first
+    /// listen or connect.
+    pub fn open(env: &Env, report: &mut Report) -> Result<Self> {
+        let settings = Settings::read(env)?;
+        Self::over(Host::new(F::open(env, report)?, settings, env, Simulation::default()))
+    }
+
+    /// For tests: an engine over a ready fabric, with its clock or counters under their control.
+    #[doc(hidden)]
+    pub fn simulated(fabric: F, env: &Env, simulation: Simulation) -> Result<Self> {
+        Self::over(Host::new(fabric, Settings::read(env)?, env, simulation))
+    }
+
+    /// For tests with their own clock: does one round of the service thread's work.
+    #[doc(hidden)]
+    pub fn tick(&self) {
+        self.service.round(&mut Vec::new(), true);
+    }
+
+    /// The state and counters of each connection.
+    #[doc(hidden)]
+    pub fn status(&self) -> Vec<ConnectionStatus> {
+        self.service.status()
+    }
+
+    fn over(host: Host<F>) -> Result<Self> {
+        let complete = |(index, device): (usize, &Device)| {
+            let mut device = device.clone();
+            (device.max_recvs, device.max_message) = (MAX_GROUP, flow::MAX_MESSAGE);
+            device.members = vec![index];
+            device
+        };
+        let devices: Vec<_> = host.fabric.devices().iter().enumerate().map(complete).collect();
+        if devices.is_empty() {
+            return Err(error!(System, "the {} transport found no device", host.fabric.name()));
+        }
+        let service = Arc::new(Service::new(host));
+        Ok(Self { service, devices: devices.into(), connecting: Mutex::default() })
+    }
+
+    fn members(&self, device: DeviceId) -> Result<Vec<DeviceId>> {
+        let devices = lock(&self.devices);
+        let missing = || error!(Argument, "there is no device {device} among {}", devices.len());
+        devices.get(device).map(|device| device.members.clone()).ok_or_else(missing)
+    }
+}
+
+impl<F: Fabric> Transport for Engine<F> {
+    fn name(&self) -> &str {
+        self.service.host.fabric.name()
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        lock(&self.devices).clone()
+    }
+
+    fn fuse(&self, members: &[DeviceId]) -> Result<DeviceId> {
+        let physical = self.service.host.fabric.devices().len();
+        let sound = |(at, &member): (usize, &DeviceId)| {
+            member < physical && !members[..at].contains(&member)
+        };
+        if !(1..=rails::MAX_RAILS).contains(&members.len())
+            || !members.iter().enumerate().all(sound)
+        {
+            return Err(error!(
+                Usage,
+                "cannot fuse devices {members:?}: name 1 to {} different devices below {physical}",
+                rails::MAX_RAILS
+            ));
+        }
+        let mut devices = lock(&self.devices);
+        if devices.len() >= MAX_DEVICES {
+            return Err(error!(Usage, "cannot fuse devices: there are {MAX_DEVICES} already"));
+        }
+        let mut fused = devices[members[0]].clone();
+        for other in members[1..].iter().map(|&member| &devices[member]) {
+            fused.name = format!("{}+{}", fused.name, other.name);
+            fused.speed_mbps = fused.speed_mbps.saturating_add(other.speed_mbps);
+            fused.latency_us = fused.latency_us.max(other.latency_us);
+            fused.cuda &= other.cuda;
+            fused.dmabuf &= other.dmabuf;
+            fused.force_flush |= other.force_flush;
+        }
+        if devices.iter().any(|device| device.name == fused.name) {
+            fused.name = format!("{}@{}", fused.name, devices.len());
+        }
+        fused.members = members.to_vec();
+        devices.push(fused);
+        Ok(devices.len() - 1)
+    }
+
+    fn listen(&self, device: DeviceId) -> Result<(Box<dyn Listener>, Handle)> {
+        let invitation = self.service.invite(&self.members(device)?)?;
+        let listener = Invited { service: Arc::clone(&self.service), token: invitation.token };
+        Ok((Box::new(listener), invitation.encode(self.name())))
+    }
+
+    fn connect(
+        &self,
+        device: DeviceId,
+        handle: &mut Handle,
+        qos: Qos,
+    ) -> Result<Option<Box<dyn Sender>>> {
+        let invitation = Invitation::decode(handle, self.name())?;
+        let token = invitation.token;
+        let begun = lock(&self.connecting).remove(&token);
+        let end = match begun {
+            Some(end) => end,
+            None => self.service.call(&self.members(device)?, invitation, qos)?,
+        };
+        if end.cell().with(Sending::poll_open)? {
+            return Ok(Some(Box::new(end)));
+        }
+        lock(&self.connecting).insert(token, end);
+        Ok(None)
+    }
+
+    fn settle(&self) {
+        let abandoned = std::mem::take(&mut *lock(&self.connecting));
+        drop(abandoned);
+        self.service.settle();
+    }
+}
+
+impl<F: Fabric> Drop for Engine<F> {
+    fn drop(&mut self) {
+        self.settle();
+    }
+}
+
+/// A token that the switchboard honours once.
+struct Invited<F: Fabric> {
+    service: Arc<Service<F>>,
+    token: Secret,
+}
+
+impl<F: Fabric> Listener for Invited<F> {
+    fn accept(&mut self) -> Result<Option<Box<dyn Receiver>>> {
+        Ok(self.service.accept(self.token)?.map(|end| Box::new(end) as _))
+    }
+}
+
+impl<F: Fabric> Drop for Invited<F> {
+    fn drop(&mut self) {
+        self.service.revoke(self.token);
+    }
+}

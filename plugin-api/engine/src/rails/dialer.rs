@@ -1,0 +1,183 @@
+//! Keeps trying to open and greet a link on one route.
+
+use super::pairing::Route;
+use crate::wire::greeting::{Greeting, Introduction};
+use std::time::Duration;
+use weft_core::fabric::{Event, Fabric, Link, Posted};
+use weft_core::{Error, ErrorKind, Qos, Result, error};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+/// A rail that has worked is probed often, so that it is soon back in use.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE_UNPROVEN: Duration = Duration::from_secs(15);
+/// One attempt gets this long, or up to four times as much while nothing else works.
+const ATTEMPT: Duration = Duration::from_secs(3);
+/// An attempt that takes less has lost no packet: TCP repeats its first only after this time.
+const PROMPT: Duration = Duration::from_secs(1);
+
+enum Stage<F: Fabric> {
+    Resting {
+        until: Duration,
+    },
+    Dialling(F::Dial),
+    /// There is no deadline here: an open link to a silent peer means that it is late, not dead.
+    Greeting {
+        link: F::Link,
+        unsent: Option<Vec<u8>>,
+        tended: Duration,
+    },
+}
+
+/// A link that the peer has welcomed.
+pub struct Welcomed<L> {
+    pub link: L,
+    pub opened: bool,
+    /// It replaces a lost link, and the path showed no sign of an outage.
+    pub at_once: bool,
+    pub peer: Introduction,
+}
+
+pub struct Dialer<F: Fabric> {
+    pub route: Route,
+    /// Names the current link or attempt. It grows with each failure.
+    pub generation: u32,
+    /// The peer has answered on this route before.
+    pub proven: bool,
+    pub last_error: Option<Error>,
+    stage: Stage<F>,
+    failures: u32,
+    attempted_at: Duration,
+}
+
+impl<F: Fabric> Dialer<F> {
+    pub fn new(route: Route) -> Self {
+        Self {
+            route,
+            generation: 0,
+            proven: false,
+            last_error: None,
+            stage: Stage::Resting { until: Duration::ZERO },
+            failures: 0,
+            attempted_at: Duration::ZERO,
+        }
+    }
+
+    pub fn is_untouched(&self) -> bool {
+        !self.proven && self.generation == 0 && self.is_resting()
+    }
+
+    pub fn is_resting(&self) -> bool {
+        matches!(self.stage, Stage::Resting { .. })
+    }
+
+    /// Whether the peer's host has accepted a link, and so is alive.
+    pub fn is_greeting(&self) -> bool {
+        matches!(self.stage, Stage::Greeting { .. })
+    }
+
+    pub fn was_refused(&self) -> bool {
+        let refused = self.last_error.as_ref().is_some_and(|e| e.kind() == ErrorKind::Refused);
+        refused && !self.is_greeting()
+    }
+
+    /// Drops any attempt, and makes no more.
+    pub fn give_up(&mut self) {
+        self.stage = Stage::Resting { until: Duration::MAX };
+    }
+
+    /// Records the failure of an attempt, or of the link that an attempt produced.
+    pub fn fail(&mut self, error: Error, now: Duration) {
+        let longest = if self.proven { LONGEST_PAUSE } else { LONGEST_PAUSE_UNPROVEN };
+        let pause = (FIRST_PAUSE * (1 << self.failures.min(11))).min(longest);
+        self.stage = Stage::Resting { until: now + pause };
+        self.failures = self.failures.saturating_add(1);
+        self.generation += 1;
+        self.last_error = Some(error);
+    }
+
+    /// `alone` says that the connection has no link. `greet` is given the generation.
+    pub fn advance(
+        &mut self,
+        (fabric, qos): (&F, Qos),
+        now: Duration,
+        alone: bool,
+        greet: impl FnOnce(u32) -> Greeting,
+    ) -> Option<Welcomed<F::Link>> {
+        self.step(fabric, qos, now, alone, greet).unwrap_or_else(|error| {
+            self.fail(error, now);
+            None
+        })
+    }
+
+    fn step(
+        &mut self,
+        fabric: &F,
+        qos: Qos,
+        now: Duration,
+        alone: bool,
+        greet: impl FnOnce(u32) -> Greeting,
+    ) -> Result<Option<Welcomed<F::Link>>> {
+        if matches!(self.stage, Stage::Resting { until } if now >= until) {
+            let dial = fabric.dial(self.route.device, &self.route.peer, qos)?;
+            (self.stage, self.attempted_at) = (Stage::Dialling(dial), now);
+        }
+        if let Stage::Dialling(dial) = &mut self.stage {
+            let allowed = ATTEMPT * if alone { 1 << self.failures.min(2) } else { 1 };
+            match fabric.poll_dial(dial)? {
+                Some(link) => {
+                    let unsent = Some(greet(self.generation).encode());
+                    self.stage = Stage::Greeting { link, unsent, tended: now };
+                }
+                None if now > self.attempted_at + allowed => {
+                    return Err(error!(Remote, "no answer in {} s", allowed.as_secs()));
+                }
+                None => {}
+            }
+        }
+        let Stage::Greeting { link, unsent, tended } = &mut self.stage else { return Ok(None) };
+        if let Some(note) = unsent
+            && link.tell(note)? == Posted::Yes
+        {
+            *unsent = None;
+        }
+        link.push()?;
+        if now >= *tended + crate::service::TICK {
+            *tended = now;
+            link.tend(now)?;
+        }
+        match read_greeting(link)? {
+            None => Ok(None),
+            Some(Greeting::Welcome { opened, host: peer }) => {
+                let resting = Stage::Resting { until: now };
+                let Stage::Greeting { link, .. } = std::mem::replace(&mut self.stage, resting)
+                else {
+                    unreachable!("the stage was matched above");
+                };
+                let at_once = self.proven && self.failures == 1 && now < self.attempted_at + PROMPT;
+                (self.proven, self.failures) = (true, 0);
+                self.last_error.take_if(|error| error.kind() == ErrorKind::Refused);
+                Ok(Some(Welcomed { link, opened, at_once, peer }))
+            }
+            Some(_) => {
+                Err(error!(Refused, "the process that answered does not know this connection"))
+            }
+        }
+    }
+}
+
+/// Polls a new link for the peer's first note.
+pub fn read_greeting(link: &mut impl Link) -> Result<Option<Greeting>> {
+    let mut greeting = None;
+    // Only a farewell or a report of lost links can follow a greeting unasked. Both are repeated,
+    // so they can be dropped here.
+    let polled = link.poll(&mut |event| {
+        if let Event::Note(note) = event {
+            greeting.get_or_insert_with(|| Greeting::decode(note));
+        }
+    });
+    match greeting.transpose()? {
+        // The peer may have closed the link right after refusing it.
+        Some(Greeting::Unknown) => Ok(Some(Greeting::Unknown)),
+        greeting => polled.map(|()| greeting),
+    }
+}

@@ -1,0 +1,91 @@
+//! What an engine can say about its connections.
+
+use std::time::Duration;
+use weft_core::DeviceId;
+use weft_core::fabric::Link;
+
+/// What one rail of a connection has done, over all of its links.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RailCounters {
+    /// Payload bytes, replays included.
+    pub bytes: u64,
+    /// Packets that the fabric sent again.
+    pub retransmits: u64,
+    /// Links opened after the first.
+    pub reconnects: u64,
+    /// Links lost while the connection was open.
+    pub losses: u64,
+    /// Losses after which another rail carried on.
+    pub failovers: u64,
+}
+
+impl RailCounters {
+    pub(crate) fn count_loss(&mut self, others_remain: bool) {
+        self.losses += 1;
+        self.failovers += u64::from(others_remain);
+    }
+}
+
+/// One rail of a connection.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RailStatus {
+    /// The local device.
+    pub device: String,
+    /// Whether it has a link.
+    pub up: bool,
+    /// What it has done.
+    pub counters: RailCounters,
+}
+
+/// A rail that has had a link, as its end sees it.
+pub struct RailView<'a, L> {
+    pub rail: usize,
+    pub device: DeviceId,
+    /// These leave out the retransmits of `link`.
+    pub counters: RailCounters,
+    pub link: Option<&'a L>,
+}
+
+impl<L: Link> RailView<'_, L> {
+    /// All the counters, which may cost system calls.
+    pub fn totals(&self) -> RailCounters {
+        let retransmits = self.counters.retransmits + self.link.map_or(0, Link::retransmits);
+        RailCounters { retransmits, ..self.counters }
+    }
+}
+
+/// What one end of a connection has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Messages finished.
+    pub messages: u64,
+    /// Their bytes.
+    pub bytes: u64,
+    /// Time in which the peer had not made the matching call, sampled ten times a second.
+    pub waiting_for_peer: Duration,
+    /// Time in which bytes were on their way, sampled likewise.
+    pub on_the_wire: Duration,
+}
+
+/// One end of a connection.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConnectionStatus {
+    /// Whether this end sends.
+    pub sends: bool,
+    /// The peer's host name and process id.
+    pub peer: String,
+    /// The address of the device that the peer chose.
+    pub peer_address: String,
+    /// What it has done.
+    pub counters: Counters,
+    /// The rails that have ever had a link.
+    pub rails: Vec<RailStatus>,
+    /// The messages that are not finished.
+    pub pending: usize,
+    /// Their bytes.
+    pub pending_bytes: u64,
+    /// How long requests have been pending with none finishing.
+    pub stalled_for: Duration,
+    /// Why the connection ended, if it has.
+    pub failure: Option<String>,
+}

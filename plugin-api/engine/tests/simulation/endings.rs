@@ -1,0 +1,227 @@
+//! How connections fail, and how they do not.
+
+use crate::world::{World, buffer, devices};
+use weft_core::fabric::Tuning;
+use weft_core::transport::{Buffer, Connection, Receiver, Request, Sender, Transport};
+use weft_core::{ErrorKind, Memory, MemoryKind, Qos};
+use weft_sim::Network;
+
+const EAGER: usize = 1024;
+
+type Connected = (World, Box<dyn Sender>, Box<dyn Receiver>);
+
+fn connected(rails: usize) -> Connected {
+    connected_on(Network::seeded(1), rails)
+}
+
+fn connected_on(network: Network, rails: usize) -> Connected {
+    let world = World::new(network, [devices(rails), devices(rails)], Tuning::new(EAGER, 4096), 0);
+    let (sender, receiver) = world.connect(|| {}).unwrap();
+    (0..100).for_each(|_| world.idle());
+    (world, sender, receiver)
+}
+
+/// Memory that outlives every connection.
+fn memory(len: usize, byte: u8) -> Buffer {
+    buffer(vec![byte; len].leak(), 0)
+}
+
+fn contents(buffer: &Buffer) -> Vec<u8> {
+    // SAFETY: it came from `memory`, and the simulated network is not moving.
+    unsafe { std::slice::from_raw_parts(buffer.address, buffer.len) }.to_vec()
+}
+
+fn post(receiver: &dyn Receiver, buffer: Buffer) -> Request {
+    // SAFETY: it came from `memory`.
+    unsafe { receiver.receive(&[buffer]) }.unwrap().unwrap()
+}
+
+fn send(world: &World, sender: &dyn Sender, buffer: Buffer) -> weft_core::Result<Request> {
+    // SAFETY: it came from `memory`.
+    world.until(|| unsafe { sender.send(&buffer) })
+}
+
+#[test]
+fn an_oversize_message_fails_both_ends_with_both_sizes() {
+    for len in [EAGER, EAGER + 1] {
+        let (world, sender, receiver) = connected_on(Network::instant(), 1);
+        let room = memory(100, 0);
+        let request = post(&*receiver, room);
+        let _ = send(&world, &*sender, memory(len, 1));
+        let at_receiver = world.finish(&*receiver, request).unwrap_err();
+        let at_sender = send(&world, &*sender, memory(EAGER + 1, 1)).unwrap_err();
+        for error in [at_receiver, at_sender] {
+            assert_eq!(error.kind(), ErrorKind::Usage);
+            let text = error.to_string();
+            assert!(
+                text.contains(&format!("of {len} bytes")) && text.contains("of 100 bytes"),
+                "{text}"
+            );
+        }
+        assert_eq!(contents(&room), [0; 100]);
+    }
+}
+
+#[test]
+fn dead_paths_fail_both_ends_after_the_timeout() {
+    let (world, sender, receiver) = connected(2);
+    let receive = post(&*receiver, memory(50_000, 0));
+    let sent = send(&world, &*sender, memory(50_000, 1)).unwrap();
+    (0..2).for_each(|cable| world.network.set_cut(cable, true));
+    let cut_at = world.seconds();
+    for error in [world.finish(&*sender, sent), world.finish(&*receiver, receive)] {
+        let text = error.unwrap_err().to_string();
+        assert!((60.0..62.0).contains(&(world.seconds() - cut_at)), "{}", world.seconds());
+        assert!(
+            ["WEFT_TIMEOUT", "sim0", "sim1", "50000 bytes"].iter().all(|part| text.contains(part)),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn an_idle_connection_outlives_any_outage() {
+    let (world, sender, receiver) = connected(1);
+    world.network.set_cut(0, true);
+    (0..20_000).for_each(|_| world.idle());
+    world.network.set_cut(0, false);
+    (0..500).for_each(|_| world.idle());
+    let request = post(&*receiver, memory(8, 0));
+    send(&world, &*sender, memory(8, 1)).unwrap();
+    assert_eq!(world.finish(&*receiver, request).unwrap(), 8);
+}
+
+#[test]
+fn a_late_peer_is_never_failed() {
+    let (world, sender, receiver) = connected(1);
+    let request = post(&*receiver, memory(8, 0));
+    (0..30_000).for_each(|_| world.idle());
+    assert!(world.hosts[1].status()[0].counters.waiting_for_peer.as_secs() >= 299);
+    send(&world, &*sender, memory(8, 1)).unwrap();
+    assert_eq!(world.finish(&*receiver, request).unwrap(), 8);
+}
+
+#[test]
+fn a_late_peer_is_not_failed_for_links_that_flap_meanwhile() {
+    for rails in [1, 2] {
+        let (world, sender, receiver) = connected(rails);
+        let message = memory(50_000, 1);
+        for _ in 0..40 {
+            world.network.reset_one();
+            for _ in 0..500 {
+                // SAFETY: it came from `memory`.
+                assert_eq!(unsafe { sender.send(&message) }.unwrap(), None);
+                world.idle();
+            }
+        }
+        let request = post(&*receiver, memory(50_000, 0));
+        send(&world, &*sender, message).unwrap();
+        assert_eq!(world.finish(&*receiver, request).unwrap(), 50_000);
+    }
+}
+
+/// A relay whose other side has died behaves so, and so may a stranger that has taken the port.
+#[test]
+fn a_port_that_accepts_and_then_hangs_up_is_a_dead_path() {
+    let (world, sender, receiver) = connected(1);
+    let receive = post(&*receiver, memory(50_000, 0));
+    let sent = send(&world, &*sender, memory(50_000, 1)).unwrap();
+    let since = world.seconds();
+    for (end, request) in [(&*sender as &dyn Connection, sent), (&*receiver, receive)] {
+        let error = world.until(|| {
+            (0..20).for_each(|_| world.network.reset_one());
+            end.test(request, &mut [0; _])
+        });
+        assert_eq!(error.unwrap_err().kind(), ErrorKind::Remote);
+        assert!((60.0..70.0).contains(&(world.seconds() - since)), "{}", world.seconds());
+    }
+}
+
+#[test]
+fn a_closed_sender_delivers_what_it_sent_and_no_more() {
+    let (world, sender, receiver) = connected(1);
+    let sent = send(&world, &*sender, memory(8, 1)).unwrap();
+    world.finish(&*sender, sent).unwrap();
+    world.network.reset_one();
+    drop(sender);
+    (0..300).for_each(|_| world.idle());
+    let room = memory(8, 0);
+    assert_eq!(world.finish(&*receiver, post(&*receiver, room)).unwrap(), 8);
+    assert_eq!(contents(&room), [1; 8]);
+    // SAFETY: it came from `memory`.
+    let error = unsafe { receiver.receive(&[room]) }.unwrap_err();
+    assert!(error.to_string().contains("closed the connection"), "{error}");
+}
+
+#[test]
+fn deregistering_busy_memory_ends_all_access() {
+    let (world, sender, receiver) = connected(2);
+    let mut room = memory(100_000, 0);
+    // SAFETY: it came from `memory`.
+    let region = unsafe { receiver.register(Memory::host(room.address, room.len)) }.unwrap();
+    room.region = Some(region);
+    let request = post(&*receiver, room);
+    let sent = send(&world, &*sender, memory(100_000, 1)).unwrap();
+    world.idle();
+    // SAFETY: the region is not used again.
+    unsafe { receiver.deregister(region) }.unwrap();
+    let then = contents(&room);
+    assert!(world.finish(&*sender, sent).is_err() && world.finish(&*receiver, request).is_err());
+    assert!(then.contains(&0) && contents(&room) == then);
+}
+
+#[test]
+fn a_used_or_stale_handle_is_refused() {
+    let (world, _sender, _receiver) = connected(2);
+    let (listener, mut handle) = world.hosts[1].listen(0).unwrap();
+    drop(listener);
+    let error =
+        world.until(|| world.hosts[0].connect(0, &mut handle, Qos::default())).err().unwrap();
+    assert!(error.to_string().contains("listener is gone"), "{error}");
+}
+
+#[test]
+fn an_accept_fails_only_for_the_listener_of_its_own_device() {
+    let (world, ..) = connected(2);
+    world.network.fail_listeners(1);
+    let accept = |device| world.hosts[1].listen(device).unwrap().0.accept();
+    assert!(accept(0).unwrap().is_none());
+    let error = accept(1).err().unwrap();
+    assert!(error.to_string().contains("cannot accept on sim1"), "{error}");
+}
+
+#[test]
+fn gpu_memory_is_never_copied_by_the_cpu_and_is_flushed() {
+    let mut gpu = devices(2);
+    gpu.iter_mut().for_each(|device| device.cuda = true);
+    let world = World::new(Network::seeded(2), [gpu.clone(), gpu], Tuning::new(EAGER, 4096), 0);
+    let (sender, receiver) = world.connect(|| {}).unwrap();
+    let mut room = memory(8, 0);
+    let on_gpu = Memory { kind: MemoryKind::Cuda, ..Memory::host(room.address, room.len) };
+    // SAFETY: it came from `memory`, which the simulated device takes for a GPU's.
+    room.region = Some(unsafe { receiver.register(on_gpu) }.unwrap());
+    let request = post(&*receiver, room);
+    send(&world, &*sender, memory(8, 1)).unwrap();
+    assert_eq!(world.finish(&*receiver, request).unwrap(), 8);
+    // SAFETY: as above.
+    let flush = unsafe { receiver.flush(&[room]) }.unwrap().expect("GPU memory needs a flush");
+    world.finish(&*receiver, flush).unwrap();
+    // SAFETY: as above.
+    assert!(unsafe { receiver.flush(&[memory(8, 0)]) }.unwrap().is_none());
+}
+
+#[test]
+fn fused_devices_have_unique_names_and_summed_speeds() {
+    let (world, ..) = connected(2);
+    let host = &world.hosts[0];
+    assert_eq!((host.fuse(&[1, 0]).unwrap(), host.fuse(&[1]).unwrap()), (2, 3));
+    let fused: Vec<_> =
+        host.devices().into_iter().skip(2).map(|d| (d.name, d.speed_mbps, d.members)).collect();
+    assert_eq!(
+        fused,
+        [("sim1+sim0".into(), 20_000, vec![1, 0]), ("sim1@3".into(), 10_000, vec![1])]
+    );
+    for members in [&[][..], &[0, 0], &[2]] {
+        assert!(host.fuse(members).is_err(), "{members:?}");
+    }
+}

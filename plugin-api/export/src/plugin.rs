@@ -1,0 +1,142 @@
+//! The process-wide state: the transport, its devices, and the contexts and listeners in use.
+
+use crate::devices::Devices;
+use crate::guard::Guard;
+use crate::{Plugin, logger};
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_void};
+use std::mem::MaybeUninit;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use weft_abi::Logger;
+use weft_core::transport::{Listener, Transport};
+use weft_core::{Context as _, Env, Qos, Report, Result, Verdict, error, info, lock, warn};
+
+static STATE: Mutex<Option<State>> = Mutex::new(None);
+
+/// Names a context or a listener to C. Unlike a pointer, a stale one is harmless.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key(usize);
+
+impl Key {
+    pub fn of(pointer: *mut c_void) -> Self {
+        Self(pointer.addr())
+    }
+
+    pub fn pointer(self) -> *mut c_void {
+        std::ptr::without_provenance_mut(self.0)
+    }
+}
+
+/// A listener that has not been closed.
+pub struct Listening {
+    pub listener: Mutex<Box<dyn Listener>>,
+    pub guard: Guard,
+    pub context: Key,
+}
+
+/// What the first successful `init` creates. No data call touches it.
+pub struct State {
+    pub transport: &'static dyn Transport,
+    pub devices: Devices,
+    pub listeners: BTreeMap<Key, Arc<Listening>>,
+    contexts: BTreeMap<Key, Qos>,
+    /// A caller of v6 to v10 is present, and will never say that it has left.
+    used_without_context: bool,
+    last_key: usize,
+}
+
+impl State {
+    pub fn new_key(&mut self) -> Key {
+        self.last_key += 1;
+        Key(self.last_key)
+    }
+
+    /// What the communicator behind `context` asked for.
+    pub fn qos(&self, context: Key) -> Qos {
+        self.contexts.get(&context).copied().unwrap_or_default()
+    }
+}
+
+/// Lends the state to `body`, which should be brief: every communicator's set-up shares the lock.
+pub fn with<T>(body: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+    let uninitialised = || error!(Usage, "the plugin was called before a successful init");
+    body(lock(&STATE).as_mut().ok_or_else(uninitialised)?)
+}
+
+/// Whether any communicator has initialised the plugin, and not finalised it.
+pub fn is_in_use() -> bool {
+    with(|state| Ok(state.used_without_context || !state.contexts.is_empty())).unwrap_or(false)
+}
+
+/// Opens the transport if need be, and adds a user: one with a context if `qos` is given.
+pub fn init<P: Plugin>(logger: Logger, qos: Option<Qos>) -> Result<Key> {
+    let mut state = lock(&STATE);
+    // SAFETY: `Plugin` promises a constant C string.
+    logger::attach(logger, unsafe { CStr::from_ptr(P::NAME) });
+    let state = match &mut *state {
+        Some(state) => state,
+        None => state.insert(open::<P>().context(|| "cannot start")?),
+    };
+    let key = state.new_key();
+    match qos {
+        Some(qos) => _ = state.contexts.insert(key, qos),
+        None => state.used_without_context = true,
+    }
+    Ok(key)
+}
+
+fn open<P: Plugin>() -> Result<State> {
+    stay_loaded();
+    // The standard library reads `RUST_MIN_STACK` once, for its first thread. Have it do so now:
+    // later, that `getenv` could race with a `setenv` in the host program.
+    _ = std::thread::Builder::new().spawn(|| ()).map(JoinHandle::join);
+    let mut report = Report::default();
+    let transport = P::open(&Env::capture(), &mut report);
+    for finding in report.findings() {
+        // After a failure NCCL falls back in silence, and the findings are the explanation.
+        if transport.is_err() || finding.verdict == Verdict::Warning {
+            warn!("{finding}");
+        } else {
+            info!("{finding}");
+        }
+    }
+    let transport = transport?;
+    Ok(State {
+        devices: Devices::new(&*transport)?,
+        transport: Box::leak(transport),
+        listeners: BTreeMap::new(),
+        contexts: BTreeMap::new(),
+        used_without_context: false,
+        last_key: 0,
+    })
+}
+
+/// Keeps this library mapped after NCCL's `dlclose`, since its threads may still be running. It
+/// covers a vendor who did not link with `-z nodelete`.
+fn stay_loaded() {
+    let mut library = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: `dladdr` fills `library` when it succeeds, and `RTLD_NOLOAD` runs no code.
+    unsafe {
+        if libc::dladdr((&raw const STATE).cast(), library.as_mut_ptr()) != 0 {
+            let flags = libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+            libc::dlopen(library.assume_init().dli_fname, flags);
+        }
+    }
+}
+
+/// Ends `context`. NCCL also calls this after a failed `init`, so an unknown one is no error.
+pub fn finalize(context: Key) {
+    let mut state = lock(&STATE);
+    let Some(state) = &mut *state else { return };
+    if state.contexts.remove(&context).is_none() {
+        return;
+    }
+    // NCCL never closes the listeners of connections that were still being set up.
+    state.listeners.retain(|_, listening| listening.context != context);
+    if state.contexts.is_empty() && !state.used_without_context {
+        state.devices.uncount_fused();
+        state.transport.settle();
+        logger::detach();
+    }
+}

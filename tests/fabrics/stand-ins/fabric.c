@@ -1,0 +1,182 @@
+// The system's `net` provider, dressed as another. Its traits:
+//   old          version 1.11            efa, cxi     its name; cxi binds regions to endpoints
+//   hmem         FI_HMEM                 dmabuf       version 1.22, with FI_MR_DMABUF
+//   p2p          FI_OPT_FI_HMEM_P2P      no-pointers  GPU memory registers only as a dma-buf
+//   needs-cuda   it must call CUDA       write-lines  EFA's in-order 128-byte writes
+//   reorders     completions come in reverse
+//   loses        the third tagged send completes, and never leaves
+//   busy         every other fi_cancel has no room
+#include "stand_in.h"
+
+#include <dlfcn.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_tagged.h>
+#include <sys/stat.h>
+
+// From later headers.
+#define MR_DMABUF (1ULL << 40)
+enum { CUDA_API_PERMITTED = 10, EFA_WRITE_IN_ORDER = -(0xefa << 16) + 6 };
+struct mr_dmabuf {
+  int fd;
+  uint64_t offset;
+  size_t len;
+  void *base_addr;
+};
+
+#define REAL(name) ((__typeof__(&name))dlsym(dlopen("libfabric.so.1", RTLD_NOW), #name))
+// Points `table` at a copy, which the caller then changes, and keeps the original in `real`.
+#define REPLACE(table, real, copy) (real = *table, copy = real, table = &copy)
+
+static struct fi_ops_fabric real_fabric, our_fabric;
+static struct fi_ops_domain real_domain, our_domain;
+static struct fi_ops_mr real_mr, our_mr;
+static struct fi_ops real_region, our_region;
+static struct fi_ops_ep real_ep, our_ep;
+static struct fi_ops_cq real_cq, our_cq;
+static struct fi_ops_tagged real_tagged, our_tagged;
+static void *lost;
+
+uint32_t fi_version(void) { return FI_VERSION(1, is("old") ? 11 : is("dmabuf") ? 22 : 17); }
+const char *fi_strerror(int code) { return strerror(code); }
+void fi_freeinfo(struct fi_info *info) { REAL(fi_freeinfo)(info); }
+struct fi_info *fi_dupinfo(const struct fi_info *info) { return REAL(fi_dupinfo)(info); }
+
+static void rename_provider(struct fi_info *info, const char *name) {
+  free(info->fabric_attr->prov_name);
+  info->fabric_attr->prov_name = strdup(name);
+}
+
+static struct fi_info *undressed(const struct fi_info *info) {
+  struct fi_info *plain = fi_dupinfo(info);
+  rename_provider(plain, "net");
+  plain->caps &= ~FI_HMEM;
+  plain->domain_attr->mr_mode &= ~(FI_MR_ENDPOINT | FI_MR_LOCAL);
+  return plain;
+}
+
+int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
+               const struct fi_info *hints, struct fi_info **list) {
+  if (version > fi_version()) return -FI_ENOSYS;
+  if (hints->caps & FI_HMEM && !is("hmem")) return -FI_ENODATA;
+  int status = REAL(fi_getinfo)(FI_VERSION(1, 17), node, service, flags, undressed(hints), list);
+  for (struct fi_info *info = status ? NULL : *list; info; info = info->next) {
+    if (strcmp(info->fabric_attr->prov_name, "net")) continue;
+    rename_provider(info, is("efa") ? "efa" : is("cxi") ? "cxi" : "net");
+    if (is("cxi")) info->domain_attr->mr_mode |= FI_MR_ENDPOINT | FI_MR_LOCAL;
+  }
+  return status;
+}
+
+static int bind_region(struct fid *region, struct fid *endpoint, uint64_t flags) {
+  if (endpoint->fclass == FI_CLASS_EP) RECORD("bound\n");
+  return 0;
+}
+
+static int control_region(struct fid *region, int command, void *argument) {
+  if (command == FI_ENABLE) RECORD("enabled\n");
+  return 0;
+}
+
+static int regattr(struct fid *domain, const struct fi_mr_attr *asked, uint64_t flags,
+                   struct fid_mr **region) {
+  struct fi_mr_attr plain = *asked;
+  struct iovec range = *asked->mr_iov;
+  const char *access = asked->access & FI_REMOTE_WRITE ? "remote-write" : "local";
+  if (flags & MR_DMABUF) {
+    const struct mr_dmabuf *dmabuf = (const void *)asked->mr_iov;
+    struct stat file;
+    if (!is("dmabuf") || asked->iface != FI_HMEM_CUDA || fstat(dmabuf->fd, &file)) return -FI_EINVAL;
+    RECORD("gpu %d dma-buf %lu base %p offset %lu len %zu %s\n", asked->device.cuda, file.st_ino,
+           dmabuf->base_addr, dmabuf->offset, dmabuf->len, access);
+    range = (struct iovec){(char *)dmabuf->base_addr + dmabuf->offset, dmabuf->len};
+  } else if (asked->iface == FI_HMEM_CUDA) {
+    if (is("no-pointers")) return -FI_EFAULT;
+    RECORD("gpu %d at %p len %zu %s\n", asked->device.cuda, range.iov_base, range.iov_len, access);
+  }
+  plain.mr_iov = &range, plain.iface = FI_HMEM_SYSTEM, plain.device.reserved = 0;
+  int status = real_mr.regattr(domain, &plain, 0, region);
+  if (status) return status;
+  REPLACE((*region)->fid.ops, real_region, our_region);
+  our_region.bind = bind_region, our_region.control = control_region;
+  return 0;
+}
+
+static int setopt(fid_t endpoint, int level, int name, const void *value, size_t len) {
+  if (name == EFA_WRITE_IN_ORDER) return is("write-lines") ? 0 : -FI_EOPNOTSUPP;
+  if (!is("p2p")) return -FI_ENOPROTOOPT;
+  if (name == FI_OPT_FI_HMEM_P2P && len == sizeof(int)) {
+    RECORD("setopt p2p %s\n", *(const int *)value == FI_HMEM_P2P_REQUIRED ? "required" : "optional");
+    return 0;
+  }
+  if (name == CUDA_API_PERMITTED && len == 1 && !is("needs-cuda")) {
+    RECORD("setopt cuda-api %d\n", *(const char *)value);
+    return 0;
+  }
+  return -FI_EOPNOTSUPP;
+}
+
+static ssize_t send_lossily(struct fid_ep *ep, const void *buffer, size_t len, void *desc, uint64_t data,
+                            fi_addr_t to, uint64_t tag, void *context) {
+  static int sends;
+  if (++sends != 3) return real_tagged.senddata(ep, buffer, len, desc, data, to, tag, context);
+  RECORD("lost\n");
+  return lost = context, 0;
+}
+
+static ssize_t cancel_busily(fid_t endpoint, void *context) {
+  static int calls;
+  if (++calls % 2 == 0) return real_ep.cancel(endpoint, context);
+  RECORD("refused\n");
+  return -FI_EAGAIN;
+}
+
+static int endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep **ep, void *context) {
+  int status = real_domain.endpoint(domain, undressed(info), ep, context);
+  // The provider opens its connections through this table too.
+  if (status || info->ep_attr->type != FI_EP_RDM) return status;
+  REPLACE((*ep)->ops, real_ep, our_ep), our_ep.setopt = setopt;
+  if (is("busy")) our_ep.cancel = cancel_busily;
+  if (is("loses")) REPLACE((*ep)->tagged, real_tagged, our_tagged), our_tagged.senddata = send_lossily;
+  return status;
+}
+
+static ssize_t read_reversed(struct fid_cq *cq, void *buffer, size_t room) {
+  struct fi_cq_data_entry *entries = buffer;
+  ssize_t count = real_cq.read(cq, buffer, room);
+  for (ssize_t low = 0, high = count - 1; low < high; low++, high--) {
+    struct fi_cq_data_entry swapped = entries[low];
+    if (swapped.flags & entries[high].flags & FI_MSG && swapped.flags & entries[high].flags & FI_RECV)
+      RECORD("reordered\n");
+    entries[low] = entries[high], entries[high] = swapped;
+  }
+  return count;
+}
+
+static ssize_t read_lost(struct fid_cq *cq, void *buffer, size_t room) {
+  if (!lost) return real_cq.read(cq, buffer, room);
+  *(struct fi_cq_data_entry *)buffer = (struct fi_cq_data_entry){.op_context = lost};
+  return lost = NULL, 1;
+}
+
+static int cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **cq, void *context) {
+  int status = real_domain.cq_open(domain, attr, cq, context);
+  if (!status && is("reorders")) REPLACE((*cq)->ops, real_cq, our_cq), our_cq.read = read_reversed;
+  if (!status && is("loses")) REPLACE((*cq)->ops, real_cq, our_cq), our_cq.read = read_lost;
+  return status;
+}
+
+static int domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **new, void *context) {
+  int status = real_fabric.domain(fabric, undressed(info), new, context);
+  if (status) return status;
+  REPLACE((*new)->ops, real_domain, our_domain), REPLACE((*new)->mr, real_mr, our_mr);
+  our_domain.endpoint = endpoint, our_domain.cq_open = cq_open, our_mr.regattr = regattr;
+  return 0;
+}
+
+int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context) {
+  struct fi_fabric_attr plain = *attr;
+  plain.prov_name = "net";
+  int status = REAL(fi_fabric)(&plain, fabric, context);
+  if (!status) REPLACE((*fabric)->ops, real_fabric, our_fabric), our_fabric.domain = domain;
+  return status;
+}

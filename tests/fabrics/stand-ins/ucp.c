@@ -1,0 +1,77 @@
+// The system's UCX over loopback, dressed as another. Its traits:
+//   old   version 1.12.1                      rdma         its device is a port of mlx5_0
+//   cuda  a build that knows CUDA memory      peer-memory  that card registers GPU memory
+#include "stand_in.h"
+
+#include <dlfcn.h>
+#include <ucp/api/ucp.h>
+#include <uct/api/uct.h>
+
+#define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+
+static char card;
+
+void ucp_get_version(unsigned *major, unsigned *minor, unsigned *patch) {
+  *major = 1, *minor = is("old") ? 12 : 13, *patch = 1;
+}
+
+ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr) {
+  ucs_status_t status = REAL(ucp_context_query)(context, attr);
+  if (is("cuda")) attr->memory_types |= UCS_BIT(UCS_MEMORY_TYPE_CUDA);
+  return status;
+}
+
+void ucp_context_print_info(ucp_context_h context, FILE *stream) {
+  REAL(ucp_context_print_info)(context, stream);
+  if (is("rdma")) fputs("#      resource 9  :  md 9  dev 9  flags -- rc_verbs/mlx5_0:1\n", stream);
+}
+
+ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value) {
+  RECORD("%s=%s\n", name, value);
+  return REAL(ucp_config_modify)(config, name, strcmp(value, "mlx5_0:1") ? value : "lo");
+}
+
+ucs_status_t uct_md_open(uct_component_h component, const char *name, const uct_md_config_t *config,
+                         uct_md_h *md) {
+  if (strcmp(name, "mlx5_0")) return REAL(uct_md_open)(component, name, config, md);
+  return *md = (uct_md_h)&card, UCS_OK;
+}
+
+ucs_status_t uct_md_query(uct_md_h md, uct_md_attr_t *attr) {
+  if (md != (uct_md_h)&card) return REAL(uct_md_query)(md, attr);
+  attr->cap.reg_mem_types = UCS_BIT(is("peer-memory") ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST);
+  return UCS_OK;
+}
+
+void uct_md_close(uct_md_h md) {
+  if (md != (uct_md_h)&card) REAL(uct_md_close)(md);
+}
+
+ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *asked, ucp_mem_h *memh) {
+  ucp_mem_map_params_t plain = *asked;
+  if (asked->field_mask & UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE && asked->memory_type == UCS_MEMORY_TYPE_CUDA)
+    RECORD("mapped gpu at %p len %zu\n", asked->address, asked->length);
+  plain.memory_type = UCS_MEMORY_TYPE_HOST;
+  return REAL(ucp_mem_map)(context, &plain, memh);
+}
+
+static ucp_request_param_t undressed(const char *call, size_t len, const ucp_request_param_t *asked) {
+  ucp_request_param_t plain = *asked;
+  int mapped = asked->op_attr_mask & UCP_OP_ATTR_FIELD_MEMH && asked->memh;
+  if (asked->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE && asked->memory_type == UCS_MEMORY_TYPE_CUDA)
+    RECORD("gpu %s of %zu, %s\n", call, len, mapped ? "mapped" : "unmapped");
+  plain.memory_type = UCS_MEMORY_TYPE_HOST;
+  return plain;
+}
+
+ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t len, ucp_tag_t tag,
+                                  const ucp_request_param_t *asked) {
+  ucp_request_param_t plain = undressed("send", len, asked);
+  return REAL(ucp_tag_send_nbx)(ep, buffer, len, tag, &plain);
+}
+
+ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t len, ucp_tag_t tag,
+                                  ucp_tag_t mask, const ucp_request_param_t *asked) {
+  ucp_request_param_t plain = undressed("receive", len, asked);
+  return REAL(ucp_tag_recv_nbx)(worker, buffer, len, tag, mask, &plain);
+}

@@ -1,0 +1,77 @@
+//! What the shipped file costs the job: allocations, memory, threads and idle CPU time.
+
+use crate::MIXED;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Duration;
+use weft_core::transport::Buffer;
+use weft_testing::footprint::{heap_bytes, plugin_threads};
+use weft_testing::hosts::{Host, isolated_with};
+use weft_testing::traffic::{Place, Traffic, connect};
+
+fn with_workers(command: &mut Command) {
+    command.env("WEFT_TCP_WORKERS", "4");
+}
+
+#[test]
+fn messages_allocate_nothing() {
+    let counting = |command: &mut Command| {
+        let counter = format!("{}/count_allocations.so", env!("CARGO_TARGET_TMPDIR"));
+        let source = weft_testing::root().join("tests/network/count_allocations.c");
+        let flags = ["-Wall", "-Werror", "-O2", "-shared", "-fPIC", "-o", &counter];
+        assert!(Command::new("cc").args(flags).arg(source).status().unwrap().success());
+        with_workers(command.env("LD_PRELOAD", counter));
+    };
+    isolated_with(counting, || {
+        // SAFETY: the preloaded library defines this symbol as an atomic `size_t`.
+        let count = unsafe {
+            libc::dlsym(libc::RTLD_DEFAULT, c"allocation_count".as_ptr())
+                .cast::<AtomicUsize>()
+                .as_ref()
+        }
+        .unwrap();
+        let hosts = Host::pair(2);
+        let plugins = hosts.each_ref().map(Host::plugin);
+        let mut traffic =
+            Traffic::new(Place(&hosts[0], &plugins[0], 0), Place(&hosts[1], &plugins[1], 0), MIXED)
+                .unwrap();
+        // The second rail joins meanwhile.
+        traffic.run_for(Duration::from_millis(1500)).unwrap();
+        let before = count.load(Ordering::Relaxed);
+        traffic.deliver(2000).unwrap();
+        // Long enough for the counters to be published twice.
+        traffic.run_for(Duration::from_millis(1200)).unwrap();
+        assert!(before > 0);
+        assert_eq!(count.load(Ordering::Relaxed) - before, 0);
+    });
+}
+
+#[test]
+fn idle_connections_cost_bounded_memory_and_no_threads_or_cpu() {
+    isolated_with(with_workers, || {
+        let host = Host::alone();
+        let plugin = host.plugin();
+        let place = Place(&host, &plugin, 0);
+        let mut first = Traffic::new(place, place, MIXED).unwrap();
+        first.deliver(8).unwrap();
+        let (threads, heap) = (plugin_threads().len(), heap_bytes());
+        assert_eq!(threads, 5, "four workers and the service thread");
+
+        let connections: Vec<_> = (0..128).map(|_| connect(place, place).unwrap()).collect();
+        let both_ends = (heap_bytes() - heap) / connections.len();
+        assert!((64 << 10..=256 << 10).contains(&both_ends), "{both_ends} bytes a connection");
+        assert_eq!(plugin_threads().len(), threads);
+
+        for (_, receiver) in &connections[..64] {
+            // SAFETY: it is empty.
+            unsafe { receiver.receive(&[Buffer::EMPTY]) }.unwrap().unwrap();
+        }
+        thread::sleep(Duration::from_millis(1500));
+        let before: u64 = plugin_threads().iter().sum();
+        thread::sleep(Duration::from_secs(1));
+        let busy = Duration::from_nanos(plugin_threads().iter().sum::<u64>() - before);
+        // One spinning thread would use the whole second, or its share on a loaded machine.
+        assert!(busy < Duration::from_millis(100), "{busy:?}");
+    });
+}

@@ -1,0 +1,116 @@
+//! Sizes, from none to too many.
+
+use crate::{MIXED, Node, Pages, WORKERS};
+use weft_core::transport::Buffer;
+use weft_core::{Env, ErrorKind, Report, fabric::Fabric};
+use weft_engine::{Engine, Simulation};
+use weft_tcp::Tcp;
+use weft_testing::hosts::{Host, isolated};
+use weft_testing::traffic::{Place, Traffic, connect, finish, lend, until};
+
+#[test]
+fn hosts_with_different_settings_agree() {
+    isolated(|| {
+        let few = [("WEFT_TCP_WORKERS", "0"), ("WEFT_TCP_EAGER_LIMIT", "0")];
+        let many = [
+            ("WEFT_TCP_WORKERS", "3"),
+            ("WEFT_TCP_STREAMS", "16"),
+            ("WEFT_TCP_EAGER_LIMIT", "64K"),
+            ("WEFT_TCP_CHUNK", "5000"),
+            ("WEFT_TCP_INLINE_LIMIT", "0"),
+        ];
+        let copying = [few[0], ("WEFT_TCP_ZERO_COPY", "off")];
+        let (all, hosts) = ([&few[..], &many, &copying], Host::pair(1));
+        for (left, right) in all.into_iter().flat_map(|left| all.map(|right| (left, right))) {
+            let (a, b) = (Node::open(&hosts[0], left), Node::open(&hosts[1], right));
+            a.traffic_to(&b, MIXED).deliver(64).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_message_of_one_gibibyte_arrives_whole() {
+    isolated(|| {
+        let [a, b] = Node::pair(1, WORKERS);
+        let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
+        let [source, room] = [0; 2].map(|_| Pages::guarded(1 << 30));
+        // Untouched pages cost no memory, so only some get a mark.
+        for at in (0..1usize << 30).step_by(1_000_003).chain([(1 << 30) - 1]) {
+            source.bytes()[at] = at as u8 | 1;
+        }
+        // SAFETY: the pages are never unmapped.
+        let (receive, send) = unsafe {
+            (
+                receiver.receive(&[lend(room.bytes())]).unwrap().unwrap(),
+                until(|| sender.send(&lend(source.bytes()))).unwrap(),
+            )
+        };
+        assert_eq!(
+            [finish(&*sender, send).unwrap(), finish(&*receiver, receive).unwrap()],
+            [1 << 30; 2]
+        );
+        assert!(source.bytes() == room.bytes());
+    });
+}
+
+#[test]
+fn an_oversize_send_names_both_sizes_and_the_peer_and_writes_nothing() {
+    isolated(|| {
+        let [a, b] = Node::pair(1, WORKERS);
+        for (len, capacity) in [(1 << 20, 64 << 10), (8192, 4096)] {
+            let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
+            let (source, room) = (Pages::guarded(len), Pages::guarded(capacity));
+            source.bytes().fill(1);
+            // SAFETY: the pages are never unmapped.
+            let receive = unsafe { receiver.receive(&[lend(room.bytes())]) }.unwrap().unwrap();
+            // SAFETY: as above.
+            let _ = until(|| unsafe { sender.send(&lend(source.bytes())) });
+            let error = finish(&*receiver, receive).unwrap_err();
+            let parts =
+                [format!("of {len} bytes"), format!("of {capacity} bytes"), "10.77.0.1".into()];
+            assert!(
+                error.kind() == ErrorKind::Usage
+                    && parts.iter().all(|part| error.to_string().contains(part)),
+                "{error:?}"
+            );
+            assert!(!room.bytes().contains(&1));
+        }
+    });
+}
+
+#[test]
+fn sizes_beyond_an_int_are_refused_and_the_connection_goes_on() {
+    isolated(|| {
+        let [a, b] = Node::pair(1, WORKERS);
+        let mut traffic = a.traffic_to(&b, MIXED);
+        for len in [1 << 31, (1 << 32) + 1] {
+            // SAFETY: a refused buffer is not read.
+            let error =
+                unsafe { traffic.sender.send(&Buffer { len, ..lend(&mut [0]) }) }.unwrap_err();
+            assert!(
+                error.to_string().contains(&format!("{len} bytes exceeds the limit of 2147483647")),
+                "{error}"
+            );
+        }
+        traffic.deliver(8).unwrap();
+    });
+}
+
+#[test]
+fn counters_cross_the_limits_of_narrower_integers() {
+    isolated(|| {
+        let (host, env) = (Host::alone(), Env::default().with("WEFT_TCP_WORKERS", 2));
+        for bits in [16, 31, 32] {
+            host.enter();
+            let simulation = Simulation { clock: None, first_sequence: (1 << bits) - 5 };
+            let engine = Engine::simulated(
+                Tcp::open(&env, &mut Report::default()).unwrap(),
+                &env,
+                simulation,
+            )
+            .unwrap();
+            let place = Place(&host, &engine, 0);
+            Traffic::new(place, place, MIXED).unwrap().deliver(32).unwrap();
+        }
+    });
+}

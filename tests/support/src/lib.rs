@@ -1,0 +1,53 @@
+//! What Weft's tests share. They load what `make` ships, not a debug build of it.
+
+pub mod footprint;
+pub mod hosts;
+pub mod traffic;
+
+mod guest;
+
+pub use guest::in_guest;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+/// The root of the repository.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is two levels down")
+}
+
+/// A file under `dist/`.
+pub fn shipped(relative: &str) -> PathBuf {
+    let path = root().join("dist").join(relative);
+    assert!(path.exists(), "{} is missing: run make", path.display());
+    path
+}
+
+/// The shipped plugin.
+pub fn library() -> PathBuf {
+    shipped("lib/libnccl-net-weft.so")
+}
+
+/// The shipped `weft` program.
+pub fn program() -> PathBuf {
+    shipped("bin/weft")
+}
+
+/// Fails unless the checked-in file at `relative` holds `expected`. Under `make generate`, writes it.
+pub fn assert_generated(relative: &str, expected: &str) {
+    let path = root().join(relative);
+    if env::var_os("REGENERATE").is_some() {
+        fs::write(&path, expected).expect("writing the generated file");
+    }
+    let found = fs::read_to_string(&path).unwrap_or_default();
+    assert!(found == expected, "{relative} is stale: run make generate");
+}
+
+/// Open MPI's launcher, for `ranks` local processes. Use it within [`hosts::isolated`].
+pub fn mpirun(ranks: usize) -> std::process::Command {
+    let mut command = std::process::Command::new("mpirun");
+    command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+    command.args(["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]);
+    command.args(["--mca", "mpi_yield_when_idle", "1", "-n", &ranks.to_string()]);
+    command
+}

@@ -1,0 +1,126 @@
+"""Puts one bug at a time into a copy of the engine, and expects the quick seeds to find each.
+
+usage: simulate_mutants.py SCRATCH_DIRECTORY
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+ENGINE = Path("plugin-api/engine/src")
+
+
+class Mutant(NamedTuple):
+    bug: str
+    file: str
+    right: str
+    wrong: str
+
+
+MUTANTS = [
+    Mutant(
+        "pieces that have landed are sent again",
+        "flow/outbound.rs",
+        " & !credit.landed",
+        "",
+    ),
+    Mutant(
+        "an epoch is confirmed before its dead links are dropped",
+        "connection/receiving/recovery.rs",
+        "self.retire(rail);\n                self.generations.0[rail] = least;",
+        "self.generations.0[rail] = least;",
+    ),
+    Mutant(
+        "small messages are not replayed",
+        "flow/outbound.rs",
+        "self.told = 0;",
+        "",
+    ),
+    Mutant(
+        "lost completions are not reported again",
+        "flow/inbound.rs",
+        "slot.stage != Stage::Open && slot.landed != 0",
+        "false",
+    ),
+    Mutant(
+        "a large send completes before it is acknowledged",
+        "flow/outbound.rs",
+        "Stage::Putting | Stage::Free => false,",
+        "Stage::Putting | Stage::Free => send.unposted | send.being_read == 0,",
+    ),
+    Mutant(
+        "a small message takes a buffer that a large one is filling",
+        "flow/inbound.rs",
+        "eager.from.max(self.first_open)",
+        "self.first_open",
+    ),
+    Mutant(
+        "a credit ignores the small message that is on its way to it",
+        "flow/outbound.rs",
+        "self.replay.claim(credit.tag).is_some()",
+        "false",
+    ),
+    Mutant(
+        "notes from an earlier epoch are believed",
+        "connection/sending/session.rs",
+        "_ if !is_control || self.phase != Phase::Running => {}",
+        "_ if !is_control => {}",
+    ),
+]
+
+
+def copy_sources(copy: Path) -> None:
+    shutil.rmtree(copy, ignore_errors=True)
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+
+
+def simulate(copy: Path) -> str | None:
+    """Returns how the quick seeds fail, if they do. Code that does not build ends the program."""
+    command = [os.environ.get("CARGO", "cargo"), "test", "--locked", "--quiet"]
+    command += ["--target-dir", str(copy.parent / "target"), "--package", "nccl-weft-engine"]
+    command += ["--test", "simulation", "every_byte"]
+    environment = {**os.environ, "RUSTFLAGS": "--cap-lints allow", "RUST_BACKTRACE": "0"}
+    environment.pop("WEFT_SIMULATION_SEEDS", None)
+    subprocess.run([*command, "--no-run"], cwd=copy, env=environment, check=True)
+    run = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
+    if run.returncode == 0:
+        return None
+    panic = re.search(r"panicked at .*\n(.*)", run.stdout)
+    return panic[1] if panic else run.stderr.strip().splitlines()[-1].strip()
+
+
+def main(scratch: Path) -> None:
+    copy = scratch / "source"
+    copy_sources(copy)
+    for mutant in MUTANTS:
+        if (copy / ENGINE / mutant.file).read_text().count(mutant.right) != 1:
+            sys.exit(f"{mutant.file} no longer has exactly one {mutant.right!r}: update MUTANTS")
+    if failure := simulate(copy):
+        sys.exit(f"the engine fails as it is: {failure}")
+    missed = 0
+    for mutant in MUTANTS:
+        file = copy / ENGINE / mutant.file
+        original = file.read_text()
+        file.write_text(original.replace(mutant.right, mutant.wrong))
+        failure = simulate(copy)
+        file.write_text(original)
+        missed += failure is None
+        print(f"found: {mutant.bug}\n    {failure}" if failure else f"MISSED: {mutant.bug}")
+        sys.stdout.flush()
+    print(f"the simulator found {len(MUTANTS) - missed} of {len(MUTANTS)} bugs")
+    sys.exit(1 if missed else 0)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]).resolve())

@@ -1,0 +1,109 @@
+//! The transports that ship with Weft, and the choice among them.
+
+use weft_core::fabric::Fabric;
+use weft_core::settings::{Declaration, Value};
+use weft_core::transport::Transport;
+use weft_core::{Context, Env, Report, Result, Verdict, error, settings};
+use weft_engine::Engine;
+
+/// One transport that ships with Weft.
+#[non_exhaustive]
+pub struct Bundled {
+    /// Its name in `WEFT_TRANSPORT`.
+    pub name: &'static str,
+    /// Opens it, and says in the report what it found.
+    pub open: fn(&Env, &mut Report) -> Result<Box<dyn Transport>>,
+    settings: &'static [Declaration],
+    /// Why `auto` does not even load it on this host, if it does not.
+    passed_over: fn(&Env) -> Option<String>,
+}
+
+impl Bundled {
+    const fn of<F: Fabric>(passed_over: fn(&Env) -> Option<String>) -> Self {
+        let open =
+            |env: &Env, report: &mut Report| Ok(Box::new(Engine::<F>::open(env, report)?) as _);
+        Self { name: F::NAME, open, settings: F::SETTINGS, passed_over }
+    }
+}
+
+/// The transports, in the order in which `auto` tries them.
+pub const TRANSPORTS: &[Bundled] = &[
+    // Verbs also sees EFA and Omni-Path cards, and drives them badly or not at all.
+    Bundled::of::<weft_libfabric::Libfabric>(weft_libfabric::passed_over),
+    Bundled::of::<weft_verbs::Verbs>(|_| None),
+    Bundled::of::<weft_ucx::Ucx>(|_| Some("it is used only with WEFT_TRANSPORT=ucx".into())),
+    // Every host has TCP, so it comes last.
+    Bundled::of::<weft_tcp::Tcp>(|_| None),
+];
+
+struct Named(&'static Bundled);
+
+impl Value for Named {
+    fn parse(text: &str) -> Option<Self> {
+        TRANSPORTS.iter().find(|bundled| bundled.name.eq_ignore_ascii_case(text)).map(Self)
+    }
+
+    fn expected() -> String {
+        let names: Vec<_> = TRANSPORTS.iter().map(|bundled| bundled.name).collect();
+        format!("one of {}", names.join(", "))
+    }
+}
+
+settings! {
+    struct Settings {
+        /// The transport. `auto` takes the fastest that works here. One that is asked for by name
+        /// never becomes another.
+        transport: Option<Named> = ("WEFT_TRANSPORT", "auto"),
+        /// Over TCP, steer NCCL's choice of algorithm, protocol and channels. That includes telling
+        /// it that this host's interfaces have at least 240 Gbit/s in all. Setting
+        /// `NCCL_TUNER_PLUGIN` turns it off too. It must be the same on every rank.
+        tuner: bool = ("WEFT_TUNER", "on"),
+    }
+}
+
+/// Every setting that the shipped library reads.
+pub fn settings() -> Vec<&'static Declaration> {
+    let of_transports = TRANSPORTS.iter().rev().flat_map(|bundled| bundled.settings);
+    let mut all: Vec<&Declaration> = Vec::new();
+    for declaration in Settings::DECLARED.iter().chain(weft_engine::SETTINGS).chain(of_transports) {
+        if all.iter().all(|known| known.name != declaration.name) {
+            all.push(declaration);
+        }
+    }
+    all
+}
+
+/// Whether NCCL's cost model should be corrected for `transport`.
+pub fn wants_tuning(env: &Env, transport: &dyn Transport) -> Result<bool> {
+    let has_other_tuner = env.get("NCCL_TUNER_PLUGIN").is_some();
+    Ok(Settings::read(env)?.tuner && !has_other_tuner && transport.name() == weft_tcp::Tcp::NAME)
+}
+
+/// Opens the transport that `WEFT_TRANSPORT` selects.
+pub fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
+    let settings = settings();
+    env.report_unknown(&settings, report);
+    // A bad value must stop the job, not quietly steer `auto` to a slower transport.
+    for ours in settings.iter().filter(|declaration| declaration.name.starts_with("WEFT_")) {
+        (ours.check)(env)?;
+    }
+    if let Some(Named(chosen)) = Settings::read(env)?.transport {
+        return (chosen.open)(env, report).context(|| format!("WEFT_TRANSPORT={}", chosen.name));
+    }
+    let mut reasons = Vec::new();
+    for bundled in TRANSPORTS {
+        let reason = match (bundled.passed_over)(env) {
+            Some(reason) => reason,
+            None => match (bundled.open)(env, report) {
+                Ok(transport) => return Ok(transport),
+                // So must a list of devices that matches nothing.
+                Err(error) if error.kind() == weft_core::ErrorKind::Usage => return Err(error),
+                Err(error) => error.to_string(),
+            },
+        };
+        reasons.push(format!("{}: {reason}", bundled.name));
+        report.add(Verdict::Skipped, bundled.name, reason);
+    }
+    reasons.reverse();
+    Err(error!(System, "no transport works here. {}", reasons.join(". ")))
+}

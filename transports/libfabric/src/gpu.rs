@@ -1,0 +1,83 @@
+//! Finds out how a provider would reach GPU memory.
+
+use crate::api::Version;
+use crate::domain::Domain;
+use crate::endpoint::{Endpoint, Setting};
+use crate::later::*;
+use crate::offer::Offer;
+use crate::sys::{FI_HMEM_P2P_REQUIRED, FI_OPT_FI_HMEM_P2P};
+use std::os::fd::AsFd;
+use weft_core::{DmaBuf, Memory, MemoryKind, Result};
+use weft_cuda::{Driver, Scratch};
+use weft_mux::Transfer;
+use weft_mux::gpu::Path;
+
+/// What a trial endpoint showed.
+pub struct Trial {
+    pub path: Path,
+    /// What every endpoint must be given for `path` to hold.
+    pub settings: Vec<Setting>,
+    pub by_pointer: bool,
+    pub by_dmabuf: bool,
+}
+
+impl Trial {
+    pub fn failed(path: Path) -> Self {
+        Self { path, settings: Vec::new(), by_pointer: false, by_dmabuf: false }
+    }
+
+    /// `offer` has `FI_HMEM`, which says only that GPU pointers are understood.
+    pub fn run(offer: &Offer, transfer: Transfer, driver: Driver) -> Result<Self> {
+        let mut domain = Domain::open(offer, transfer)?;
+        // SAFETY: the domain is dropped last.
+        let endpoint = unsafe { Endpoint::open(&domain) }?;
+        let mut settings = Vec::new();
+        // `None` if the provider does not know the option.
+        let mut ask = |setting| match -endpoint.set(setting) {
+            0 => {
+                settings.push(setting);
+                Some(true)
+            }
+            libc::ENOPROTOOPT | libc::ENOSYS => None,
+            _ => Some(false),
+        };
+        let peer_to_peer = ask(Setting::Int(FI_OPT_FI_HMEM_P2P as _, FI_HMEM_P2P_REQUIRED as _))
+            // These know no other way, and so have no such option.
+            .unwrap_or_else(|| ["cxi", "verbs"].contains(&&*offer.core()));
+        // cxi copies a short write into its command, with CUDA unless it is told not to.
+        let without_cuda =
+            ask(Setting::Bool(FI_OPT_CUDA_API_PERMITTED, false)).unwrap_or(offer.core() != "cxi");
+        // The layers copy short tagged messages out of their own buffers.
+        let layer_copies = transfer == Transfer::Tagged && offer.provider() != offer.core();
+        if !peer_to_peer || !without_cuda || layer_copies {
+            return Ok(Self::failed(Path::Copied { opt_in: None }));
+        }
+        let in_order = match transfer {
+            Transfer::Tagged => FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES,
+            Transfer::Rma => FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES,
+        };
+        let whole_lines = offer.core() == "efa" && ask(Setting::Bool(in_order, true)) == Some(true);
+        endpoint.enable()?;
+
+        let scratch = Scratch::new(driver)?;
+        let (address, len, kind) = (scratch.address(), Scratch::LEN, MemoryKind::Cuda);
+        let mut register = |dmabuf| {
+            // SAFETY: the scratch memory outlives the registration.
+            let region =
+                unsafe { domain.register(Memory { address, len, kind, dmabuf }, &endpoint.object) };
+            region.map(|region| domain.deregister(region))
+        };
+        let fd = (offer.api.version >= Version::DMABUF).then(|| scratch.export().ok()).flatten();
+        let dmabuf = fd.as_ref().map(|fd| DmaBuf { fd: fd.as_fd(), offset: 0 });
+        let by_dmabuf = dmabuf.is_some() && register(dmabuf).is_ok();
+        match register(None) {
+            Err(error) if !by_dmabuf => Err(error),
+            by_pointer => Ok(Self {
+                path: Path::Direct { whole_lines },
+                settings,
+                by_pointer: by_pointer.is_ok(),
+                by_dmabuf,
+            }),
+        }
+    }
+}

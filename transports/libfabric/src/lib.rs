@@ -1,0 +1,141 @@
+//! Weft over libfabric: one reliable datagram endpoint for each domain, shared by all links.
+
+mod api;
+mod domain;
+mod endpoint;
+mod gpu;
+mod later;
+mod negotiate;
+mod offer;
+mod port;
+#[rustfmt::skip]
+mod sys;
+
+use api::Api;
+use domain::Domain;
+use negotiate::{Agreement, name_of};
+use port::LibfabricPort;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use weft_core::settings::{Bytes, Declaration, Value};
+use weft_core::{Device, DeviceId, Env, Report, Result, Verdict, settings};
+use weft_mux::{Mux, Plan, Stack, Transfer, longest_message};
+
+/// The libfabric fabric.
+pub type Libfabric = Mux<Provider>;
+
+/// The longest message that RxM sends whole.
+const RXM_EAGER: usize = 16 << 10;
+
+struct Wanted(Transfer);
+
+impl Value for Wanted {
+    fn parse(text: &str) -> Option<Self> {
+        let mut all = [Transfer::Tagged, Transfer::Rma].into_iter();
+        all.find(|&transfer| text.eq_ignore_ascii_case(name_of(transfer))).map(Self)
+    }
+
+    fn expected() -> String {
+        "tagged or rma".into()
+    }
+}
+
+settings! {
+    struct Settings {
+        /// The directory under which libfabric is installed. Unset, the dynamic loader finds it.
+        prefix: Option<PathBuf> = ("WEFT_LIBFABRIC_PREFIX", ""),
+        /// How long messages travel. `auto` prefers tagged messages, but RMA writes for GPU
+        /// memory and on `tcp;ofi_rxm` before libfabric 1.18.
+        transfer: Option<Wanted> = ("WEFT_LIBFABRIC_TRANSFER", "auto"),
+        /// Messages up to this size are copied and sent at once, with no wait for the receiver.
+        eager_limit: Bytes<0, 65536> = ("WEFT_LIBFABRIC_EAGER_LIMIT", "8KiB"),
+        /// How long a running peer may go unheard before its path counts as dead and traffic moves
+        /// to another.
+        patience: Duration = ("WEFT_LIBFABRIC_PATIENCE", "4s"),
+    }
+}
+
+/// The chosen provider, and its terms.
+pub struct Provider {
+    agreement: Agreement,
+    eager_limit: usize,
+}
+
+impl Stack for Provider {
+    const NAME: &'static str = "libfabric";
+    const SETTINGS: &'static [Declaration] = Settings::DECLARED;
+
+    type Port = LibfabricPort;
+
+    fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)> {
+        let Settings { prefix, transfer, eager_limit: Bytes(eager_limit), patience } =
+            Settings::read(env)?;
+        let api = Api::load(prefix.as_deref(), report)?;
+        let agreement = negotiate::agree(api, transfer.map(|it| it.0), env, interfaces, report)?;
+        let Agreement { provider, transfer, devices, .. } = &agreement;
+        let reads = *transfer == Transfer::Tagged || longest_message(eager_limit) > RXM_EAGER;
+        if reads && negotiate::has_fragile_reads(api, provider) {
+            report
+                .add(Verdict::Warning, provider, "it can crash when a stalled transfer is aborted")
+                .remedy(
+                    "unset WEFT_LIBFABRIC_TRANSFER and WEFT_LIBFABRIC_EAGER_LIMIT, or use \
+                     libfabric 1.18 or later",
+                );
+        }
+        let plan = Plan {
+            devices: devices.clone(),
+            dialect: format!("{provider} with {} transfers", name_of(*transfer)),
+            transfer: *transfer,
+            eager_limit,
+            patience,
+            writes_gpu: devices.iter().any(Device::reaches_gpu),
+        };
+        Ok((Self { agreement, eager_limit }, plan))
+    }
+
+    fn open_port(&self, device: DeviceId) -> Result<LibfabricPort> {
+        let Agreement { offers, transfer, settings, .. } = &self.agreement;
+        let domain = Domain::open(&offers[device], *transfer)?;
+        LibfabricPort::open(domain, settings, longest_message(self.eager_limit))
+    }
+}
+
+/// Why `auto` should not even load libfabric, which takes a while, if this host has no card for it.
+pub fn passed_over(_: &Env) -> Option<String> {
+    let reason = "there is no EFA, Slingshot or Omni-Path card; WEFT_TRANSPORT=libfabric takes \
+                  any provider";
+    (!has_native_card(Path::new("/sys/class"))).then(|| reason.into())
+}
+
+fn has_native_card(classes: &Path) -> bool {
+    let cards = |class| fs::read_dir(classes.join(class)).into_iter().flatten().flatten();
+    let is_native = |card: fs::DirEntry| {
+        let driver = fs::read_link(card.path().join("device/driver")).unwrap_or_default();
+        driver.ends_with("efa") || driver.ends_with("hfi1")
+    };
+    cards("cxi").next().is_some() || cards("infiniband").any(is_native)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_cards_that_verbs_cannot_drive_count() {
+        let root = std::env::temp_dir().join(format!("weft-cards-{}", std::process::id()));
+        for (card, driver, native) in [
+            ("infiniband/mlx5_0", "mlx5_core", false),
+            ("infiniband/rdmap16s27", "efa", true),
+            ("infiniband/hfi1_0", "hfi1", true),
+            ("cxi/cxi0", "cxi_core", true),
+        ] {
+            let device = root.join(card).join("device");
+            fs::create_dir_all(&device).unwrap();
+            std::os::unix::fs::symlink(format!("../drivers/{driver}"), device.join("driver"))
+                .unwrap();
+            assert_eq!(has_native_card(&root), native, "{card}");
+            fs::remove_dir_all(&root).unwrap();
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Chooses a provider, a way to transfer, and the devices.
+
+use crate::api::{Api, Version};
+use crate::endpoint::Setting;
+use crate::gpu::Trial;
+use crate::offer::{Offer, Request};
+use crate::sys::{FI_MR_ENDPOINT, FI_MR_LOCAL, FI_SOCKADDR_IN};
+use weft_core::{Device, Env, Report, Result, Verdict, error};
+use weft_mux::gpu::{self, Path};
+use weft_mux::{Transfer, prefer_interfaces};
+
+/// The providers of fabrics that verbs cannot drive.
+const NATIVE: [&str; 3] = ["efa", "cxi", "opx"];
+/// These reach only this host, or are far too slow, so it takes `FI_PROVIDER` to choose one.
+const ON_REQUEST: [&str; 3] = ["shm", "sm2", "sockets"];
+
+pub struct Agreement {
+    pub provider: String,
+    pub transfer: Transfer,
+    /// One of each for each domain.
+    pub offers: Vec<Offer>,
+    pub devices: Vec<Device>,
+    pub settings: Vec<Setting>,
+}
+
+pub fn name_of(transfer: Transfer) -> &'static str {
+    match transfer {
+        Transfer::Tagged => "tagged",
+        Transfer::Rma => "rma",
+    }
+}
+
+/// Whether the provider crashes if it is closed in the middle of a read, which is how RxM moves
+/// any message above 16 KiB. The socket providers free such a read twice.
+pub fn has_fragile_reads(api: Api, provider: &str) -> bool {
+    api.version < Version::SOUND_READS && ["tcp;ofi_rxm", "net;ofi_rxm"].contains(&provider)
+}
+
+fn choose_provider(api: Api, env: &Env) -> Result<String> {
+    let asked = env.get("FI_PROVIDER");
+    let mut offers = Offer::find(api, Request::default())?;
+    offers.retain(|offer| asked.is_some() || !ON_REQUEST.contains(&&*offer.core()));
+    let by_name =
+        env.get("WEFT_TRANSPORT").is_some_and(|name| name.eq_ignore_ascii_case("libfabric"));
+    match (offers.iter().find(|offer| NATIVE.contains(&&*offer.core())), offers.first()) {
+        (Some(native), _) => Ok(native.provider()),
+        (None, Some(first)) if by_name => Ok(first.provider()),
+        (None, Some(first)) => Err(error!(
+            System,
+            "it offers {}, and is chosen unasked only for {}",
+            first.provider(),
+            NATIVE.join(", ")
+        )),
+        (None, None) => Err(error!(
+            System,
+            "no provider{} has a reliable datagram endpoint here; `fi_info -t FI_EP_RDM` lists \
+             them, and FI_LOG_LEVEL=info says why each fails",
+            asked.map_or(String::new(), |asked| format!(" within FI_PROVIDER={asked}"))
+        )),
+    }
+}
+
+/// The offers for the first of `transfers` that the provider has.
+fn first_offered(
+    api: Api,
+    request: Request<'_>,
+    transfers: impl Iterator<Item = Transfer>,
+) -> Result<Option<(Transfer, Vec<Offer>)>> {
+    for transfer in transfers {
+        let mut offers = Offer::find(api, Request { transfer: Some(transfer), ..request })?;
+        // Asking for a provider also brings the layers that can be stacked on it.
+        offers.retain(|offer| request.provider == Some(&offer.provider()));
+        if !offers.is_empty() {
+            return Ok(Some((transfer, offers)));
+        }
+    }
+    Ok(None)
+}
+
+/// Keeps one offer a domain, and of those that are interfaces only the ones that TCP would use.
+fn choose_devices(
+    mut offers: Vec<Offer>,
+    interfaces: &[Device],
+    report: &mut Report,
+) -> (Vec<Offer>, Vec<Device>) {
+    offers.sort_by_key(|offer| offer.info().addr_format != FI_SOCKADDR_IN);
+    let mut domains: Vec<(Offer, Device)> = Vec::new();
+    for offer in offers {
+        let mut device = offer.device(domains.len());
+        if let Some(interface) = interfaces.iter().find(|interface| interface.name == device.name) {
+            (device.pci_path, device.speed_mbps) =
+                (interface.pci_path.clone(), interface.speed_mbps);
+        }
+        if domains.iter().all(|(_, known)| known.name != device.name) {
+            domains.push((offer, device));
+        }
+    }
+    prefer_interfaces(&mut domains, |(_, device)| &device.name, interfaces, report);
+    domains.into_iter().unzip()
+}
+
+pub fn agree(
+    api: Api,
+    wanted: Option<Transfer>,
+    env: &Env,
+    interfaces: &[Device],
+    report: &mut Report,
+) -> Result<Agreement> {
+    let provider = choose_provider(api, env)?;
+    let request = Request { provider: Some(&provider), ..Request::default() };
+    let allowed =
+        |order: [Transfer; 2]| order.into_iter().filter(|&t| wanted.is_none_or(|w| w == t));
+
+    // Only a write is sure to go straight to the GPU. For the host, a tagged put is one message
+    // and a write is two.
+    let for_gpu = gpu::driver().and_then(|driver| {
+        let transfers = allowed([Transfer::Rma, Transfer::Tagged]);
+        let (transfer, offers) = first_offered(api, Request { gpu: true, ..request }, transfers)?
+            .ok_or_else(|| error!(System, "this build of it lacks FI_HMEM"))?;
+        Ok((Trial::run(&offers[0], transfer, driver)?, Some((transfer, offers))))
+    });
+    let (trial, offered) =
+        for_gpu.unwrap_or_else(|error| (Trial::failed(Path::None(error.to_string())), None));
+    let (trial, offered) = match gpu::may_claim(&provider, &trial.path, env, report) {
+        true => (trial, offered),
+        false => {
+            let transfers = allowed(match has_fragile_reads(api, &provider) {
+                true => [Transfer::Rma, Transfer::Tagged],
+                false => [Transfer::Tagged, Transfer::Rma],
+            });
+            (Trial::failed(trial.path), first_offered(api, request, transfers)?)
+        }
+    };
+    let (transfer, offers) = offered.ok_or_else(|| match wanted {
+        Some(wanted) => error!(
+            Usage,
+            "{provider} cannot do WEFT_LIBFABRIC_TRANSFER={}; unset it",
+            name_of(wanted)
+        ),
+        None => error!(System, "{provider} has neither tagged messages nor RMA; set FI_PROVIDER"),
+    })?;
+
+    let (offers, mut devices) = choose_devices(offers, interfaces, report);
+    let features = [
+        (offers[0].has_mr_mode(FI_MR_LOCAL), ", FI_MR_LOCAL"),
+        (offers[0].has_mr_mode(FI_MR_ENDPOINT), ", FI_MR_ENDPOINT"),
+        (trial.by_pointer, ", CUDA pointers"),
+        (trial.by_dmabuf, ", dma-buf"),
+    ];
+    let features: String = features.iter().filter(|(has, _)| *has).map(|(_, name)| *name).collect();
+    let (name, inject) = (name_of(transfer), offers[0].inject_size());
+    let terms = format!("{name} transfers, inject size {inject}{features}");
+    report.add(Verdict::Note, &provider, terms);
+    for device in &mut devices {
+        (device.cuda, device.dmabuf) = (trial.by_pointer, trial.by_dmabuf);
+        let reason = format!("a domain of {provider}, at {} Mbit/s", device.speed_mbps);
+        report.add(Verdict::Chosen, &device.name, reason);
+    }
+    Ok(Agreement { provider, transfer, offers, devices, settings: trial.settings })
+}

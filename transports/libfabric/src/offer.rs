@@ -1,0 +1,179 @@
+//! Asks the library what it offers.
+
+use crate::api::{Api, text};
+use crate::sys::*;
+use std::ffi::CString;
+use std::ptr::{self, NonNull};
+use weft_core::{Device, Result, error, pci_function};
+use weft_loader::keeping_signals;
+use weft_mux::{LONGEST_PUT, Transfer};
+
+/// Every way of registering memory that `Domain` follows.
+const MR_MODES: u32 =
+    FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
+
+/// What to ask for, besides messages on a reliable datagram endpoint.
+#[derive(Clone, Copy, Default)]
+pub struct Request<'a> {
+    pub provider: Option<&'a str>,
+    pub transfer: Option<Transfer>,
+    pub gpu: bool,
+}
+
+/// One `fi_info`: a provider's terms for one domain.
+pub struct Offer {
+    pub api: Api,
+    info: NonNull<fi_info>,
+}
+
+// SAFETY: it is plain data, which nothing changes once it is made.
+unsafe impl Send for Offer {}
+// SAFETY: as above.
+unsafe impl Sync for Offer {}
+
+impl Offer {
+    /// # Safety
+    /// `info` must be null, for an empty one, or come from the library.
+    unsafe fn copy(api: Api, info: *const fi_info) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let info = NonNull::new(unsafe { (api.dupinfo)(info) });
+        Ok(Self { api, info: info.ok_or_else(|| error!(System, "fi_dupinfo: out of memory"))? })
+    }
+
+    fn hints(api: Api, request: Request<'_>) -> Result<Self> {
+        let provider = request.provider.and_then(|name| CString::new(name).ok());
+        // SAFETY: an empty `fi_info` has all its attributes, and frees the name with them.
+        unsafe {
+            let hints = Self::copy(api, ptr::null())?;
+            let info = &mut *hints.raw();
+            let domain = &mut *info.domain_attr;
+            info.caps = u64::from(match request.transfer {
+                None => FI_MSG,
+                Some(Transfer::Tagged) => FI_MSG | FI_TAGGED,
+                Some(Transfer::Rma) => FI_MSG | FI_RMA,
+            }) | if request.gpu { FI_HMEM } else { 0 };
+            info.mode = FI_CONTEXT | FI_CONTEXT2;
+            (*info.ep_attr).type_ = FI_EP_RDM;
+            (*info.fabric_attr).prov_name =
+                provider.map_or(ptr::null_mut(), |name| libc::strdup(name.as_ptr()));
+            domain.mr_mode = MR_MODES as _;
+            domain.threading = FI_THREAD_DOMAIN;
+            domain.resource_mgmt = FI_RM_ENABLED;
+            // A provider's own thread would only contend with NCCL's, which polls anyway.
+            domain.data_progress = FI_PROGRESS_MANUAL;
+            if request.transfer == Some(Transfer::Tagged) {
+                // A put's stamp travels as completion data.
+                domain.cq_data_size = size_of::<u32>();
+            }
+            Ok(hints)
+        }
+    }
+
+    /// The offers that meet `request`, best first.
+    pub fn find(api: Api, request: Request<'_>) -> Result<Vec<Self>> {
+        let (hints, mut list) = (Self::hints(api, request)?, ptr::null_mut());
+        // SAFETY: the hints are whole. The first call loads the providers.
+        let status = keeping_signals(|| unsafe {
+            (api.getinfo)(api.version.0, ptr::null(), ptr::null(), 0, hints.raw(), &mut list)
+        });
+        if status != -libc::ENODATA {
+            api.check("fi_getinfo", status)?;
+        }
+        let Some(list) = NonNull::new(list).map(|info| Self { api, info }) else {
+            return Ok(Vec::new());
+        };
+        // SAFETY: the entries live until `list` is dropped.
+        let mut offers = unsafe {
+            std::iter::successors(Some(list.info), |info| NonNull::new(info.as_ref().next))
+                .map(|info| Self::copy(api, info.as_ptr()))
+                .collect::<Result<Vec<_>>>()?
+        };
+        // EFA's direct fabric limits messages to one packet, whatever it says of writes.
+        offers.retain(|offer| offer.max_message() >= LONGEST_PUT && offer.fabric() != "efa-direct");
+        Ok(offers)
+    }
+
+    pub fn duplicate(&self) -> Result<Self> {
+        // SAFETY: it came from the library.
+        unsafe { Self::copy(self.api, self.raw()) }
+    }
+
+    pub fn raw(&self) -> *mut fi_info {
+        self.info.as_ptr()
+    }
+
+    pub fn info(&self) -> &fi_info {
+        // SAFETY: it lives as long as `self`.
+        unsafe { self.info.as_ref() }
+    }
+
+    pub fn domain(&self) -> &fi_domain_attr {
+        // SAFETY: every `fi_info` has these attributes.
+        unsafe { &*self.info().domain_attr }
+    }
+
+    /// The stack of providers, such as `verbs;ofi_rxm`.
+    pub fn provider(&self) -> String {
+        // SAFETY: every `fi_info` has these attributes, and their names are terminated.
+        unsafe { text((*self.info().fabric_attr).prov_name) }
+    }
+
+    /// The provider at the bottom of the stack.
+    pub fn core(&self) -> String {
+        self.provider().split(';').next().unwrap_or_default().to_owned()
+    }
+
+    fn fabric(&self) -> String {
+        // SAFETY: as in `provider`.
+        unsafe { text((*self.info().fabric_attr).name) }
+    }
+
+    fn max_message(&self) -> usize {
+        // SAFETY: every `fi_info` has these attributes.
+        unsafe { (*self.info().ep_attr).max_msg_size }
+    }
+
+    pub fn inject_size(&self) -> usize {
+        // SAFETY: every `fi_info` has these attributes.
+        unsafe { (*self.info().tx_attr).inject_size }
+    }
+
+    /// How many sends, and how many receives, an endpoint holds.
+    pub fn depths(&self) -> (usize, usize) {
+        // SAFETY: every `fi_info` has these attributes.
+        unsafe { ((*self.info().tx_attr).size, (*self.info().rx_attr).size) }
+    }
+
+    pub fn has_mr_mode(&self, mode: u32) -> bool {
+        self.domain().mr_mode as u32 & mode != 0
+    }
+
+    /// The domain as a device, at `position` among the devices.
+    pub fn device(&self, position: usize) -> Device {
+        // SAFETY: the name is terminated, and a NIC's attributes are each null or whole.
+        unsafe {
+            let mut device = Device::new(text(self.domain().name));
+            device.guid = position as u64;
+            let Some(nic) = self.info().nic.as_ref() else { return device };
+            if let Some(link) = nic.link_attr.as_ref().filter(|link| link.speed >= 1_000_000) {
+                device.speed_mbps = u32::try_from(link.speed / 1_000_000).unwrap_or(u32::MAX);
+            }
+            if let Some(bus) = nic.bus_attr.as_ref().filter(|bus| bus.bus_type == FI_BUS_PCI) {
+                let fi_pci_attr { domain_id, bus_id, device_id, function_id } = bus.attr.pci;
+                let id = format!("{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}");
+                device.pci_path = pci_function(format!("/sys/bus/pci/devices/{id}"));
+            } else if let Some(attributes) = nic.device_attr.as_ref() {
+                let card = text(attributes.name);
+                device.pci_path = pci_function(format!("/sys/class/infiniband/{card}/device"));
+            }
+            device
+        }
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        // SAFETY: it came from the library, and is ours.
+        unsafe { (self.api.freeinfo)(self.raw()) };
+    }
+}

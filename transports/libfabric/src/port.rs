@@ -1,0 +1,315 @@
+//! The data path.
+
+use crate::api::call;
+use crate::domain::Domain;
+use crate::endpoint::{Endpoint, Failure, Setting};
+use crate::sys::*;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ptr;
+use weft_core::fabric::Target;
+use weft_core::{Memory, Result, error};
+use weft_mux::{Buffer, Completion, Peer, Port, Region, Start, Work};
+
+/// `FI_ADDR_UNSPEC`.
+const ANYONE: fi_addr_t = fi_addr_t::MAX;
+/// The most receives that wait for messages. The provider buffers what finds none.
+const MAX_MAILBOXES: usize = 64;
+const CONTEXTS_PER_BLOCK: usize = 256;
+const BATCH: usize = 16;
+
+/// What an operation lends the provider, and gets back with its completion.
+#[repr(C)]
+struct Context {
+    scratch: MaybeUninit<fi_context2>,
+    /// A mailbox's index, or the number of mailboxes plus a token.
+    number: usize,
+}
+
+/// Memory that the provider reads and writes behind our back, and that therefore never moves.
+struct Lent<T>(*mut [T]);
+
+// SAFETY: it owns the memory.
+unsafe impl<T> Send for Lent<T> {}
+
+impl<T> Lent<T> {
+    fn new(items: impl Iterator<Item = T>) -> Self {
+        Self(Box::into_raw(items.collect()))
+    }
+
+    #[inline]
+    fn at(&self, index: usize) -> *mut T {
+        self.0.cast::<T>().wrapping_add(index)
+    }
+}
+
+impl<T> Drop for Lent<T> {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and the endpoint is closed by now.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+pub struct LibfabricPort {
+    // Each field goes before those that it uses.
+    endpoint: Option<Endpoint>,
+    domain: Domain,
+    contexts: Vec<Lent<Context>>,
+    /// The buffers that receive messages, end to end.
+    mail: Lent<u8>,
+    mail_region: Option<Region>,
+    mailboxes: usize,
+    mailbox_len: usize,
+    /// The mailboxes that the provider does not hold.
+    unposted: Vec<usize>,
+    /// The tokens whose cancellation the provider had no room for.
+    uncancelled: Vec<usize>,
+    settings: Vec<Setting>,
+    inject_size: usize,
+    receive_depth: usize,
+}
+
+impl LibfabricPort {
+    pub fn open(domain: Domain, settings: &[Setting], longest_message: usize) -> Result<Self> {
+        let (_, receives) = domain.offer.depths();
+        let mailboxes = (receives / 4).clamp(1, MAX_MAILBOXES);
+        let mailbox_len = longest_message.next_multiple_of(64);
+        let mut port = Self {
+            endpoint: None,
+            contexts: Vec::new(),
+            mail: Lent::new(std::iter::repeat_n(0, mailboxes * mailbox_len)),
+            mail_region: None,
+            mailboxes,
+            mailbox_len,
+            unposted: Vec::new(),
+            uncancelled: Vec::new(),
+            settings: settings.to_vec(),
+            inject_size: domain.offer.inject_size(),
+            receive_depth: receives.saturating_sub(mailboxes),
+            domain,
+        };
+        port.reopen().map(|()| port)
+    }
+
+    /// Opens the endpoint, if it is closed.
+    fn reopen(&mut self) -> Result<()> {
+        if self.endpoint.is_some() {
+            return Ok(());
+        }
+        // SAFETY: the order of the fields.
+        let endpoint = unsafe { Endpoint::open(&self.domain) }?;
+        for &setting in &self.settings {
+            self.domain.offer.api.check("fi_setopt", endpoint.set(setting))?;
+        }
+        endpoint.enable()?;
+        let bound = self.domain.bind(&endpoint.object).and_then(|()| {
+            if self.mail_region.is_none() {
+                let mail = Memory::host(self.mail.at(0), self.mail.0.len());
+                // SAFETY: the order of the fields.
+                self.mail_region = Some(unsafe { self.domain.register(mail, &endpoint.object) }?);
+            }
+            Ok(())
+        });
+        (self.endpoint, self.unposted) = (Some(endpoint), (0..self.mailboxes).collect());
+        bound.and_then(|()| self.post_mailboxes()).inspect_err(|_| self.reset())
+    }
+
+    #[inline]
+    fn endpoint(&self) -> Result<&Endpoint> {
+        self.endpoint.as_ref().ok_or_else(|| error!(System, "the endpoint is closed"))
+    }
+
+    #[inline]
+    fn context(&mut self, number: usize) -> *mut c_void {
+        while number >= self.contexts.len() * CONTEXTS_PER_BLOCK {
+            let numbers = (self.contexts.len() * CONTEXTS_PER_BLOCK..).take(CONTEXTS_PER_BLOCK);
+            let context = |number| Context { scratch: MaybeUninit::zeroed(), number };
+            self.contexts.push(Lent::new(numbers.map(context)));
+        }
+        self.contexts[number / CONTEXTS_PER_BLOCK].at(number % CONTEXTS_PER_BLOCK).cast()
+    }
+
+    #[inline]
+    fn outcome(&self, call: &str, status: isize, started: Start) -> Result<Start> {
+        match -status as c_int {
+            0 => Ok(started),
+            libc::EAGAIN => Ok(Start::Busy),
+            code => Err(self.domain.offer.api.error(call, code)),
+        }
+    }
+
+    #[inline]
+    fn post_mailboxes(&mut self) -> Result<()> {
+        while let Some((&mailbox, region)) = self.unposted.last().zip(self.mail_region) {
+            let (context, ep) = (self.context(mailbox), self.endpoint()?.object.raw());
+            let (len, desc) = (self.mailbox_len, self.domain.descriptor(region));
+            let start = self.mail.at(mailbox * len).cast();
+            // SAFETY: nothing else uses the mailbox or its context until this completes.
+            let status = unsafe { call!(ep, msg.recv(ep, start, len, desc, ANYONE, context)) };
+            if self.outcome("fi_recv", status, Start::Pending)? == Start::Busy {
+                break;
+            }
+            self.unposted.pop();
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// `context` must be null, or come from [`LibfabricPort::context`].
+#[inline]
+unsafe fn number_of(context: *mut c_void) -> Option<usize> {
+    // SAFETY: the caller's promise. The provider touches only the scratch space.
+    (!context.is_null()).then(|| unsafe { (*context.cast::<Context>()).number })
+}
+
+// SAFETY: libfabric is done with a buffer at its completion, and closing an endpoint discards all
+// of its operations and connections.
+unsafe impl Port for LibfabricPort {
+    fn address(&mut self) -> Result<Vec<u8>> {
+        self.reopen()?;
+        self.endpoint()?.address()
+    }
+
+    fn connect(&mut self, address: &[u8]) -> Result<Peer> {
+        self.endpoint()?.connect(address)
+    }
+
+    unsafe fn register(&mut self, memory: Memory<'_>) -> Result<Region> {
+        self.reopen()?;
+        let endpoint = self.endpoint.as_ref().expect("it has just been opened");
+        // SAFETY: the caller's promise.
+        unsafe { self.domain.register(memory, &endpoint.object) }
+    }
+
+    fn deregister(&mut self, region: Region) {
+        self.domain.deregister(region);
+    }
+
+    #[inline]
+    fn target(&self, buffer: Buffer) -> Target {
+        self.domain.target(buffer)
+    }
+
+    #[inline]
+    fn receive_depth(&self) -> usize {
+        self.receive_depth
+    }
+
+    #[inline]
+    unsafe fn start(&mut self, token: usize, work: Work, buffer: Buffer) -> Result<Start> {
+        let (context, ep) = (self.context(self.mailboxes + token), self.endpoint()?.object.raw());
+        let (start, len) = (buffer.address.cast::<c_void>(), buffer.len);
+        let mut desc = self.domain.descriptor(buffer.region);
+        // SAFETY: the caller keeps the buffer valid and the token's context unused, and the
+        // provider copies the descriptions of a write before it returns.
+        let (call, status) = unsafe {
+            match work {
+                Work::Message(Peer(to)) if len <= self.inject_size => {
+                    let status = call!(ep, msg.inject(ep, start, len, to));
+                    return self.outcome("fi_inject", status, Start::Done);
+                }
+                Work::Message(Peer(to)) => {
+                    ("fi_send", call!(ep, msg.send(ep, start, len, desc, to, context)))
+                }
+                Work::Send { peer: Peer(to), tag, stamp } => {
+                    let (tag, data) = (tag.into(), stamp.into());
+                    let status =
+                        call!(ep, tagged.senddata(ep, start, len, desc, data, to, tag, context));
+                    ("fi_tsenddata", status)
+                }
+                Work::Receive(tag) => {
+                    let tag = tag.into();
+                    (
+                        "fi_trecv",
+                        call!(ep, tagged.recv(ep, start, len, desc, ANYONE, tag, 0, context)),
+                    )
+                }
+                Work::Write(Peer(addr), target) => {
+                    let write = fi_msg_rma {
+                        msg_iov: &iovec { iov_base: start, iov_len: len },
+                        desc: &mut desc,
+                        iov_count: 1,
+                        addr,
+                        rma_iov: &fi_rma_iov { addr: target.address, len, key: target.key },
+                        rma_iov_count: 1,
+                        context,
+                        data: 0,
+                    };
+                    let flags = (FI_COMPLETION | FI_DELIVERY_COMPLETE).into();
+                    ("fi_writemsg", call!(ep, rma.writemsg(ep, &write, flags)))
+                }
+            }
+        };
+        self.outcome(call, status, Start::Pending)
+    }
+
+    fn cancel(&mut self, token: usize) {
+        let context = self.context(self.mailboxes + token);
+        if let Some(Endpoint { object, .. }) = &self.endpoint {
+            // SAFETY: the context is a pending receive's. If it has matched, nothing happens.
+            let status: isize = unsafe { call!(object.raw(), ops.cancel(object.fid(), context)) };
+            if status == -libc::EAGAIN as isize {
+                self.uncancelled.push(token);
+            }
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()> {
+        if !self.uncancelled.is_empty() {
+            std::mem::take(&mut self.uncancelled).into_iter().for_each(|token| self.cancel(token));
+        }
+        let Some(endpoint) = &self.endpoint else { return Ok(()) };
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        // A failure hides the completions behind it, and cancelling a receive makes one.
+        loop {
+            let (entries, failure) = endpoint.poll(&mut room)?;
+            for &fi_cq_data_entry { op_context, len, data, .. } in entries {
+                // SAFETY: every context that the provider holds is ours.
+                let Some(number) = (unsafe { number_of(op_context) }) else { continue };
+                if let Some(token) = number.checked_sub(self.mailboxes) {
+                    // The token is free for other work now, which must not be cancelled.
+                    self.uncancelled.retain(|&other| other != token);
+                    sink(Completion::Done { token, len, stamp: data as u32 });
+                } else {
+                    let (start, len) =
+                        (self.mail.at(number * self.mailbox_len), len.min(self.mailbox_len));
+                    // SAFETY: the provider has given this mailbox back.
+                    sink(Completion::Message(unsafe { &*ptr::slice_from_raw_parts(start, len) }));
+                    self.unposted.push(number);
+                }
+            }
+            match failure {
+                // SAFETY: as above.
+                Some(Failure { context, error }) => match unsafe { number_of(context) } {
+                    // The link that has lost a message falls silent, and fails then.
+                    None => {}
+                    Some(number) if number < self.mailboxes => self.unposted.push(number),
+                    Some(number) => {
+                        let token = number - self.mailboxes;
+                        self.uncancelled.retain(|&other| other != token);
+                        sink(error.map_or(Completion::Cancelled(token), |it| {
+                            Completion::Failed(token, it)
+                        }));
+                    }
+                },
+                None if entries.len() == BATCH => {}
+                None => return self.post_mailboxes(),
+            }
+        }
+    }
+
+    fn reset(&mut self) {
+        self.domain.unbind();
+        self.endpoint = None;
+        self.unposted.clear();
+        self.uncancelled.clear();
+    }
+}
+
+impl Drop for LibfabricPort {
+    fn drop(&mut self) {
+        self.reset();
+    }
+}

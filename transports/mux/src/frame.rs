@@ -1,0 +1,145 @@
+//! The messages of a link: a [`Header`], and then a [`Frame`].
+
+use weft_core::fabric::NOTE_BYTES;
+use weft_core::wire::{Reader, Writer};
+use weft_core::{Result, error};
+
+/// The length of the longest [`Work::Message`](crate::Work::Message) under `eager_limit`.
+pub const fn longest_message(eager_limit: usize) -> usize {
+    Header::SIZE + 1 + NOTE_BYTES + eager_limit
+}
+
+/// Names one end of a link at its hub.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Name {
+    pub index: u32,
+    /// Random, so that a late message for an earlier link at this index is not taken.
+    pub secret: u32,
+}
+
+impl Name {
+    #[inline]
+    pub fn write(self, writer: &mut Writer<'_>) {
+        writer.put(self.index).put(self.secret);
+    }
+
+    #[inline]
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        Ok(Self { index: reader.get()?, secret: reader.get()? })
+    }
+}
+
+pub struct Header {
+    pub to: Name,
+    /// Counts the link's frames in this direction, and wraps.
+    pub sequence: u32,
+}
+
+impl Header {
+    const SIZE: usize = 12;
+
+    #[inline]
+    pub fn write(self, writer: &mut Writer<'_>) {
+        self.to.write(writer);
+        writer.put(self.sequence);
+    }
+
+    #[inline]
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        Ok(Self { to: Name::read(reader)?, sequence: reader.get()? })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frame<'a> {
+    Note(&'a [u8]),
+    Control(Control),
+}
+
+/// What the hubs tell each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    /// `sent` counts the puts that the library has finished at this end, and wraps.
+    Ping {
+        sent: u32,
+    },
+    Pong {
+        sent: u32,
+    },
+    /// A tagged put is coming for which no receive is waiting.
+    Announce {
+        tag: u32,
+        offset: u32,
+        len: u32,
+    },
+    /// A write is in place.
+    Landed {
+        stamp: u32,
+        len: u32,
+    },
+    /// This end has started `puts` puts in all, and starts no more.
+    Close {
+        puts: u32,
+    },
+}
+
+impl<'a> Frame<'a> {
+    #[inline]
+    pub fn write(self, writer: &mut Writer<'_>) {
+        use Control::*;
+        match self {
+            Self::Note(note) => writer.put(0u8).bytes(note),
+            Self::Control(Ping { sent }) => writer.put(1u8).put(sent),
+            Self::Control(Pong { sent }) => writer.put(2u8).put(sent),
+            Self::Control(Announce { tag, offset, len }) => {
+                writer.put(3u8).put(tag).put(offset).put(len)
+            }
+            Self::Control(Landed { stamp, len }) => writer.put(4u8).put(stamp).put(len),
+            Self::Control(Close { puts }) => writer.put(5u8).put(puts),
+        };
+    }
+
+    #[inline]
+    pub fn read(bytes: &'a [u8]) -> Result<Self> {
+        let mut reader = Reader::new(bytes);
+        Ok(Self::Control(match reader.get::<u8>()? {
+            0 => return Ok(Self::Note(reader.rest())),
+            1 => Control::Ping { sent: reader.get()? },
+            2 => Control::Pong { sent: reader.get()? },
+            3 => {
+                Control::Announce { tag: reader.get()?, offset: reader.get()?, len: reader.get()? }
+            }
+            4 => Control::Landed { stamp: reader.get()?, len: reader.get()? },
+            5 => Control::Close { puts: reader.get()? },
+            kind => return Err(error!(Remote, "the peer sent a frame of the unknown kind {kind}")),
+        }))
+    }
+}
+
+/// Matches one tagged put: the receiving link's serial number, the slot, and an ordinal. Ordinal 0
+/// is the receive that waits at the start of an exposed buffer. The sender numbers the other puts
+/// into a slot round and round, which is safe because a buffer takes at most 32 and a slot is
+/// exposed again only when they have landed.
+#[derive(Clone, Copy)]
+pub struct Tag(pub u32);
+
+impl Tag {
+    pub const SERIALS: u32 = 1 << 18;
+    pub const ORDINALS: u8 = 1 << 6;
+
+    pub fn first(serial: u32, slot: u8) -> Self {
+        Self(serial << 14 | u32::from(slot) << 6)
+    }
+
+    pub fn with_ordinal(self, ordinal: u8) -> Self {
+        Self(self.0 | u32::from(ordinal))
+    }
+
+    pub fn serial(self) -> u32 {
+        self.0 >> 14
+    }
+
+    pub fn slot(self) -> u8 {
+        (self.0 >> 6) as u8
+    }
+}

@@ -1,0 +1,128 @@
+use crate::frame::{Control, Frame, Name};
+use crate::inbox::{Records, Sequencer};
+use crate::{Buffer, Peer};
+use std::collections::VecDeque;
+use weft_core::fabric::{Event, SLOTS};
+use weft_core::{Error, Result};
+
+/// A link with this many operations outgoing takes no more notes or puts.
+const MAX_OUTGOING: usize = 48;
+/// The room for notes at first. It grows to the longest burst that the engine's window allows.
+const NOTES_AHEAD: usize = 20 << 10;
+
+pub struct Exposure {
+    pub buffer: Buffer,
+    /// The receive that waits for a put at offset 0, until it ends.
+    pub waiting: Option<usize>,
+}
+
+/// One link, as its hub sees it.
+pub struct Channel {
+    pub secret: u32,
+    /// Unique among the hub's links, and not used again soon. It is part of every tag.
+    pub serial: u32,
+    /// The other end, and its position among the hub's contacts. Set by the handshake.
+    pub remote: Name,
+    pub peer: Peer,
+    pub contact: Option<usize>,
+    pub next_sequence: u32,
+    pub sequencer: Sequencer,
+    pub notes: Records,
+    pub events: Vec<Event<'static>>,
+    /// Tokens that the port has yet to take, oldest first.
+    pub backlog: VecDeque<usize>,
+    /// The operations that have not ended: messages, puts and receives.
+    pub messages: usize,
+    pub puts: usize,
+    pub receives: usize,
+    /// Empty at the end that dialled.
+    pub exposures: Vec<Option<Exposure>>,
+    /// The last ordinal used for each of the peer's slots.
+    pub ordinals: [u8; SLOTS],
+    /// These wrap.
+    pub puts_started: u32,
+    pub puts_landed: u32,
+    /// How many the peer has said that it finished.
+    pub peer_sent: Option<u32>,
+    /// How many puts the peer started in all, once it has closed.
+    pub peer_closed: Option<u32>,
+    pub closed: bool,
+    /// Counts the frames that arrived in order.
+    pub heard: u64,
+    pub failure: Option<Error>,
+}
+
+impl Channel {
+    pub fn new(secret: u32, serial: u32, accepted: bool) -> Self {
+        Self {
+            secret,
+            serial,
+            remote: Name::default(),
+            peer: Peer(0),
+            contact: None,
+            next_sequence: 0,
+            sequencer: Sequencer::starting_at(0),
+            notes: Records::with_capacity(if accepted { NOTES_AHEAD } else { NOTES_AHEAD / 4 }),
+            events: Vec::with_capacity(2 * MAX_OUTGOING),
+            backlog: VecDeque::with_capacity(2 * MAX_OUTGOING),
+            messages: 0,
+            puts: 0,
+            receives: 0,
+            exposures: (0..if accepted { SLOTS } else { 0 }).map(|_| None).collect(),
+            ordinals: [0; _],
+            puts_started: 0,
+            puts_landed: 0,
+            peer_sent: None,
+            peer_closed: None,
+            closed: false,
+            heard: 0,
+            failure: None,
+        }
+    }
+
+    /// A link that has failed is busy too, so that its last notes are polled before its error.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.messages + self.puts >= MAX_OUTGOING || self.failure.is_some()
+    }
+
+    pub fn puts_sent(&self) -> u32 {
+        self.puts_started.wrapping_sub(self.puts as u32)
+    }
+
+    /// Whether a put that the peer has finished has not landed. It forgets a count that was met,
+    /// which would seem ahead again after the wrap.
+    pub fn misses_puts(&mut self) -> bool {
+        self.peer_sent.take_if(|sent| sent.wrapping_sub(self.puts_landed).cast_signed() <= 0);
+        self.peer_sent.is_some()
+    }
+
+    #[cold]
+    pub fn fail(&mut self, error: Error) {
+        self.failure.get_or_insert(error);
+    }
+
+    #[inline]
+    pub fn on_landed(&mut self, stamp: u32, len: usize) {
+        self.puts_landed = self.puts_landed.wrapping_add(1);
+        self.events.push(Event::Landed { stamp, len });
+    }
+
+    /// Keeps the notes that are now in order, and passes the other frames to `control`.
+    #[inline]
+    pub fn arrive(
+        &mut self,
+        sequence: u32,
+        frame: &[u8],
+        mut control: impl FnMut(Control),
+    ) -> Result<()> {
+        self.sequencer.arrive(sequence, frame, |frame| {
+            self.heard += 1;
+            match Frame::read(frame)? {
+                Frame::Note(note) => self.notes.push(0, note)?,
+                Frame::Control(frame) => control(frame),
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,235 @@
+//! One device's port, and the links that share it.
+
+mod channel;
+mod closing;
+mod parcels;
+mod progress;
+mod transfers;
+
+use crate::frame::{Control, Frame, Header, Name, Tag};
+use crate::{Buffer, Peer, Plan, Port, Slab, Start, Transfer, Work, longest_message};
+use channel::Channel;
+use parcels::Parcels;
+use progress::Chore;
+use weft_core::wire::Writer;
+use weft_core::{Result, error, random_bytes};
+
+/// The operations and completions for which there is room from the start.
+const EXPECTED_OPS: usize = 1024;
+
+/// Another port.
+struct Contact {
+    address: Vec<u8>,
+    /// `None` once it is lost.
+    peer: Option<Peer>,
+    /// Counts the puts that finished with it. They show a live path while pings queue behind them.
+    transfers: u64,
+    /// It has let a close go unanswered, so that others need not wait as long.
+    stalled: bool,
+}
+
+/// Why some work was started.
+#[derive(Clone, Copy)]
+enum Purpose {
+    Message,
+    Put {
+        op: u32,
+        stamp: u32,
+    },
+    /// The receive at the start of the buffer in this slot.
+    Waiting(u8),
+    /// Such a receive, after it was cancelled.
+    Withdrawn,
+    Announced,
+}
+
+struct Op {
+    /// A message may outlive its link.
+    link: Option<usize>,
+    purpose: Purpose,
+    work: Work,
+    buffer: Buffer,
+}
+
+pub struct Hub<P> {
+    // The port goes before the memory that it uses.
+    pub port: P,
+    parcels: Parcels,
+    pub channels: Slab<Channel>,
+    ops: Slab<Op>,
+    contacts: Vec<Contact>,
+    /// The links whose backlog may not be empty.
+    backlogged: Vec<usize>,
+    chores: Vec<Chore>,
+    transfer: Transfer,
+    /// How many receives wait for a put that may never come.
+    waiting: usize,
+    last_serial: u32,
+}
+
+impl<P: Port> Hub<P> {
+    pub fn new(mut port: P, plan: &Plan) -> Result<Self> {
+        Ok(Self {
+            // SAFETY: the order of the fields.
+            parcels: unsafe { Parcels::new(longest_message(plan.eager_limit), &mut port) }?,
+            port,
+            channels: Slab::with_capacity(0),
+            ops: Slab::with_capacity(EXPECTED_OPS),
+            contacts: Vec::new(),
+            backlogged: Vec::with_capacity(EXPECTED_OPS),
+            chores: Vec::with_capacity(EXPECTED_OPS),
+            transfer: plan.transfer,
+            waiting: 0,
+            last_serial: 0,
+        })
+    }
+
+    /// Adds a link, which can be sent to at once and can send after [`join`](Self::join).
+    pub fn add(&mut self, accepted: bool) -> Result<Name> {
+        let secret = u32::from_le_bytes(random_bytes()?);
+        let mut serials = (1..=Tag::SERIALS).map(|step| (self.last_serial + step) % Tag::SERIALS);
+        let unused = |&serial: &u32| self.channels.iter_mut().all(|(_, c)| c.serial != serial);
+        self.last_serial = serials.find(unused).ok_or_else(|| error!(System, "too many links"))?;
+        let index = self.channels.insert(Channel::new(secret, self.last_serial, accepted));
+        Ok(Name { index: index as u32, secret })
+    }
+
+    /// Tells `link` where its other end is.
+    pub fn join(&mut self, link: usize, address: &[u8], remote: Name) -> Result<()> {
+        self.channels[link].failure.clone().map_or(Ok(()), Err)?;
+        let contact = self.contacts.iter().position(|contact| contact.address == address);
+        let contact = contact.unwrap_or_else(|| {
+            let address = address.to_vec();
+            self.contacts.push(Contact { address, peer: None, transfers: 0, stalled: false });
+            self.contacts.len() - 1
+        });
+        let peer = self.contacts[contact].peer.map_or_else(|| self.port.connect(address), Ok)?;
+        (self.contacts[contact].peer, self.contacts[contact].stalled) = (Some(peer), false);
+        let channel = &mut self.channels[link];
+        (channel.remote, channel.peer, channel.contact) = (remote, peer, Some(contact));
+        Ok(())
+    }
+
+    /// A number that changes whenever `link` shows life.
+    ///
+    /// A library that reconnects by itself can lose what was under way, and tell neither end. So
+    /// while a frame or a put is missing, what got through without it counts for nothing.
+    pub fn signs_of_life(&mut self, link: usize, hung_up: bool) -> u64 {
+        let channel = &mut self.channels[link];
+        let transfers = channel.contact.map_or(0, |contact| self.contacts[contact].transfers);
+        if hung_up || channel.sequencer.has_gap() {
+            channel.heard
+        } else if channel.misses_puts() {
+            transfers
+        } else {
+            channel.heard + transfers
+        }
+    }
+
+    pub fn ping(&mut self, link: usize) {
+        let sent = self.channels[link].puts_sent();
+        self.send(link, Frame::Control(Control::Ping { sent }));
+    }
+
+    /// Sends `frame` after the link's earlier ones. A failure shows in the link.
+    #[inline]
+    pub fn send(&mut self, link: usize, frame: Frame<'_>) {
+        let channel = &mut self.channels[link];
+        if channel.contact.is_none() {
+            return;
+        }
+        let mut parcel = match self.parcels.take(&mut self.port) {
+            Ok(parcel) => parcel,
+            Err(error) => return channel.fail(error),
+        };
+        // SAFETY: the parcel is initialised memory that is ours alone until it is started.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(parcel.address, parcel.len) };
+        let writer = &mut Writer::new(bytes);
+        Header { to: channel.remote, sequence: channel.next_sequence }.write(writer);
+        frame.write(writer);
+        parcel.len = writer.written().len();
+        channel.next_sequence = channel.next_sequence.wrapping_add(1);
+        let work = Work::Message(channel.peer);
+        // SAFETY: the parcel is given back only when the operation ends.
+        unsafe { self.submit(link, Purpose::Message, work, parcel) };
+    }
+
+    /// Starts `work`, or keeps it until the port has room. Returns its token.
+    ///
+    /// # Safety
+    /// The buffer must stay valid until the operation ends, or until the link is removed.
+    #[inline]
+    unsafe fn submit(
+        &mut self,
+        link: usize,
+        purpose: Purpose,
+        work: Work,
+        buffer: Buffer,
+    ) -> usize {
+        let token = self.ops.insert(Op { link: Some(link), purpose, work, buffer });
+        *Self::tally(&mut self.channels[link], purpose) += 1;
+        if !self.channels[link].backlog.is_empty() || !self.start(token) {
+            self.channels[link].backlog.push_back(token);
+            if !self.backlogged.contains(&link) {
+                self.backlogged.push(link);
+            }
+        }
+        token
+    }
+
+    #[inline]
+    fn tally(channel: &mut Channel, purpose: Purpose) -> &mut usize {
+        match purpose {
+            Purpose::Message => &mut channel.messages,
+            Purpose::Put { .. } => &mut channel.puts,
+            Purpose::Waiting(_) | Purpose::Withdrawn | Purpose::Announced => &mut channel.receives,
+        }
+    }
+
+    /// Offers an operation to the port. Returns false if it must be offered again.
+    #[inline]
+    fn start(&mut self, token: usize) -> bool {
+        let Op { work, buffer, .. } = self.ops[token];
+        // SAFETY: the promise made to `submit`.
+        match unsafe { self.port.start(token, work, buffer) } {
+            Ok(Start::Busy) => return false,
+            Ok(Start::Pending) => {}
+            Ok(Start::Done) => self.on_done(token, buffer.len, 0),
+            Err(error) => self.on_failed(token, error),
+        }
+        true
+    }
+
+    fn start_backlogs(&mut self) {
+        for position in (0..self.backlogged.len()).rev() {
+            let link = self.backlogged[position];
+            while let Some(token) = self.channels[link].backlog.pop_front() {
+                if !self.start(token) {
+                    self.channels[link].backlog.push_front(token);
+                    break;
+                }
+            }
+            if self.channels[link].backlog.is_empty() {
+                self.backlogged.swap_remove(position);
+            }
+        }
+    }
+
+    /// Forgets an operation that the port no longer holds.
+    #[inline]
+    fn retire(&mut self, token: usize) -> Option<Op> {
+        let op = self.ops.remove(token)?;
+        if let Purpose::Message = op.purpose {
+            self.parcels.give_back(op.buffer);
+        }
+        let channel = &mut self.channels[op.link?];
+        *Self::tally(channel, op.purpose) -= 1;
+        if let Purpose::Waiting(slot) = op.purpose {
+            self.waiting -= 1;
+            if let Some(exposure) = &mut channel.exposures[usize::from(slot)] {
+                exposure.waiting = None;
+            }
+        }
+        Some(op)
+    }
+}

@@ -1,0 +1,108 @@
+//! Puts, at both ends.
+//!
+//! A tagged put at offset 0 finds a receive that has waited since its buffer was exposed. Any
+//! other is announced, and the receiver starts a receive for it then. A write needs neither.
+
+use super::channel::Exposure;
+use super::{Hub, Purpose};
+use crate::frame::{Control, Frame, Tag};
+use crate::{Buffer, Port, Transfer, Work};
+use weft_core::error;
+use weft_core::fabric::{SLOTS, Target};
+
+/// Software providers search their pending receives one by one.
+const MAX_WAITING: usize = 512;
+/// Each buffer takes 32 puts.
+const MAX_RECEIVES: usize = 33 * SLOTS;
+/// The key of a tagged target at whose start a receive waits. Its address is that receive's tag.
+const IS_WAITING: u64 = 1;
+
+impl<P: Port> Hub<P> {
+    /// # Safety
+    /// The buffer must stay valid until the slot is withdrawn or the link is removed.
+    #[inline]
+    pub unsafe fn expose(&mut self, link: usize, slot: u8, buffer: Buffer) -> Target {
+        let channel = &mut self.channels[link];
+        channel.exposures[usize::from(slot)] = Some(Exposure { buffer, waiting: None });
+        // The error follows in the next poll, after the notes that came before it.
+        if channel.contact.is_none() {
+            return Target::default();
+        }
+        if self.transfer == Transfer::Rma {
+            return self.port.target(buffer);
+        }
+        let Tag(tag) = Tag::first(channel.serial, slot);
+        // Half of the port's room is kept for announced puts, which always finish.
+        if self.waiting >= MAX_WAITING.min(self.port.receive_depth() / 2) {
+            return Target { address: tag.into(), key: 0 };
+        }
+        self.waiting += 1;
+        // SAFETY: the caller's promise, and `withdraw` cancels the receive.
+        let token =
+            unsafe { self.submit(link, Purpose::Waiting(slot), Work::Receive(tag), buffer) };
+        let waiting = self.ops.get_mut(token).map(|_| token);
+        self.channels[link].exposures[usize::from(slot)] = Some(Exposure { buffer, waiting });
+        Target { address: tag.into(), key: IS_WAITING }
+    }
+
+    #[inline]
+    pub fn withdraw(&mut self, link: usize, slot: u8) {
+        let channel = &mut self.channels[link];
+        let exposure = channel.exposures[usize::from(slot)].take();
+        // The message was eager, or its first piece took another rail.
+        let Some(token) = exposure.and_then(|exposure| exposure.waiting) else { return };
+        if let Some(position) = channel.backlog.iter().position(|&queued| queued == token) {
+            channel.backlog.remove(position);
+            self.retire(token);
+        } else {
+            self.ops[token].purpose = Purpose::Withdrawn;
+            self.waiting -= 1;
+            self.port.cancel(token);
+        }
+    }
+
+    /// # Safety
+    /// The source must stay valid until it is reported sent, or until the link is removed.
+    #[inline]
+    pub unsafe fn put(
+        &mut self,
+        link: usize,
+        (op, stamp): (u32, u32),
+        source: Buffer,
+        (target, offset): (Target, usize),
+    ) {
+        let channel = &mut self.channels[link];
+        channel.puts_started = channel.puts_started.wrapping_add(1);
+        let (peer, first) = (channel.peer, Tag(target.address as u32));
+        let work = if self.transfer == Transfer::Rma {
+            let address = target.address.wrapping_add(offset as u64);
+            Work::Write(peer, Target { address, ..target })
+        } else if offset == 0 && target.key == IS_WAITING {
+            Work::Send { peer, tag: first.0, stamp }
+        } else {
+            let ordinal = &mut channel.ordinals[usize::from(first.slot())];
+            *ordinal = *ordinal % (Tag::ORDINALS - 1) + 1;
+            let Tag(tag) = first.with_ordinal(*ordinal);
+            let (offset, len) = (offset as u32, source.len as u32);
+            self.send(link, Frame::Control(Control::Announce { tag, offset, len }));
+            Work::Send { peer, tag, stamp }
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(link, Purpose::Put { op, stamp }, work, source) };
+    }
+
+    pub(super) fn on_announce(&mut self, link: usize, tag: u32, offset: usize, len: usize) {
+        let channel = &mut self.channels[link];
+        let exposure = channel.exposures.get(usize::from(Tag(tag).slot())).and_then(Option::as_ref);
+        let fits = |buffer: &Buffer| offset <= buffer.len && len <= buffer.len - offset;
+        let is_ours = Tag(tag).serial() == channel.serial && channel.receives < MAX_RECEIVES;
+        match exposure.map(|exposure| exposure.buffer).filter(|buffer| is_ours && fits(buffer)) {
+            Some(whole) => {
+                let part = Buffer { address: whole.address.wrapping_add(offset), len, ..whole };
+                // SAFETY: the part lies in a buffer that stays exposed until its puts have landed.
+                unsafe { self.submit(link, Purpose::Announced, Work::Receive(tag), part) };
+            }
+            None => channel.fail(error!(Remote, "the peer sent bytes for no exposed buffer")),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! What a messaging library supplies: [`Stack`] to find devices, [`Port`] to move bytes.
+
+use std::time::Duration;
+use weft_core::fabric::Target;
+use weft_core::settings::Declaration;
+use weft_core::{Device, DeviceId, Env, Error, Memory, MemoryKind, Report, Result};
+
+/// A messaging library.
+pub trait Stack: Send + Sync + Sized + 'static {
+    /// Its name in `WEFT_TRANSPORT`.
+    const NAME: &'static str;
+    /// The settings that [`discover`](Self::discover) reads.
+    const SETTINGS: &'static [Declaration];
+
+    /// Its endpoint on one device.
+    type Port: Port;
+
+    /// Loads the library and chooses devices. `interfaces` are those that TCP would use.
+    fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)>;
+
+    /// Opens the one port of `device`, when it is first needed.
+    fn open_port(&self, device: DeviceId) -> Result<Self::Port>;
+}
+
+/// What a [`Stack`] has decided.
+pub struct Plan {
+    /// The devices. One that has an interface's name is taken to be that interface.
+    pub devices: Vec<Device>,
+    /// What both ends of a link must have in common, in words that can stand in an error.
+    pub dialect: String,
+    /// How puts travel.
+    pub transfer: Transfer,
+    /// See [`Tuning::eager_limit`](weft_core::fabric::Tuning::eager_limit).
+    pub eager_limit: usize,
+    /// How long a running peer may go unheard before its path counts as dead.
+    pub patience: Duration,
+    /// NICs write GPU memory themselves, so their writes need flushing.
+    pub writes_gpu: bool,
+}
+
+/// How puts travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transfer {
+    /// As [`Work::Send`] and [`Work::Receive`].
+    Tagged,
+    /// As [`Work::Write`].
+    Rma,
+}
+
+/// A port's name for another port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer(pub u64);
+
+/// A port's name for a registration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region(pub usize);
+
+/// A range of registered memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    /// The first byte.
+    pub address: *mut u8,
+    /// The length in bytes.
+    pub len: usize,
+    /// Where it lives.
+    pub kind: MemoryKind,
+    /// The registration that covers it.
+    pub region: Region,
+}
+
+// SAFETY: it only names memory. Whoever starts work on it answers for the access.
+unsafe impl Send for Buffer {}
+
+/// What a port does with a buffer. All of it is reliable, and none of it is ordered.
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
+    /// Sends it to the peer's [`Completion::Message`]. It is no longer than
+    /// [`longest_message`](crate::longest_message).
+    Message(Peer),
+    /// Sends it to the peer's receive of the same tag, which may be started later.
+    Send {
+        /// Where to.
+        peer: Peer,
+        /// Selects the receive.
+        tag: u32,
+        /// Reaches the peer in [`Completion::Done`].
+        stamp: u32,
+    },
+    /// Fills it from a send with this tag, from any peer.
+    Receive(u32),
+    /// Writes it to a peer's memory, and is done only when the bytes are in place there.
+    Write(Peer, Target),
+}
+
+/// What came of [`Port::start`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// A completion will follow.
+    Pending,
+    /// The buffer is free already, and no completion follows. Never said of a receive.
+    Done,
+    /// There is no room, and nothing happened.
+    Busy,
+}
+
+/// What a port reports.
+pub enum Completion<'a> {
+    /// A peer's message.
+    Message(&'a [u8]),
+    /// Some work has finished.
+    Done {
+        /// What it was started with.
+        token: usize,
+        /// For a receive, the length that was sent.
+        len: usize,
+        /// For a receive, the sender's stamp.
+        stamp: u32,
+    },
+    /// The receive with this token was cancelled before it matched.
+    Cancelled(usize),
+    /// The work with this token has failed, and no longer touches its buffer.
+    Failed(usize, Error),
+    /// This peer can no longer be named. Its pending work still completes or fails.
+    Lost(Peer, Error),
+}
+
+/// One endpoint that reaches any number of peers. It gets one call at a time, from any thread.
+///
+/// # Safety
+/// Work touches its buffer only until its completion is reported, or until
+/// [`reset`](Self::reset) returns. After that no peer's write lands either.
+pub unsafe trait Port: Send + 'static {
+    /// What a peer passes to [`connect`](Self::connect). After a reset, this opens a new endpoint.
+    fn address(&mut self) -> Result<Vec<u8>>;
+
+    /// Learns of a peer. It is asked once for each address, until that peer is lost.
+    fn connect(&mut self, address: &[u8]) -> Result<Peer>;
+
+    /// Registers memory. The registration outlasts resets.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until it is deregistered or the port is dropped.
+    unsafe fn register(&mut self, memory: Memory<'_>) -> Result<Region>;
+
+    /// Ends a registration on which no work is pending.
+    fn deregister(&mut self, region: Region);
+
+    /// Names `buffer` for a peer's [`Work::Write`]. Adding to the address moves within it.
+    fn target(&self, _buffer: Buffer) -> Target {
+        Target::default()
+    }
+
+    /// How many receives may be pending at once.
+    fn receive_depth(&self) -> usize;
+
+    /// Starts `work`. Tokens are small numbers, and each names one piece of work at a time.
+    ///
+    /// # Safety
+    /// The buffer must lie in its region, and stay valid until the work ends.
+    unsafe fn start(&mut self, token: usize, work: Work, buffer: Buffer) -> Result<Start>;
+
+    /// Cancels a pending receive, unless it has matched.
+    fn cancel(&mut self, token: usize);
+
+    /// Advances all work. After an error the port is reset.
+    fn progress(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()>;
+
+    /// Closes the endpoint, and forgets every peer and all pending work.
+    fn reset(&mut self);
+}

@@ -1,0 +1,105 @@
+//! A fabric within one process, for tests.
+//!
+//! Opened like any fabric, it delivers at once and never fails. On a [`Network::seeded`], it
+//! behaves like unkind hardware: nothing moves until the test takes a step, puts land piecemeal
+//! and out of order with nobody polling, queues are full at random, and links die.
+
+mod link;
+mod network;
+
+pub use link::SimLink;
+pub use network::{Network, Rng};
+
+use std::sync::LazyLock;
+use weft_core::fabric::{Address, Fabric, Reach, Tuning};
+use weft_core::wire::Reader;
+use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result};
+
+/// One host on a [`Network`]. Device `n` of every host is on cable `n`.
+pub struct Sim {
+    network: Network,
+    devices: Vec<Device>,
+    tuning: Tuning,
+}
+
+impl Sim {
+    /// Joins `network` with `devices`.
+    pub fn new(network: &Network, devices: Vec<Device>, tuning: Tuning) -> Self {
+        Self { network: network.clone(), devices, tuning }
+    }
+}
+
+/// A port on a [`Network`], open until dropped.
+pub struct Listener {
+    network: Network,
+    cable: usize,
+    port: u64,
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.network.state().close_port(self.port);
+    }
+}
+
+fn decode(address: &Address) -> Result<(DeviceId, u64)> {
+    let mut reader = Reader::new(address.bytes());
+    Ok((reader.get::<u8>()?.into(), reader.get()?))
+}
+
+impl Fabric for Sim {
+    const NAME: &'static str = "sim";
+
+    type Key = ();
+    type Listener = Listener;
+    type Dial = (DeviceId, u64);
+    type Link = SimLink;
+
+    fn open(_: &Env, _: &mut Report) -> Result<Self> {
+        static SHARED: LazyLock<Network> = LazyLock::new(Network::instant);
+        Ok(Self::new(&SHARED, ["sim0", "sim1"].map(Device::new).into(), Tuning::new(1024, 1 << 20)))
+    }
+
+    fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    fn tuning(&self) -> Tuning {
+        self.tuning
+    }
+
+    fn listen(&self, device: DeviceId) -> Result<(Listener, Address)> {
+        let port = self.network.state().open_port();
+        let address = Address::new(&[&[device as u8][..], &port.to_le_bytes()].concat())?;
+        Ok((Listener { network: self.network.clone(), cable: device, port }, address))
+    }
+
+    fn poll_accept(&self, listener: &mut Listener) -> Result<Option<SimLink>> {
+        let wire = self.network.state().accept(listener.cable, listener.port)?;
+        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 1)))
+    }
+
+    fn dial(&self, _: DeviceId, peer: &Address, _: Qos) -> Result<Self::Dial> {
+        decode(peer)
+    }
+
+    fn poll_dial(&self, &mut (cable, port): &mut Self::Dial) -> Result<Option<SimLink>> {
+        let wire = self.network.state().connect(cable, port)?;
+        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 0)))
+    }
+
+    unsafe fn register(&self, _: DeviceId, _: Memory<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn universal_key(&self) -> Option<&()> {
+        Some(&())
+    }
+
+    fn reach(&self, device: DeviceId, peer: &Address) -> Reach {
+        match decode(peer) {
+            Ok((cable, _)) if cable == device => Reach::Direct,
+            _ => Reach::Never,
+        }
+    }
+}

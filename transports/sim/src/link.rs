@@ -1,0 +1,148 @@
+use crate::network::{Arrived, Network, State, Transfer, Wire};
+use std::time::Duration;
+use weft_core::fabric::{Event, Link, Posted, Put, Span, Target};
+use weft_core::{Result, error};
+
+/// How long a cable is cut before a link on it notices.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// Work that a link has taken. Like a device's queue, it starts none until it is pushed.
+enum Work {
+    Note(Vec<u8>),
+    Put(Transfer),
+    Flush(u32),
+}
+
+/// One end of a simulated wire.
+pub struct SimLink {
+    network: Network,
+    wire: u64,
+    end: usize,
+    has_told: bool,
+    unpushed: Vec<Work>,
+    cut_since: Option<Duration>,
+}
+
+impl SimLink {
+    pub(crate) fn new(network: &Network, wire: u64, end: usize) -> Self {
+        Self {
+            network: network.clone(),
+            wire,
+            end,
+            has_told: false,
+            unpushed: Vec::new(),
+            cut_since: None,
+        }
+    }
+
+    fn wire<'a>(&self, state: &'a mut State) -> &'a mut Wire {
+        state.wires.get_mut(&self.wire).expect("a wire outlives both of its ends")
+    }
+
+    /// Any call may be the one that finds the wire broken.
+    fn check(&self, state: &mut State) -> Result<()> {
+        if self.wire(state).broken && state.by_chance(4) {
+            return Err(error!(Remote, "the wire is broken"));
+        }
+        Ok(())
+    }
+
+    /// Takes `work`, unless the link chances to be busy.
+    fn post(&mut self, may_refuse: bool, work: Work) -> Result<Posted> {
+        let mut state = self.network.state();
+        self.check(&mut state)?;
+        if may_refuse && state.by_chance(8) {
+            return Ok(Posted::Busy);
+        }
+        self.unpushed.push(work);
+        Ok(Posted::Yes)
+    }
+}
+
+// SAFETY: memory is touched only under the network's lock, and never through a dropped end.
+unsafe impl Link for SimLink {
+    type Key = ();
+
+    fn tell(&mut self, note: &[u8]) -> Result<Posted> {
+        let may_refuse = std::mem::replace(&mut self.has_told, true);
+        self.post(may_refuse, Work::Note(note.to_vec()))
+    }
+
+    unsafe fn expose(&mut self, _: u8, buffer: Span<'_, ()>) -> Result<Target> {
+        Ok(Target { address: buffer.address.expose_provenance() as u64, key: self.wire })
+    }
+
+    unsafe fn put(&mut self, put: Put<'_, ()>) -> Result<Posted> {
+        if put.target.key != self.wire {
+            return Err(error!(Internal, "a put used a target of another link"));
+        }
+        let transfer = Transfer {
+            op: put.op,
+            source: put.source.address.expose_provenance(),
+            destination: put.target.address as usize + put.offset,
+            len: put.source.len,
+            stamp: put.stamp,
+            bytes: None,
+            written: 0,
+        };
+        self.post(true, Work::Put(transfer))
+    }
+
+    unsafe fn flush(&mut self, op: u32, _: Span<'_, ()>) -> Result<Posted> {
+        self.post(true, Work::Flush(op))
+    }
+
+    fn push(&mut self) -> Result<bool> {
+        let mut state = self.network.state();
+        self.check(&mut state)?;
+        let wire = self.wire(&mut state);
+        for work in self.unpushed.drain(..) {
+            let end = &mut wire.ends[self.end];
+            match work {
+                Work::Note(note) => end.outgoing.push_back(note),
+                Work::Put(transfer) => wire.transfers.push(transfer),
+                Work::Flush(op) => end.arrived.push_back(Arrived::Other(Event::Flushed(op))),
+            }
+        }
+        Ok(true)
+    }
+
+    fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
+        let mut state = self.network.state();
+        let cable = self.wire(&mut state).cable;
+        let instant = state.rng.is_none() && !state.is_cut(cable);
+        let wire = self.wire(&mut state);
+        if !self.unpushed.is_empty() && !wire.broken {
+            return Err(error!(Internal, "a batch of work was never pushed"));
+        }
+        if instant {
+            wire.deliver_all();
+        }
+        let (arrived, failed) =
+            (std::mem::take(&mut wire.ends[self.end].arrived), wire.ends[self.end].failed);
+        drop(state);
+        for arrival in &arrived {
+            sink(match arrival {
+                Arrived::Note(note) => Event::Note(note),
+                Arrived::Other(event) => *event,
+            });
+        }
+        if failed { Err(error!(Remote, "the wire is broken")) } else { Ok(()) }
+    }
+
+    fn tend(&mut self, now: Duration) -> Result<()> {
+        let mut state = self.network.state();
+        let cable = self.wire(&mut state).cable;
+        self.cut_since = state.is_cut(cable).then(|| self.cut_since.unwrap_or(now));
+        match self.cut_since {
+            Some(since) if now > since + PATIENCE => Err(error!(Remote, "cable {cable} is silent")),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for SimLink {
+    fn drop(&mut self) {
+        self.network.state().drop_end(self.wire, self.end);
+    }
+}

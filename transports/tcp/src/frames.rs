@@ -1,0 +1,368 @@
+//! Notes and puts as frames on a socket. Payloads go straight from and to the caller's memory.
+
+use socket2::Socket;
+use std::collections::VecDeque;
+use std::os::fd::AsRawFd;
+use std::{io, ptr};
+use weft_core::wire::{Reader, Writer};
+use weft_core::{ByteQueue, Error, Result, copy_in_order, error};
+
+pub const HEADER: usize = 16;
+const NOTE: u8 = 1;
+const PUT: u8 = 2;
+
+/// One call returns to its caller after about this many bytes.
+pub const QUANTUM: usize = 512 << 10;
+
+/// Where a put goes.
+#[derive(Clone, Copy, Debug)]
+pub struct PutHeader {
+    pub slot: u8,
+    pub len: u32,
+    pub offset: u32,
+    pub stamp: u32,
+}
+
+impl PutHeader {
+    pub fn encode(self) -> [u8; HEADER] {
+        self.encode_as(PUT)
+    }
+
+    #[inline]
+    fn encode_as(self, kind: u8) -> [u8; HEADER] {
+        let (Self { slot, len, offset, stamp }, mut bytes) = (self, [0; HEADER]);
+        Writer::new(&mut bytes).put(kind).put(slot).put(0u16).put(len).put(offset).put(stamp);
+        bytes
+    }
+}
+
+/// A put that is yet to be written.
+#[derive(Clone, Copy)]
+pub struct Outgoing {
+    pub header: PutHeader,
+    pub source: usize,
+    pub op: u32,
+}
+
+struct Payload {
+    /// The queued bytes between the previous payload and this one.
+    gap: usize,
+    address: usize,
+    len: usize,
+    op: u32,
+}
+
+/// The frames that a socket has not taken yet.
+pub struct Outbox {
+    bytes: ByteQueue,
+    payloads: VecDeque<Payload>,
+    /// The sum of the payloads' gaps.
+    gaps: usize,
+}
+
+pub fn iovec(address: usize, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: ptr::with_exposed_provenance_mut(address), iov_len: len }
+}
+
+pub fn message(vectors: &mut [libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeroes are an empty message.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len() as _);
+    message
+}
+
+/// The bytes that a socket call moved, or `None` if it would have had to wait.
+#[inline]
+pub fn moved(returned: isize) -> Result<Option<usize>> {
+    if returned >= 0 {
+        return Ok(Some(returned as usize));
+    }
+    let cause = io::Error::last_os_error();
+    match cause.raw_os_error() {
+        Some(libc::EAGAIN | libc::EINTR) => Ok(None),
+        Some(libc::EFAULT) => Err(error!(Argument, "a buffer is not in mapped host memory")),
+        _ => Err(Error::from(cause)),
+    }
+}
+
+impl Outbox {
+    pub fn new(bytes: usize, payloads: usize) -> Self {
+        Self { bytes: ByteQueue::new(bytes), payloads: VecDeque::with_capacity(payloads), gaps: 0 }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty() && self.payloads.is_empty()
+    }
+
+    /// Queues `note` if it fits.
+    #[inline]
+    pub fn add_note(&mut self, note: &[u8]) -> bool {
+        let fits = self.bytes.room() >= HEADER + note.len();
+        if fits {
+            self.bytes.push(
+                &PutHeader { slot: 0, len: note.len() as u32, offset: 0, stamp: 0 }.encode_as(NOTE),
+            );
+            self.bytes.push(note);
+        }
+        fits
+    }
+
+    /// Queues `put` if it fits.
+    ///
+    /// # Safety
+    /// Its source must stay readable until `write` reports it, or this is dropped.
+    #[inline]
+    pub unsafe fn add_put(&mut self, put: Outgoing) -> bool {
+        let fits = self.bytes.room() >= HEADER && self.payloads.len() < self.payloads.capacity();
+        if fits {
+            self.bytes.push(&put.header.encode());
+            let gap = self.bytes.len() - std::mem::replace(&mut self.gaps, self.bytes.len());
+            self.payloads.push_back(Payload {
+                gap,
+                address: put.source,
+                len: put.header.len as usize,
+                op: put.op,
+            });
+        }
+        fits
+    }
+
+    /// Makes one system call, and reports each put that it finishes.
+    #[inline]
+    pub fn write(&mut self, socket: &Socket, sent: impl FnMut(u32)) -> Result<()> {
+        let (fd, bytes) = (socket.as_raw_fd(), self.bytes.bytes());
+        if !self.payloads.is_empty() {
+            return self.write_payloads(fd, sent);
+        }
+        // SAFETY: the pointer and length describe `bytes`.
+        let written =
+            unsafe { libc::send(fd, bytes.as_ptr().cast(), bytes.len(), libc::MSG_NOSIGNAL) };
+        self.bytes.consume(moved(written)?.unwrap_or(0));
+        Ok(())
+    }
+
+    fn write_payloads(&mut self, fd: i32, mut sent: impl FnMut(u32)) -> Result<()> {
+        const BATCH: usize = 8;
+        let start = self.bytes.bytes().as_ptr().expose_provenance();
+        let mut vectors = [iovec(0, 0); 2 * BATCH + 1];
+        let (mut count, mut next, mut total) = (0, start, 0);
+        for payload in self.payloads.iter().take(BATCH) {
+            vectors[count] = iovec(next, payload.gap);
+            vectors[count + 1] = iovec(payload.address, payload.len);
+            (count, next, total) = (count + 2, next + payload.gap, total + payload.len);
+            if total >= QUANTUM {
+                break;
+            }
+        }
+        if count / 2 == self.payloads.len() {
+            vectors[count] = iovec(next, self.bytes.len() - self.gaps);
+            count += 1;
+        }
+        // SAFETY: each vector lies in `bytes`, or in a source that `add_put` was promised.
+        let written =
+            unsafe { libc::sendmsg(fd, &message(&mut vectors[..count]), libc::MSG_NOSIGNAL) };
+        let mut left = moved(written)?.unwrap_or(0);
+        while let Some(payload) = self.payloads.front_mut() {
+            let of_gap = payload.gap.min(left);
+            let of_payload = payload.len.min(left - of_gap);
+            self.bytes.consume(of_gap);
+            (self.gaps, left) = (self.gaps - of_gap, left - of_gap - of_payload);
+            payload.gap -= of_gap;
+            (payload.address, payload.len) =
+                (payload.address + of_payload, payload.len - of_payload);
+            if payload.len > 0 {
+                break;
+            }
+            sent(payload.op);
+            self.payloads.pop_front();
+        }
+        self.bytes.consume(left);
+        Ok(())
+    }
+}
+
+/// Takes the frames that an [`Inbox`] reads.
+///
+/// # Safety
+/// `claim` must return memory that is writable for the put's length until `landed`, or until the
+/// inbox is dropped.
+pub unsafe trait Recipient {
+    fn note(&mut self, note: &[u8]) -> Result<()>;
+    fn claim(&mut self, put: PutHeader) -> Result<usize>;
+    fn landed(&mut self, put: PutHeader) -> Result<()>;
+}
+
+struct Landing {
+    put: PutHeader,
+    next: usize,
+    left: usize,
+}
+
+/// The frames that have partly arrived.
+pub struct Inbox {
+    bytes: ByteQueue,
+    landing: Option<Landing>,
+}
+
+impl Inbox {
+    /// No frame but a put may be longer than `capacity`.
+    pub fn new(capacity: usize) -> Self {
+        Self { bytes: ByteQueue::new(capacity), landing: None }
+    }
+
+    /// Reads until the socket is empty or a quantum is used up. Returns whether it is still open.
+    #[inline]
+    pub fn read(&mut self, socket: &Socket, recipient: &mut impl Recipient) -> Result<bool> {
+        let (fd, mut total) = (socket.as_raw_fd(), 0);
+        while total < QUANTUM {
+            let direct = self.landing.as_ref().map_or(0, |landing| landing.left);
+            // What follows a put is usually another, whose payload should not be copied twice.
+            let ahead = if direct > 0 { HEADER } else { self.bytes.room() };
+            let spare = self.bytes.spare(ahead).as_mut_ptr();
+            // SAFETY: `spare` has `ahead` bytes, and a landing's memory is promised by `claim`.
+            let returned = unsafe {
+                match &self.landing {
+                    None => libc::recv(fd, spare.cast(), ahead, 0),
+                    Some(landing) => {
+                        let mut vectors =
+                            [iovec(landing.next, direct), iovec(spare.expose_provenance(), ahead)];
+                        libc::recvmsg(fd, &mut message(&mut vectors), 0)
+                    }
+                }
+            };
+            let len = match moved(returned)? {
+                None => break,
+                Some(0) => return Ok(false),
+                Some(len) => len,
+            };
+            self.advance(len.min(direct), recipient)?;
+            self.bytes.commit(len.saturating_sub(direct));
+            self.parse(recipient)?;
+            if len < direct + ahead {
+                break;
+            }
+            total += len;
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn advance(&mut self, len: usize, recipient: &mut impl Recipient) -> Result<()> {
+        let Some(landing) = &mut self.landing else { return Ok(()) };
+        (landing.next, landing.left) = (landing.next + len, landing.left - len);
+        self.landing
+            .take_if(|landing| landing.left == 0)
+            .map_or(Ok(()), |done| recipient.landed(done.put))
+    }
+
+    #[inline]
+    fn parse(&mut self, recipient: &mut impl Recipient) -> Result<()> {
+        while let Some((header, body)) = self.bytes.bytes().split_first_chunk::<HEADER>() {
+            let (kind, mut fields) = (header[0], Reader::new(&header[4..]));
+            let put = PutHeader {
+                slot: header[1],
+                len: fields.get()?,
+                offset: fields.get()?,
+                stamp: fields.get()?,
+            };
+            let len = put.len as usize;
+            let here = &body[..len.min(body.len())];
+            let consumed = HEADER + here.len();
+            match kind {
+                NOTE if here.len() == len => recipient.note(here)?,
+                NOTE if len - here.len() <= self.bytes.room() => break,
+                PUT if len > 0 => {
+                    let next = recipient.claim(put)?;
+                    // SAFETY: `claim` promises `len` bytes, and `here` has no more.
+                    unsafe { copy_in_order(here, ptr::with_exposed_provenance_mut(next)) };
+                    self.landing = Some(Landing { put, next, left: len });
+                    self.advance(consumed - HEADER, recipient)?;
+                }
+                _ => {
+                    return Err(error!(
+                        Remote,
+                        "the peer sent a frame of kind {kind} and {len} bytes"
+                    ));
+                }
+            }
+            self.bytes.consume(consumed);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use socket2::{Domain, Type};
+
+    #[derive(Default)]
+    struct Recorder {
+        notes: Vec<Vec<u8>>,
+        memory: Vec<u8>,
+        landed: Vec<u32>,
+    }
+
+    // SAFETY: the tests size `memory` for every put, and never resize it.
+    unsafe impl Recipient for Recorder {
+        fn note(&mut self, note: &[u8]) -> Result<()> {
+            self.notes.push(note.to_vec());
+            Ok(())
+        }
+
+        fn claim(&mut self, put: PutHeader) -> Result<usize> {
+            Ok(self.memory.as_mut_ptr().expose_provenance() + put.offset as usize)
+        }
+
+        fn landed(&mut self, put: PutHeader) -> Result<()> {
+            self.landed.push(put.stamp);
+            Ok(())
+        }
+    }
+
+    fn pair() -> (Socket, Socket) {
+        let (left, right) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
+        left.set_send_buffer_size(4096).unwrap();
+        (left, right)
+    }
+
+    #[test]
+    fn notes_and_puts_survive_any_cutting_by_the_socket() {
+        let lens = [1, 15, 16, 17, 70_000, 3, 4000, 129, 9000, 2, 2, 2];
+        let source: Vec<u8> = (0..lens.iter().sum::<u32>()).map(|at| (at % 251) as u8).collect();
+        let notes: Vec<Vec<u8>> =
+            (0..lens.len()).map(|index| vec![index as u8; index * 5]).collect();
+        let (mut outbox, mut offset) = (Outbox::new(4096, 16), 0);
+        for ((op, len), note) in (0..).zip(lens).zip(&notes) {
+            let (header, at) = (PutHeader { slot: 0, len, offset, stamp: op }, offset as usize);
+            // SAFETY: `source` outlives the outbox's use.
+            assert!(unsafe {
+                outbox.add_put(Outgoing {
+                    header,
+                    source: source[at..].as_ptr().expose_provenance(),
+                    op,
+                })
+            });
+            assert!(outbox.add_note(note));
+            offset += len;
+        }
+        let ((left, right), mut inbox, mut sent) = (pair(), Inbox::new(HEADER + 55), Vec::new());
+        let mut recorder = Recorder { memory: vec![0; source.len()], ..Recorder::default() };
+        for _ in 0..1000 {
+            outbox.write(&left, |op| sent.push(op)).unwrap();
+            inbox.read(&right, &mut recorder).unwrap();
+        }
+        let all: Vec<u32> = (0..lens.len() as u32).collect();
+        assert_eq!((&sent, &recorder.landed, &recorder.notes), (&all, &all, &notes));
+        assert!(recorder.memory == source && outbox.is_empty());
+    }
+
+    #[test]
+    fn a_note_that_can_never_fit_is_an_error() {
+        let ((left, right), mut outbox) = (pair(), Outbox::new(200, 0));
+        assert!(outbox.add_note(&[0; 100]));
+        outbox.write(&left, |_| {}).unwrap();
+        assert!(Inbox::new(HEADER + 99).read(&right, &mut Recorder::default()).is_err());
+    }
+}

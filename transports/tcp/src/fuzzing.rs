@@ -1,0 +1,70 @@
+//! Entry points for `fuzz/`. Each panics if a parser misbehaves.
+
+use crate::address;
+use crate::frames::{HEADER, Inbox, PutHeader, Recipient};
+use crate::preamble::{MAX_STREAMS, Preamble};
+use crate::streams::Board;
+use socket2::{Domain, Socket, Type};
+use weft_core::Result;
+use weft_core::fabric::Address;
+
+const ROOM: usize = 300;
+const MARGIN: usize = 64;
+
+/// Reads `bytes` as an address and as a preamble.
+pub fn handshake(bytes: &[u8]) {
+    if let Ok(encoded) = Address::new(bytes)
+        && let Ok(decoded) = address::decode(&encoded)
+    {
+        assert_eq!(address::encode(decoded).unwrap(), encoded);
+    }
+    let Some(preamble) = bytes.first_chunk().and_then(Preamble::decode) else { return };
+    assert!((0..=Preamble::LEN).all(|len| Preamble::may_begin_with(&bytes[..len])));
+    if let Preamble::Member { position, sockets, .. } = preamble {
+        assert!(position < sockets && usize::from(sockets) <= 1 + MAX_STREAMS);
+    }
+}
+
+struct Listener<'a> {
+    board: &'a Board,
+    heard: Vec<Vec<u8>>,
+}
+
+// SAFETY: `receive` keeps what it exposes for longer than the inbox.
+unsafe impl Recipient for Listener<'_> {
+    fn note(&mut self, note: &[u8]) -> Result<()> {
+        self.heard.push(note.into());
+        Ok(())
+    }
+
+    fn claim(&mut self, put: PutHeader) -> Result<usize> {
+        self.board.claim(put)
+    }
+
+    fn landed(&mut self, put: PutHeader) -> Result<()> {
+        self.board.release(put, false);
+        self.note(&put.encode())
+    }
+}
+
+/// What an inbox makes of `bytes`, read `step` at a time: its frames, its memory, and success.
+fn receive(bytes: &[u8], step: usize, capacity: usize) -> (Vec<Vec<u8>>, Vec<u8>, bool) {
+    let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
+    let (mut memory, board) = (vec![0; MARGIN + ROOM + MARGIN], Board::new(true));
+    board.expose(0, memory.as_mut_ptr().expose_provenance() + MARGIN, ROOM as u32);
+    let (mut listener, mut inbox) =
+        (Listener { board: &board, heard: vec![] }, Inbox::new(capacity));
+    let sound = bytes.chunks(step).all(|chunk| {
+        assert_eq!(far.send(chunk).unwrap(), chunk.len());
+        inbox.read(&near, &mut listener).map(|open| assert!(open)).is_ok()
+    });
+    assert!(memory[..MARGIN] == [0; MARGIN] && memory[MARGIN + ROOM..] == [0; MARGIN]);
+    (listener.heard, memory, sound)
+}
+
+/// Reads `bytes` as frames, both at once and in pieces, on a control socket or a data stream.
+pub fn frames(choice: u8, bytes: &[u8]) {
+    let capacity = if choice.is_multiple_of(2) { HEADER + 100 } else { HEADER };
+    let step = 1 + usize::from(choice / 2);
+    assert_eq!(receive(bytes, step, capacity), receive(bytes, usize::MAX, capacity));
+}

@@ -1,0 +1,156 @@
+//! This host's network interfaces. Netlink and ioctls follow the calling thread's network
+//! namespace; sysfs does not, so it is believed only where it agrees with them.
+
+use socket2::{Domain, SockAddr, Socket, Type};
+use std::ffi::CStr;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::{fs, io, ptr};
+use weft_core::{Context, Device, Result, pci_function};
+
+/// One address of an interface.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Subnet {
+    /// The interface's own.
+    pub address: IpAddr,
+    /// The bits that its neighbours share.
+    pub mask: IpAddr,
+}
+
+impl Subnet {
+    /// Whether `other` is a neighbour.
+    pub fn contains(&self, other: IpAddr) -> bool {
+        let bits = |ip| match ip {
+            IpAddr::V4(ip) => u128::from(ip.to_bits()),
+            IpAddr::V6(ip) => ip.to_bits(),
+        };
+        self.address.is_ipv4() == other.is_ipv4()
+            && (bits(self.address) ^ bits(other)) & bits(self.mask) == 0
+    }
+
+    pub(crate) fn is_link_local(&self) -> bool {
+        match self.address {
+            IpAddr::V4(ip) => ip.is_link_local(),
+            IpAddr::V6(ip) => ip.is_unicast_link_local(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Interface {
+    pub name: String,
+    pub index: u32,
+    pub running: bool,
+    pub loopback: bool,
+    /// A chosen interface has exactly one.
+    pub subnets: Vec<Subnet>,
+    /// Another interface is on the same subnet, so the routing table cannot tell them apart.
+    pub shares_subnet: bool,
+}
+
+impl Interface {
+    pub fn subnet(&self) -> &Subnet {
+        &self.subnets[0]
+    }
+
+    /// The kernel's name for the device, which an alias such as `eth0:1` extends.
+    pub fn kernel_name(&self) -> &str {
+        self.name.split(':').next().unwrap_or_default()
+    }
+
+    /// `ip` and `port` as seen from this interface, which a link-local address needs.
+    pub fn scoped(&self, ip: IpAddr, port: u16) -> SockAddr {
+        let mut address = SocketAddr::new(ip, port);
+        if let SocketAddr::V6(v6) = &mut address
+            && v6.ip().is_unicast_link_local()
+        {
+            v6.set_scope_id(self.index);
+        }
+        address.into()
+    }
+
+    pub fn device(&self, position: usize) -> Device {
+        let mut device = Device::new(&self.name);
+        device.guid = position as u64;
+        device.speed_mbps = self.speed().unwrap_or(device.speed_mbps);
+        let folder = format!("/sys/class/net/{}", self.kernel_name());
+        let index = fs::read_to_string(format!("{folder}/ifindex")).unwrap_or_default();
+        if index.trim().parse() == Ok(self.index) {
+            device.pci_path = pci_function(format!("{folder}/device"));
+        }
+        device
+    }
+
+    fn speed(&self) -> Option<u32> {
+        const ETHTOOL_GSET: u32 = 1;
+        // `struct ethtool_cmd`, whose speed is split between the low halves of words 3 and 7.
+        let mut command = [0u32; 11];
+        command[0] = ETHTOOL_GSET;
+        let mut request = libc::ifreq {
+            ifr_name: [0; _],
+            ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: command.as_mut_ptr().cast() },
+        };
+        let name = self.kernel_name().bytes().take(libc::IFNAMSIZ - 1);
+        request.ifr_name.iter_mut().zip(name).for_each(|(to, from)| *to = from as libc::c_char);
+        let socket = Socket::new(Domain::IPV4, Type::DGRAM, None).ok()?;
+        // SAFETY: `request` is a whole `ifreq` that points to a whole `ethtool_cmd`.
+        let status =
+            unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) };
+        let speed = command[7] << 16 | command[3] & 0xffff;
+        (status == 0 && !matches!(speed, 0 | 0xffff | u32::MAX)).then_some(speed)
+    }
+}
+
+/// Every address of every interface.
+pub fn subnets() -> Result<Vec<Subnet>> {
+    Ok(list()?.into_iter().flat_map(|interface| interface.subnets).collect())
+}
+
+/// Every interface, with or without an address, in the kernel's order.
+pub fn list() -> Result<Vec<Interface>> {
+    let mut first = ptr::null_mut();
+    // SAFETY: `first` is a valid place for the head of the list.
+    if unsafe { libc::getifaddrs(&mut first) } != 0 {
+        return Err(io::Error::last_os_error()).context(|| "cannot list the network interfaces");
+    }
+    let mut interfaces: Vec<Interface> = Vec::new();
+    let mut next = first;
+    // SAFETY: the list and all that it points to stay valid until `freeifaddrs`.
+    unsafe {
+        while let Some(entry) = next.as_ref() {
+            let name = CStr::from_ptr(entry.ifa_name).to_string_lossy();
+            let interface = match interfaces.iter().position(|known| known.name == name) {
+                Some(position) => &mut interfaces[position],
+                None => interfaces.push_mut(Interface {
+                    name: name.into_owned(),
+                    index: libc::if_nametoindex(entry.ifa_name),
+                    running: entry.ifa_flags & libc::IFF_RUNNING as u32 != 0,
+                    loopback: entry.ifa_flags & libc::IFF_LOOPBACK as u32 != 0,
+                    ..Interface::default()
+                }),
+            };
+            let subnet = ip_of(entry.ifa_addr).zip(ip_of(entry.ifa_netmask));
+            interface.subnets.extend(subnet.map(|(address, mask)| Subnet { address, mask }));
+            next = entry.ifa_next;
+        }
+        libc::freeifaddrs(first);
+    }
+    Ok(interfaces)
+}
+
+/// # Safety
+/// `address` must be null, or point to a whole socket address of the family that it names.
+unsafe fn ip_of(address: *const libc::sockaddr) -> Option<IpAddr> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match i32::from(address.as_ref()?.sa_family) {
+            libc::AF_INET => {
+                Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into())
+            }
+            libc::AF_INET6 => {
+                Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into())
+            }
+            _ => None,
+        }
+    }
+}

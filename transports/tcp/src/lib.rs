@@ -1,0 +1,146 @@
+//! Weft over TCP.
+//!
+//! A link is one *control* socket, which the calling thread drives, and a few *data* streams,
+//! which a pool of workers shared by all links drives, if cores allow. Notes and short puts take
+//! the control socket; each long put takes whichever stream is free. One more connection for each
+//! peer and interface, the *probe*, tells a dead path from a late peer.
+
+mod address;
+mod cores;
+mod dial;
+mod frames;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod interfaces;
+mod link;
+mod listener;
+mod pool;
+mod preamble;
+mod probe;
+mod selection;
+mod settings;
+mod socket;
+mod splice;
+mod streams;
+
+#[doc(hidden)]
+pub use interfaces::{Subnet, subnets};
+
+use dial::{Dial, Paths};
+use interfaces::Interface;
+use link::TcpLink;
+use listener::Listener;
+use pool::Pools;
+use settings::Settings;
+use std::net::IpAddr;
+use weft_core::fabric::{Address, Fabric, Reach, Tuning};
+use weft_core::settings::Declaration;
+use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict};
+
+/// Beyond this many streams, one connection gains nothing and only uses more descriptors.
+const MAX_DEFAULT_STREAMS: usize = 4;
+
+/// The TCP fabric.
+pub struct Tcp {
+    settings: Settings,
+    devices: Vec<Device>,
+    /// One for each device.
+    interfaces: Vec<Interface>,
+    /// The address of every interface of this host, used or not.
+    own_addresses: Vec<IpAddr>,
+    streams: usize,
+    pools: Pools,
+    paths: Paths,
+}
+
+impl Fabric for Tcp {
+    const NAME: &'static str = "tcp";
+    const SETTINGS: &'static [Declaration] = Settings::DECLARED;
+
+    type Key = ();
+    type Listener = Listener;
+    type Dial = Dial;
+    type Link = TcpLink;
+
+    fn open(env: &Env, report: &mut Report) -> Result<Self> {
+        let settings = Settings::read(env)?;
+        settings.try_out()?;
+        let found = interfaces::list()?;
+        let interfaces = selection::choose(&found, &settings, env, report)?;
+        let cores = cores::share(env);
+        let workers = settings.workers.map_or_else(|| cores::workers_for(cores), |count| count.0);
+        // Only a data stream can be lent pages, because taking them back resets it.
+        let usual = workers.clamp(settings.zero_copy.into(), MAX_DEFAULT_STREAMS);
+        let streams = settings.streams.map_or(usual, |count| count.0);
+        let plan =
+            format!("{workers} workers and {streams} data streams a link, for {cores} cores");
+        report.add(Verdict::Note, "tcp", plan);
+        Ok(Self {
+            devices: interfaces.iter().enumerate().map(|(index, nic)| nic.device(index)).collect(),
+            interfaces,
+            own_addresses: found
+                .iter()
+                .flat_map(|nic| &nic.subnets)
+                .map(|net| net.address)
+                .collect(),
+            streams,
+            pools: Pools::new(workers, settings.spin, settings.zero_copy),
+            paths: Paths::default(),
+            settings,
+        })
+    }
+
+    fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    fn tuning(&self) -> Tuning {
+        // Unless streams can share a message, cutting it only adds system calls.
+        let piece = if self.streams <= 1 { 1 << 20 } else { 256 << 10 };
+        Tuning::new(self.settings.eager_limit.0, self.settings.chunk.map_or(piece, |bytes| bytes.0))
+    }
+
+    fn listen(&self, device: DeviceId) -> Result<(Listener, Address)> {
+        let (listener, mut bound) = Listener::open(&self.interfaces[device], &self.settings)?;
+        if let Some(advertised) = self.settings.advertise {
+            bound.set_ip(advertised);
+        }
+        Ok((listener, address::encode(bound)?))
+    }
+
+    fn poll_accept(&self, listener: &mut Listener) -> Result<Option<TcpLink>> {
+        let assembled = listener.poll(&self.settings)?;
+        assembled.map(|sockets| TcpLink::accepted(sockets, &self.settings, &self.pools)).transpose()
+    }
+
+    fn dial(&self, device: DeviceId, peer: &Address, _: Qos) -> Result<Dial> {
+        Dial::start(self, device, address::decode(peer)?)
+    }
+
+    fn poll_dial(&self, dial: &mut Dial) -> Result<Option<TcpLink>> {
+        dial.poll(self)?
+            .map(|sockets| TcpLink::dialled(sockets, &self.settings, &self.pools))
+            .transpose()
+    }
+
+    unsafe fn register(&self, _: DeviceId, _: Memory<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn universal_key(&self) -> Option<&()> {
+        Some(&())
+    }
+
+    fn reach(&self, device: DeviceId, peer: &Address) -> Reach {
+        match address::decode(peer) {
+            Ok(peer) if self.interfaces[device].subnet().contains(peer.ip()) => Reach::Direct,
+            // The routing table decides, even across address families.
+            Ok(_) => Reach::Routed,
+            Err(_) => Reach::Never,
+        }
+    }
+
+    fn describe(&self, peer: &Address) -> String {
+        address::decode(peer).map_or_else(|error| error.to_string(), |peer| peer.to_string())
+    }
+}

@@ -1,0 +1,211 @@
+//! An open link.
+
+use crate::frames::{HEADER, Inbox, Outbox, Outgoing, PutHeader, Recipient};
+use crate::pool::Pools;
+use crate::probe::Probe;
+use crate::settings::Settings;
+use crate::socket::{self, Connected};
+use crate::streams::{Board, EVENTS, Streams};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+use weft_core::fabric::{Event, Link, NOTE_BYTES, Posted, Put, Span, Target};
+use weft_core::{Error, Result, error};
+
+/// The control socket's room for frames besides one of the longest.
+const SLACK: usize = 2048;
+/// The puts that may wait on the control socket.
+const INLINE_PUTS: usize = 32;
+
+/// What a link is made of.
+pub struct Sockets {
+    pub control: Connected,
+    pub streams: Vec<Connected>,
+    pub probe: Arc<Probe>,
+}
+
+/// A control socket, data streams and a share in a probe.
+pub struct TcpLink {
+    streams: Option<Streams>,
+    /// `None` once the link has fenced itself.
+    inbox: Option<Inbox>,
+    outbox: Outbox,
+    control: Connected,
+    /// A write failed. The peer's last notes may still be unread, so it is reported after them.
+    broken: Option<Error>,
+    /// Some socket may hold bytes that the peer's kernel has not acknowledged.
+    has_written: bool,
+    /// How many buffers are exposed.
+    exposed: usize,
+    inline_limit: usize,
+    board: Arc<Board>,
+    events: Vec<Event<'static>>,
+    probe: Arc<Probe>,
+}
+
+impl TcpLink {
+    pub(crate) fn dialled(sockets: Sockets, settings: &Settings, pools: &Pools) -> Result<Self> {
+        Self::new(sockets, false, settings, pools)
+    }
+
+    pub(crate) fn accepted(sockets: Sockets, settings: &Settings, pools: &Pools) -> Result<Self> {
+        Self::new(sockets, true, settings, pools)
+    }
+
+    fn new(sockets: Sockets, receives: bool, settings: &Settings, pools: &Pools) -> Result<Self> {
+        let Sockets { control, streams, probe } = sockets;
+        settings.suit_path(streams.iter().chain([&control]).map(|socket| &**socket));
+        let short = HEADER + NOTE_BYTES + SLACK;
+        let long = short + settings.eager_limit.0;
+        let board = Arc::new(Board::new(receives));
+        let driver = (!streams.is_empty()).then(|| pools.driver(streams.len())).transpose()?;
+        let streams = driver.map(|driver| Streams::new(streams, receives, &board, driver));
+        Ok(Self {
+            streams: streams.transpose()?,
+            inbox: Some(Inbox::new(if receives { long } else { short })),
+            outbox: if receives { Outbox::new(short, 0) } else { Outbox::new(long, INLINE_PUTS) },
+            control,
+            broken: None,
+            has_written: false,
+            exposed: 0,
+            inline_limit: settings.inline_limit.0,
+            board,
+            events: Vec::with_capacity(EVENTS),
+            probe,
+        })
+    }
+
+    #[inline]
+    fn write(&mut self) {
+        if !self.outbox.is_empty() && self.broken.is_none() {
+            self.broken =
+                self.outbox.write(&self.control, |op| self.events.push(Event::Sent(op))).err();
+        }
+    }
+
+    #[inline]
+    fn read(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
+        let Some(inbox) = &mut self.inbox else { return Ok(()) };
+        match inbox.read(&self.control, &mut Direct { board: &self.board, sink })? {
+            true => Ok(()),
+            false => Err(error!(Remote, "the peer closed the socket")),
+        }
+    }
+}
+
+/// Passes the control socket's frames straight to the engine.
+struct Direct<'a, S> {
+    board: &'a Board,
+    sink: &'a mut S,
+}
+
+// SAFETY: an exposure is writable until it is withdrawn, and `withdraw` drops the inbox if a claim
+// is open then.
+unsafe impl<S: FnMut(Event<'_>)> Recipient for Direct<'_, S> {
+    #[inline]
+    fn note(&mut self, note: &[u8]) -> Result<()> {
+        (self.sink)(Event::Note(note));
+        Ok(())
+    }
+
+    fn claim(&mut self, put: PutHeader) -> Result<usize> {
+        self.board.claim(put)
+    }
+
+    fn landed(&mut self, put: PutHeader) -> Result<()> {
+        (self.sink)(self.board.release(put, false));
+        Ok(())
+    }
+}
+
+// SAFETY: the caller's memory is touched within a call of the link, by a worker, or by the kernel
+// through pages lent to a stream. Dropping `Streams` fences the workers and retracts the pages. The
+// kernel fills each put in address order, and so does `copy_in_order`.
+unsafe impl Link for TcpLink {
+    type Key = ();
+
+    #[inline]
+    fn tell(&mut self, note: &[u8]) -> Result<Posted> {
+        if !self.outbox.add_note(note) {
+            self.write();
+            if !self.outbox.add_note(note) {
+                return Ok(Posted::Busy);
+            }
+        }
+        Ok(Posted::Yes)
+    }
+
+    unsafe fn expose(&mut self, slot: u8, buffer: Span<'_, ()>) -> Result<Target> {
+        self.exposed += 1;
+        self.board.expose(slot, buffer.address.expose_provenance(), buffer.len as u32);
+        Ok(Target { address: slot.into(), key: 0 })
+    }
+
+    fn withdraw(&mut self, slot: u8) {
+        self.exposed -= 1;
+        if !self.board.withdraw(slot) {
+            (self.streams, self.inbox) = (None, None);
+            self.board.fail(error!(Remote, "the peer kept writing to a finished buffer"));
+        }
+    }
+
+    #[inline]
+    unsafe fn put(&mut self, put: Put<'_, ()>) -> Result<Posted> {
+        self.has_written = true;
+        let (len, offset) = (put.source.len as u32, put.offset as u32);
+        let header = PutHeader { slot: put.target.address as u8, len, offset, stamp: put.stamp };
+        let outgoing =
+            Outgoing { header, source: put.source.address.expose_provenance(), op: put.op };
+        // SAFETY: the caller's promise, and both are dropped with the link.
+        let taken = unsafe {
+            match &mut self.streams {
+                Some(streams) if put.source.len > self.inline_limit => streams.add(outgoing),
+                _ => self.outbox.add_put(outgoing),
+            }
+        };
+        Ok(if taken { Posted::Yes } else { Posted::Busy })
+    }
+
+    #[inline]
+    fn push(&mut self) -> Result<bool> {
+        self.has_written |= !self.outbox.is_empty();
+        self.streams.as_mut().map_or(Ok(()), Streams::start)?;
+        self.write();
+        Ok(self.outbox.is_empty())
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
+        self.write();
+        if let Some(streams) = &mut self.streams {
+            streams.drive(self.exposed > 0);
+        }
+        self.events.drain(..).for_each(&mut *sink);
+        let failure = self.board.collect(&mut self.events).or_else(|| self.broken.clone());
+        self.events.drain(..).for_each(&mut *sink);
+        // Even after a failure elsewhere, the control socket may hold the peer's last notes.
+        let read = self.read(sink);
+        failure.map_or(read, Err)
+    }
+
+    fn tend(&mut self, _: Duration) -> Result<()> {
+        self.board.check()?;
+        if self.has_written {
+            let mut sockets = self
+                .streams
+                .iter()
+                .flat_map(Streams::descriptors)
+                .chain([self.control.as_raw_fd()]);
+            let busy =
+                !self.outbox.is_empty() || self.streams.as_ref().is_some_and(Streams::is_busy);
+            self.has_written = sockets
+                .try_fold(busy, |busy, fd| socket::check_delivery(fd).map(|more| busy || more))?;
+        }
+        self.probe.check()
+    }
+
+    fn retransmits(&self) -> u64 {
+        socket::retransmits(self.control.as_raw_fd())
+            + self.streams.as_ref().map_or(0, Streams::retransmits)
+    }
+}

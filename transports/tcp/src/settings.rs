@@ -1,0 +1,114 @@
+use crate::preamble::MAX_STREAMS;
+use crate::socket::round_trip;
+use socket2::{Domain, Socket, Type};
+use std::fs;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+use weft_core::settings::{Bytes, Count, NameFilter, PortRange, Value};
+use weft_core::{Result, error, settings};
+
+const LONG_PATH: Duration = Duration::from_millis(2);
+
+/// A socket buffer size, or NCCL's -1 for "leave it to the kernel".
+#[derive(Clone, Copy)]
+pub struct BufferSize(pub Option<usize>);
+
+type SomeBufferSize = Bytes<0, { 1 << 30 }>;
+
+impl Value for BufferSize {
+    fn parse(text: &str) -> Option<Self> {
+        let size = Option::<SomeBufferSize>::parse(if text == "-1" { "auto" } else { text })?;
+        Some(Self(size.map(|bytes| bytes.0).filter(|&bytes| bytes > 0)))
+    }
+
+    fn expected() -> String {
+        Option::<SomeBufferSize>::expected()
+    }
+}
+
+settings! {
+    pub struct Settings {
+        /// The interfaces to use. Unset, Weft takes the first group that has any: `ib*`; those on
+        /// the subnet of `NCCL_COMM_ID`; all but loopback, container bridges and those with only a
+        /// link-local address; and last those.
+        interfaces: Option<NameFilter> = ("NCCL_SOCKET_IFNAME", ""),
+        /// `AF_INET` or `AF_INET6` allows only that family. Otherwise IPv4 is preferred.
+        family: Option<String> = ("NCCL_SOCKET_FAMILY", ""),
+        /// Each socket's send buffer. Setting it turns the kernel's own sizing off.
+        send_buffer: BufferSize = ("NCCL_SOCKET_SNDBUF", "auto"),
+        /// Each socket's receive buffer. Setting it turns the kernel's own sizing off.
+        receive_buffer: BufferSize = ("NCCL_SOCKET_RCVBUF", "auto"),
+        /// The ports to listen on. Each process takes one for each interface. NCCL's own bootstrap
+        /// and proxy ports are outside a plugin's control.
+        ports: Option<PortRange> = ("WEFT_TCP_PORTS", "auto"),
+        /// The address that peers should dial, for a host behind NAT or a relay that forwards the
+        /// same port numbers.
+        advertise: Option<IpAddr> = ("WEFT_TCP_ADVERTISE", "auto"),
+        /// The threads that move large messages, shared by all connections. `auto` follows the
+        /// cores that this rank may use; with two or fewer, the calling thread moves everything.
+        workers: Option<Count<0, 64>> = ("WEFT_TCP_WORKERS", "auto"),
+        /// The data streams of each link. `auto` is one for each worker, from 1 to 4. More help on
+        /// paths with a long round trip or a limit for each flow.
+        streams: Option<Count<0, MAX_STREAMS>> = ("WEFT_TCP_STREAMS", "auto"),
+        /// The size of the pieces into which a large message is cut.
+        chunk: Option<Bytes<4096, { 1 << 30 }>> = ("WEFT_TCP_CHUNK", "auto"),
+        /// Messages up to this size are copied and sent at once, with no wait for the receiver.
+        eager_limit: Bytes<0, 65536> = ("WEFT_TCP_EAGER_LIMIT", "16KiB"),
+        /// Pieces up to this size are copied to the control socket, by the calling thread.
+        inline_limit: Bytes<0, { 1 << 30 }> = ("WEFT_TCP_INLINE_LIMIT", "32KiB"),
+        /// Streams hand the kernel references to a message's pages instead of a copy. Where the
+        /// kernel or the memory does not allow that, they copy.
+        zero_copy: bool = ("WEFT_TCP_ZERO_COPY", "on"),
+        /// The congestion control algorithm. `auto` keeps the system's, except that on a round trip
+        /// under 2 ms it replaces BBR, whose pacing delays every burst, with CUBIC.
+        congestion: Option<String> = ("WEFT_TCP_CONGESTION", "auto"),
+        /// How long an idle worker polls before it sleeps.
+        spin: Duration = ("WEFT_TCP_SPIN", "200us"),
+        /// How long the peer's kernel may leave a probe unanswered before its path counts as dead
+        /// and traffic moves to another. Raise it on paths that stall for longer.
+        patience: Duration = ("WEFT_TCP_PATIENCE", "1.2s"),
+    }
+}
+
+impl Settings {
+    /// Fails now, and not at the first connect, if the kernel refuses a setting.
+    pub fn try_out(&self) -> Result<()> {
+        let Some(name) = &self.congestion else { return Ok(()) };
+        self.prepare(&Socket::new(Domain::IPV4, Type::STREAM, None)?).map_err(|cause| {
+            let allowed = fs::read_to_string("/proc/sys/net/ipv4/tcp_allowed_congestion_control");
+            let allowed = allowed.unwrap_or_default().trim().replace(' ', ", ");
+            error!(Usage, "WEFT_TCP_CONGESTION={name} is refused ({cause}): expected auto, or one of {allowed}")
+        })
+    }
+
+    /// Gives a link's connected sockets the system's algorithm back if their path is long, where
+    /// BBR's tolerance of loss matters more than its pacing.
+    pub fn suit_path<'a>(&self, sockets: impl Iterator<Item = &'a Socket> + Clone) {
+        let round_trip = sockets.clone().map(|socket| round_trip(socket.as_raw_fd())).min();
+        if self.congestion.is_none()
+            && round_trip >= Some(LONG_PATH)
+            && let Ok(system) =
+                Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|new| new.tcp_congestion())
+        {
+            // A socket that cannot change still works.
+            sockets.for_each(|socket| drop(socket.set_tcp_congestion(&system)));
+        }
+    }
+
+    /// Applies what every socket of ours has, before it connects or listens.
+    pub fn prepare(&self, socket: &Socket) -> std::io::Result<()> {
+        socket.set_nonblocking(true)?;
+        socket.set_tcp_nodelay(true)?;
+        match &self.congestion {
+            Some(name) => socket.set_tcp_congestion(name.to_ascii_lowercase().as_bytes())?,
+            None if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) => {
+                // Where it is not allowed, BBR stays.
+                let _ = socket.set_tcp_congestion(b"cubic");
+            }
+            None => {}
+        }
+        self.send_buffer.0.map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes))?;
+        self.receive_buffer.0.map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))
+    }
+}

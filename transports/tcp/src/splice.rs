@@ -1,0 +1,221 @@
+//! Writes one put to a data stream, if possible without copying it.
+//!
+//! `vmsplice` puts references to the caller's pages into a pipe, and `splice` moves those to the
+//! socket. The kernel never says when it has finished with them, which is why this is rarely
+//! usable. Here it need not: a send completes only when the receiver has acknowledged every byte.
+//! `MSG_ZEROCOPY` would add a notification for each call, and counts against the memlock limit.
+
+use crate::frames::{HEADER, Outgoing, QUANTUM, iovec, message, moved};
+use crate::socket::Connected;
+use socket2::Socket;
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::{Duration, Instant};
+use std::{ptr, thread};
+use weft_core::Result;
+
+/// Packets that have not left in this time are stuck on a dead path, and a failover must not wait
+/// for them.
+const DRAIN_DEADLINE: Duration = Duration::from_millis(10);
+
+/// A pipe that is empty between calls, so that one serves all streams.
+pub struct Pipe {
+    reader: PipeReader,
+    writer: PipeWriter,
+    /// Takes what a full socket leaves in the pipe.
+    drain: File,
+}
+
+fn splice(from: RawFd, to: RawFd, len: usize) -> isize {
+    // SAFETY: it takes no pointer but null offsets. A dead socket raises SIGPIPE in this thread,
+    // which is a worker and blocks it, or else is within `without_sigpipe`.
+    unsafe {
+        libc::splice(from, ptr::null_mut(), to, ptr::null_mut(), len, libc::SPLICE_F_NONBLOCK)
+    }
+}
+
+/// Runs `write` on a thread that is not ours. `splice` has no `MSG_NOSIGNAL`, so the signal is
+/// held back meanwhile and then discarded, unless one of the host's own was waiting already.
+pub fn without_sigpipe<T>(write: impl FnOnce() -> T) -> T {
+    // SAFETY: all zeroes are valid sets and a valid time, and the mask is this thread's alone.
+    unsafe {
+        let [mut sigpipe, mut before, mut pending] = std::mem::zeroed::<[libc::sigset_t; 3]>();
+        libc::sigaddset(&mut sigpipe, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &sigpipe, &mut before);
+        if libc::sigismember(&before, libc::SIGPIPE) == 1 {
+            libc::sigpending(&mut pending);
+        }
+        let outcome = write();
+        // Even a call that returns a count may have raised it.
+        if libc::sigismember(&pending, libc::SIGPIPE) == 0 {
+            libc::sigtimedwait(&sigpipe, ptr::null_mut(), &std::mem::zeroed());
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        outcome
+    }
+}
+
+impl Pipe {
+    /// A user's pipes share a quota, so `bytes` should be no more than is needed.
+    pub fn new(bytes: usize) -> io::Result<Self> {
+        let (reader, writer) = io::pipe()?;
+        // SAFETY: it takes no pointer. If it is refused, the pipe works in smaller steps.
+        unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_SETPIPE_SZ, bytes as libc::c_int) };
+        Ok(Self { reader, writer, drain: File::options().write(true).open("/dev/null")? })
+    }
+
+    /// Lends the pipe as much of a range as fits. `None` if its pages cannot be lent.
+    fn load(&self, address: usize, len: usize) -> Option<usize> {
+        // SAFETY: the kernel checks the range, and only takes references to its pages.
+        let loaded = unsafe {
+            libc::vmsplice(
+                self.writer.as_raw_fd(),
+                &iovec(address, len),
+                1,
+                libc::SPLICE_F_NONBLOCK,
+            )
+        };
+        usize::try_from(loaded).ok().filter(|&loaded| loaded > 0)
+    }
+
+    /// Returns whether the pipe is empty again.
+    fn discard(&self, len: usize) -> bool {
+        len == 0 || splice(self.reader.as_raw_fd(), self.drain.as_raw_fd(), len) == len as isize
+    }
+}
+
+/// A put that a stream has begun.
+pub struct Transfer {
+    put: Outgoing,
+    /// How much of the header and the payload the socket has taken.
+    written: usize,
+    /// Its memory cannot be lent, as with some that a driver has mapped.
+    must_copy: bool,
+}
+
+impl Transfer {
+    pub fn new(put: Outgoing) -> Self {
+        Self { put, written: 0, must_copy: false }
+    }
+
+    /// Writes a quantum at most, and returns the put's `op` once the socket has all of it.
+    ///
+    /// # Safety
+    /// The source must stay readable and unchanged until the peer has it, or until [`retract`].
+    pub unsafe fn advance(
+        &mut self,
+        socket: &Socket,
+        pipe: &mut Option<Pipe>,
+    ) -> Result<Option<u32>> {
+        let (fd, total) = (socket.as_raw_fd(), HEADER + self.put.header.len as usize);
+        let header = self.put.header.encode();
+        let header = &header[self.written.min(HEADER)..];
+        let done = self.written.saturating_sub(HEADER);
+        let (address, len) = (self.put.source + done, (total - HEADER - done).min(QUANTUM));
+        let lender = pipe.as_ref().filter(|_| !self.must_copy);
+        if let Some((lender, loaded)) =
+            lender.and_then(|pipe| Some((pipe, pipe.load(address, len)?)))
+        {
+            let mut spliced = Ok(Some(0));
+            if !header.is_empty() {
+                // SAFETY: the pointer and length describe `header`.
+                spliced = moved(unsafe {
+                    libc::send(
+                        fd,
+                        header.as_ptr().cast(),
+                        header.len(),
+                        libc::MSG_NOSIGNAL | libc::MSG_MORE,
+                    )
+                });
+                self.written += spliced.as_ref().map_or(0, |len| len.unwrap_or(0));
+            }
+            let mut left = loaded;
+            if self.written >= HEADER {
+                spliced = moved(splice(lender.reader.as_raw_fd(), fd, loaded));
+                left -= spliced.as_ref().map_or(0, |len| len.unwrap_or(0));
+                self.written += loaded - left;
+            }
+            if !lender.discard(left) {
+                // Whatever is left in it must never reach another stream.
+                *pipe = None;
+            }
+            spliced?;
+        } else {
+            self.must_copy = true;
+            let mut vectors =
+                [iovec(header.as_ptr().expose_provenance(), header.len()), iovec(address, len)];
+            // SAFETY: the vectors describe `header` and part of the source.
+            self.written +=
+                moved(unsafe { libc::sendmsg(fd, &message(&mut vectors), libc::MSG_NOSIGNAL) })?
+                    .unwrap_or(0);
+        }
+        Ok((self.written == total).then_some(self.put.op))
+    }
+}
+
+/// Takes back the pages that `sockets` were lent, so that their owner may reuse them.
+///
+/// A reset drops what is queued, and the wait covers what the device is already sending. A peer on
+/// this same kernel may still hold some; it has the reset by now, and distrusts what it reads next.
+pub fn retract(sockets: &[Connected]) {
+    let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; _] };
+    for socket in sockets {
+        // SAFETY: the pointer and length describe `nowhere`. Connecting to it resets the connection.
+        unsafe { libc::connect(socket.as_raw_fd(), &nowhere, size_of_val(&nowhere) as _) };
+    }
+    let start = Instant::now();
+    while sockets.iter().any(|socket| has_packets_out(socket)) && start.elapsed() < DRAIN_DEADLINE {
+        thread::sleep(Duration::from_micros(100));
+    }
+}
+
+/// Whether a queue or a device below TCP still holds packets of `socket`.
+fn has_packets_out(socket: &Socket) -> bool {
+    const SO_MEMINFO: libc::c_int = 55;
+    const WMEM_ALLOC: usize = 2;
+    let mut counters = [0u32; WMEM_ALLOC + 1];
+    let mut len = size_of_val(&counters) as libc::socklen_t;
+    // SAFETY: `len` keeps the kernel within `counters`.
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            SO_MEMINFO,
+            counters.as_mut_ptr().cast(),
+            &mut len,
+        )
+    };
+    counters[WMEM_ALLOC] > 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Write;
+
+    /// A blocked SIGPIPE stays pending even in a Rust program, which ignores it.
+    #[test]
+    fn only_our_own_sigpipe_is_discarded_and_the_mask_is_put_back() {
+        let raise = || assert!(io::pipe().map(|(_, writer)| writer).unwrap().write(b"x").is_err());
+        // SAFETY: all zeroes are valid sets, and the mask is this test's thread's alone.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            let mut has = |read: &dyn Fn(*mut libc::sigset_t) -> i32| {
+                read(&mut set) == 0 && libc::sigismember(&set, libc::SIGPIPE) == 1
+            };
+            let blocked = |set| libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), set);
+            let pending = |set| libc::sigpending(set);
+            assert!(without_sigpipe(|| has(&blocked)) && !has(&blocked));
+
+            let mut all = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
+            without_sigpipe(raise);
+            assert!(has(&blocked) && !has(&pending));
+            raise();
+            without_sigpipe(raise);
+            assert!(has(&pending));
+        }
+    }
+}

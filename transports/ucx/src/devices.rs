@@ -1,0 +1,111 @@
+//! Chooses devices among a context's resources.
+
+use crate::api::Uct;
+use crate::context::Resource;
+use crate::sys::*;
+use std::ffi::{CStr, CString};
+use std::{fs, mem, ptr};
+use weft_core::{Device, Env, Report, Result, Verdict, error, pci_function};
+use weft_mux::prefer_interfaces;
+
+/// A network device, and its transports.
+struct Found {
+    name: String,
+    transports: Vec<String>,
+}
+
+impl Found {
+    /// The card and the port, for an RDMA device.
+    fn card(&self) -> Option<(&str, u32)> {
+        let (card, port) = self.name.split_once(':').filter(|_| self.transports != ["tcp"])?;
+        Some((card, port.parse().ok()?))
+    }
+
+    fn device(&self, position: usize, interfaces: &[Device]) -> Device {
+        let interface = interfaces.iter().find(|interface| interface.name == self.name);
+        let mut device = interface.cloned().unwrap_or_else(|| Device::new(&self.name));
+        device.guid = position as u64;
+        if let Some((card, port)) = self.card() {
+            let folder = format!("/sys/class/infiniband/{card}");
+            let rate =
+                fs::read_to_string(format!("{folder}/ports/{port}/rate")).unwrap_or_default();
+            let gigabits = rate.split(' ').next().and_then(|number| number.parse::<f32>().ok());
+            device.speed_mbps = gigabits.map_or(device.speed_mbps, |rate| (rate * 1e3) as u32);
+            (device.pci_path, device.port) = (pci_function(format!("{folder}/device")), port);
+        }
+        device
+    }
+}
+
+/// The devices, each with its card if it is an RDMA port.
+pub fn choose(
+    resources: &[Resource],
+    env: &Env,
+    interfaces: &[Device],
+    report: &mut Report,
+) -> Result<Vec<(Device, Option<String>)>> {
+    let mut found: Vec<Found> = Vec::new();
+    // The rest reach only this host: shared memory and GPUs.
+    let is_network = |it: &&Resource| it.transport == "tcp" || it.device.contains(':');
+    for Resource { transport, device } in resources.iter().filter(is_network) {
+        match found.iter_mut().find(|known| known.name == *device) {
+            Some(known) => known.transports.push(transport.clone()),
+            None => found.push(Found { name: device.clone(), transports: vec![transport.clone()] }),
+        }
+    }
+    if found.iter().any(|device| device.card().is_some()) {
+        for interface in found.extract_if(.., |device| device.card().is_none()) {
+            report.add(Verdict::Skipped, interface.name, "it has only tcp, and there is RDMA");
+        }
+    } else if env.get("UCX_NET_DEVICES").is_none_or(|list| list == "all") {
+        prefer_interfaces(&mut found, |device| &device.name, interfaces, report);
+    }
+    if found.is_empty() {
+        return Err(error!(
+            System,
+            "UCX has no network device within UCX_TLS={} and UCX_NET_DEVICES={}; `ucx_info -d` \
+             lists them",
+            env.get("UCX_TLS").unwrap_or("all"),
+            env.get("UCX_NET_DEVICES").unwrap_or("all")
+        ));
+    }
+    let chosen = found.iter().enumerate().map(|(position, found)| {
+        let device = found.device(position, interfaces);
+        let reason = format!("{}, at {} Mbit/s", found.transports.join(", "), device.speed_mbps);
+        report.add(Verdict::Chosen, &device.name, reason);
+        (device, found.card().map(|(card, _)| card.to_owned()))
+    });
+    Ok(chosen.collect())
+}
+
+/// Whether UCX can register GPU memory with `card`, by a peer-memory module or by dma-buf.
+pub fn registers_cuda(uct: &Uct, card: &str) -> bool {
+    let (card, none) = (CString::new(card).unwrap_or_default(), ptr::null());
+    let (mut components, mut count) = (ptr::null_mut(), 0);
+    // SAFETY: all zeros are valid attributes, and each object is released once, after its last
+    // use. The second set of attributes is room for whatever a later release appends.
+    unsafe {
+        if (uct.uct_query_components)(&mut components, &mut count) != UCS_OK {
+            return false;
+        }
+        let ib = (0..count as usize).map(|index| *components.add(index)).find(|&component| {
+            let field_mask = UCT_COMPONENT_ATTR_FIELD_NAME.into();
+            let mut attributes = uct_component_attr_t { field_mask, ..mem::zeroed() };
+            (uct.uct_component_query)(component, &mut attributes) == UCS_OK
+                && CStr::from_ptr(attributes.name.as_ptr()) == c"ib"
+        });
+        let (mut config, mut domain) = (ptr::null_mut(), ptr::null_mut());
+        let mut attributes: [uct_md_attr_t; 2] = mem::zeroed();
+        if let Some(ib) = ib
+            && (uct.uct_md_config_read)(ib, none, none, &mut config) == UCS_OK
+        {
+            if (uct.uct_md_open)(ib, card.as_ptr(), config, &mut domain) == UCS_OK {
+                (uct.uct_md_query)(domain, attributes.as_mut_ptr());
+                (uct.uct_md_close)(domain);
+            }
+            (uct.uct_config_release)(config.cast());
+        }
+        (uct.uct_release_component_list)(components);
+        attributes[0].cap.reg_mem_types & 1 << UCS_MEMORY_TYPE_CUDA != 0
+    }
+}

@@ -1,0 +1,306 @@
+//! The data path: one worker, with one endpoint for each peer.
+
+use crate::api::request;
+use crate::context::{Context, memory_type};
+use crate::sys::*;
+use crate::tray::{self, News, Tray};
+use std::{mem, ptr};
+use weft_core::{Memory, Result, error};
+use weft_loader::keeping_signals;
+use weft_mux::{Buffer, Completion, Peer, Port, Region, Slab, Start, Work};
+
+/// The active message that carries all of ours.
+const MESSAGE_ID: u32 = 0;
+/// The low half of UCX's tag is ours, and the high half carries the stamp.
+const TAG_MASK: u64 = u32::MAX as u64;
+/// UCX parses an address without knowing its length, so it gets room to overshoot.
+const ADDRESS_SLACK: usize = 4096;
+/// One call to `progress` goes round at most this often, so that its caller gets the news.
+const MAX_ROUNDS: usize = 8;
+
+pub struct UcxPort {
+    /// Null after a reset.
+    worker: ucp_worker_h,
+    endpoints: Vec<ucp_ep_h>,
+    mappings: Slab<ucp_mem_h>,
+    tray: *mut Tray,
+    context: Context,
+}
+
+// SAFETY: the worker's mode lets any thread use it, one at a time, and the rest is ours alone.
+unsafe impl Send for UcxPort {}
+
+#[inline]
+fn endpoint(peer: Peer) -> ucp_ep_h {
+    ptr::with_exposed_provenance_mut(peer.0 as usize)
+}
+
+impl UcxPort {
+    pub fn open(context: Context) -> Result<Self> {
+        let mut port = Self {
+            worker: ptr::null_mut(),
+            endpoints: Vec::new(),
+            mappings: Slab::with_capacity(0),
+            tray: Tray::new(context.ucp),
+            context,
+        };
+        port.reopen().map(|()| port)
+    }
+
+    /// Creates the worker, if there is none.
+    fn reopen(&mut self) -> Result<()> {
+        if !self.worker.is_null() {
+            return Ok(());
+        }
+        let ucp = self.context.ucp;
+        let handler = ucp_am_handler_param_t {
+            field_mask: (UCP_AM_HANDLER_PARAM_FIELD_ID
+                | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                | UCP_AM_HANDLER_PARAM_FIELD_CB
+                | UCP_AM_HANDLER_PARAM_FIELD_ARG)
+                .into(),
+            id: MESSAGE_ID,
+            flags: UCP_AM_FLAG_WHOLE_MSG,
+            cb: Some(tray::on_message),
+            arg: self.tray.cast(),
+        };
+        // SAFETY: all zeros are valid parameters, and the tray outlives the worker.
+        keeping_signals(|| unsafe {
+            let params = ucp_worker_params_t {
+                field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+                thread_mode: UCS_THREAD_MODE_SERIALIZED,
+                ..mem::zeroed()
+            };
+            let created = (ucp.ucp_worker_create)(self.context.raw, &params, &mut self.worker);
+            ucp.check("ucp_worker_create", created)?;
+            let set = (ucp.ucp_worker_set_am_recv_handler)(self.worker, &handler);
+            ucp.check("ucp_worker_set_am_recv_handler", set).inspect_err(|_| self.reset())
+        })
+    }
+
+    /// Closes an endpoint that has failed, or whose worker is about to go. It is no way to abort a
+    /// live one: over TCP, UCX keeps reading the connection of an endpoint that was closed.
+    fn close(&mut self, endpoint: ucp_ep_h) -> bool {
+        let Some(position) = self.endpoints.iter().position(|&open| open == endpoint) else {
+            return false;
+        };
+        // SAFETY: all zeros are valid parameters, and the endpoint is open and is forgotten now.
+        let closing = unsafe {
+            let (op_attr_mask, flags) = (UCP_OP_ATTR_FIELD_FLAGS, UCP_EP_CLOSE_FLAG_FORCE);
+            let param = ucp_request_param_t { op_attr_mask, flags, ..mem::zeroed() };
+            (self.context.ucp.ucp_ep_close_nbx)(self.endpoints.swap_remove(position), &param)
+        };
+        if let Ok(closing) = request(closing) {
+            // SAFETY: a request may be freed before it ends, and then goes by itself.
+            unsafe { (self.context.ucp.ucp_request_free)(closing) };
+        }
+        true
+    }
+
+    fn tray(&mut self) -> &mut Tray {
+        // SAFETY: it is ours, and this borrow of the port keeps UCX from being called.
+        unsafe { &mut *self.tray }
+    }
+
+    fn report(&mut self, sink: &mut impl FnMut(Completion<'_>)) {
+        let (mut next, mut read) = (0, 0);
+        // Closing an endpoint adds news.
+        while let Some(&news) = self.tray().news.get(next) {
+            next += 1;
+            let ucp = &self.context.ucp;
+            match news {
+                News::Message { len } => {
+                    sink(Completion::Message(&self.tray().mail[read..read + len]));
+                    read += len;
+                }
+                News::Ended { token, status, len, tag } => sink(match status {
+                    UCS_OK => Completion::Done { token, len, stamp: (tag >> 32) as u32 },
+                    UCS_ERR_CANCELED => Completion::Cancelled(token),
+                    _ => Completion::Failed(token, ucp.error("a transfer failed", status)),
+                }),
+                News::Lost(endpoint, status) => {
+                    let error = ucp.error("UCX lost the peer", status);
+                    if self.close(endpoint) {
+                        sink(Completion::Lost(Peer(endpoint.addr() as u64), error));
+                    }
+                }
+            }
+        }
+        self.tray().news.clear();
+        self.tray().mail.clear();
+    }
+}
+
+// SAFETY: UCX is done with a buffer when its request ends, and destroying a worker destroys the
+// interfaces through which any transfer runs. No peer is given a key to write with.
+unsafe impl Port for UcxPort {
+    fn address(&mut self) -> Result<Vec<u8>> {
+        self.reopen()?;
+        let ucp = &self.context.ucp;
+        // SAFETY: all zeros are valid attributes, and the address is copied before its release.
+        unsafe {
+            let mut attributes = ucp_worker_attr_t {
+                field_mask: (UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS)
+                    .into(),
+                // NCCL has its own shared memory, and asks us for the network.
+                address_flags: UCP_WORKER_ADDRESS_FLAG_NET_ONLY,
+                ..mem::zeroed()
+            };
+            ucp.check("ucp_worker_query", (ucp.ucp_worker_query)(self.worker, &mut attributes))?;
+            let ucp_worker_attr_t { address, address_length, .. } = attributes;
+            let bytes = std::slice::from_raw_parts(address.cast(), address_length).to_vec();
+            (ucp.ucp_worker_release_address)(self.worker, address);
+            Ok(bytes)
+        }
+    }
+
+    fn connect(&mut self, address: &[u8]) -> Result<Peer> {
+        self.reopen()?;
+        let padded = [address, &[0; ADDRESS_SLACK]].concat();
+        let (ucp, mut endpoint) = (&self.context.ucp, ptr::null_mut());
+        // SAFETY: all zeros are valid parameters, the address is a peer's worker's, and the tray
+        // outlives the endpoint.
+        let status = unsafe {
+            let params = ucp_ep_params_t {
+                field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                    | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                    | UCP_EP_PARAM_FIELD_ERR_HANDLER)
+                    .into(),
+                address: padded.as_ptr().cast(),
+                err_mode: UCP_ERR_HANDLING_MODE_PEER,
+                err_handler: ucp_err_handler_t { cb: Some(tray::on_lost), arg: self.tray.cast() },
+                ..mem::zeroed()
+            };
+            (ucp.ucp_ep_create)(self.worker, &params, &mut endpoint)
+        };
+        ucp.check("ucp_ep_create", status)?;
+        self.endpoints.push(endpoint);
+        Ok(Peer(endpoint.expose_provenance() as u64))
+    }
+
+    unsafe fn register(&mut self, memory: Memory<'_>) -> Result<Region> {
+        // SAFETY: the caller's promise.
+        Ok(Region(self.mappings.insert(unsafe { self.context.map(memory) }?)))
+    }
+
+    fn deregister(&mut self, region: Region) {
+        if let Some(mapping) = self.mappings.remove(region.0) {
+            // SAFETY: no work is pending on it.
+            unsafe { self.context.unmap(mapping) };
+        }
+    }
+
+    #[inline]
+    fn receive_depth(&self) -> usize {
+        usize::MAX
+    }
+
+    #[inline]
+    unsafe fn start(&mut self, token: usize, work: Work, buffer: Buffer) -> Result<Start> {
+        let (ucp, start, len) = (&self.context.ucp, buffer.address.cast(), buffer.len);
+        // SAFETY: all zeros are valid parameters. The caller keeps the buffer valid and the
+        // token's ticket unused, and names only peers that are not lost.
+        unsafe {
+            let ticket = Tray::ticket(self.tray, token);
+            let mut param = ucp_request_param_t {
+                op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK
+                    | UCP_OP_ATTR_FIELD_USER_DATA
+                    | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                user_data: ticket.cast(),
+                memory_type: memory_type(buffer.kind),
+                memh: self.mappings[buffer.region.0],
+                ..mem::zeroed()
+            };
+            param.cb.send = Some(tray::on_sent);
+            // A callback that runs at once clears this.
+            (*ticket).request = ticket.cast();
+            let (call, started) = match work {
+                Work::Message(peer) => {
+                    param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+                    param.flags = UCP_AM_SEND_FLAG_EAGER;
+                    let (send, to) = (ucp.ucp_am_send_nbx, endpoint(peer));
+                    ("ucp_am_send_nbx", send(to, MESSAGE_ID, ptr::null(), 0, start, len, &param))
+                }
+                Work::Send { peer, tag, stamp } => {
+                    param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+                    let (send, tag) =
+                        (ucp.ucp_tag_send_nbx, u64::from(stamp) << 32 | u64::from(tag));
+                    ("ucp_tag_send_nbx", send(endpoint(peer), start, len, tag, &param))
+                }
+                Work::Receive(tag) => {
+                    param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+                    param.cb.recv = Some(tray::on_received);
+                    let (receive, start) = (ucp.ucp_tag_recv_nbx, buffer.address.cast());
+                    (
+                        "ucp_tag_recv_nbx",
+                        receive(self.worker, start, len, tag.into(), TAG_MASK, &param),
+                    )
+                }
+                Work::Write(..) => return Err(error!(Internal, "UCX was asked for a write")),
+            };
+            let started = request(started);
+            if !(*ticket).request.is_null() {
+                (*ticket).request = started.unwrap_or(ptr::null_mut());
+            }
+            started.map_or_else(
+                |status| ucp.check(call, status).map(|()| Start::Done),
+                |_| Ok(Start::Pending),
+            )
+        }
+    }
+
+    fn cancel(&mut self, token: usize) {
+        // SAFETY: a ticket's request is pending, or else null.
+        unsafe {
+            let request = (*Tray::ticket(self.tray, token)).request;
+            if !request.is_null() {
+                (self.context.ucp.ucp_request_cancel)(self.worker, request);
+            }
+        }
+    }
+
+    #[inline]
+    fn progress(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()> {
+        for _ in 0..if self.worker.is_null() { 0 } else { MAX_ROUNDS } {
+            // SAFETY: the worker exists, and the tray is not borrowed.
+            let events = unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) };
+            if events == 0 || !self.tray().news.is_empty() {
+                break;
+            }
+        }
+        self.report(sink);
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        if self.worker.is_null() {
+            return;
+        }
+        // UCX complains of requests and endpoints that are left when its worker goes.
+        (0..self.tray().tokens()).for_each(|token| self.cancel(token));
+        while let Some(&endpoint) = self.endpoints.last() {
+            self.close(endpoint);
+        }
+        // SAFETY: the worker exists, and is forgotten now with whatever requests it still holds.
+        unsafe {
+            (0..MAX_ROUNDS).for_each(|_| _ = (self.context.ucp.ucp_worker_progress)(self.worker));
+            (self.context.ucp.ucp_worker_destroy)(mem::take(&mut self.worker));
+            for token in 0..self.tray().tokens() {
+                (*Tray::ticket(self.tray, token)).request = ptr::null_mut();
+            }
+        }
+        self.tray().news.clear();
+        self.tray().mail.clear();
+    }
+}
+
+impl Drop for UcxPort {
+    fn drop(&mut self) {
+        self.reset();
+        // SAFETY: with the worker gone, nothing uses the mappings or the tray, which is a box.
+        unsafe {
+            self.mappings.iter_mut().for_each(|(_, mapping)| self.context.unmap(*mapping));
+            drop(Box::from_raw(self.tray));
+        }
+    }
+}

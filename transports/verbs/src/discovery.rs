@@ -1,0 +1,164 @@
+//! Decides which ports become devices, and says why.
+
+use crate::api::Api;
+use crate::gid::preferences_met;
+use crate::gpudirect::Trial;
+use crate::nic::{DeviceList, Listed};
+use crate::port::Port;
+use crate::queue::largest_inline;
+use crate::settings::{Settings, Switch};
+use crate::{INLINE_BYTES, memlock};
+use std::sync::Arc;
+use weft_core::{Env, Error, ErrorKind, Report, Result, Verdict, error};
+
+/// As many as NCCL's own verbs transport takes.
+const MAX_PORTS: usize = 32;
+
+/// What became of the ports seen so far.
+struct Survey<'a> {
+    settings: Arc<Settings>,
+    report: &'a mut Report,
+    chosen: Vec<Port>,
+    /// Every port, as its card's name and its number.
+    seen: Vec<(String, u32)>,
+    /// The ports that the settings allow and that do not work.
+    failures: Vec<Error>,
+}
+
+/// The usable ports. An error of kind `Usage` says that the settings are to blame.
+pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
+    if env.read::<Switch>("NCCL_IB_DISABLE", "0")?.0 == Some(true) {
+        return Err(error!(System, "NCCL_IB_DISABLE=1 turns it off"));
+    }
+    let api = Api::get()?;
+    let list = DeviceList::new(api)?;
+    let mut cards: Vec<_> = list.iter().collect();
+    if cards.is_empty() {
+        return Err(error!(
+            System,
+            "libibverbs finds no RDMA device; if there is one, install its provider \
+             (ibverbs-providers), and give a container /dev/infiniband"
+        ));
+    }
+    report.add(Verdict::Note, "libibverbs", api.path.display().to_string());
+    // Hosts that are built alike must number their devices alike.
+    cards.sort_by_cached_key(|card| (card.name().len(), card.name()));
+    api.prepare_for_forks();
+
+    let settings = Arc::new(Settings::read(env)?);
+    let mut survey =
+        Survey { settings, report, chosen: Vec::new(), seen: Vec::new(), failures: Vec::new() };
+    cards.into_iter().for_each(|card| survey.visit(card));
+    survey.warn_of_unmatched_entries();
+    if survey.chosen.is_empty() {
+        return Err(survey.failure(env));
+    }
+    memlock::report(survey.report);
+    survey.probe_gpudirect();
+    Ok(survey.chosen)
+}
+
+impl Survey<'_> {
+    fn allows(&self, name: &str, port: u32) -> bool {
+        self.settings.cards.as_ref().is_none_or(|filter| filter.allows(name, Some(port)))
+    }
+
+    fn visit(&mut self, card: Listed<'_>) {
+        let name = card.name();
+        // A card that is left out is not even opened.
+        let count = card.folder().join("ports").read_dir().map_or(1, Iterator::count) as u8;
+        let mut opened = None;
+        for number in 1..=count {
+            let subject = format!("{name} port {number}");
+            self.seen.push((name.clone(), number.into()));
+            if !self.allows(&name, number.into()) {
+                self.report.add(Verdict::Skipped, subject, "NCCL_IB_HCA leaves it out");
+                continue;
+            }
+            let nic = opened.get_or_insert_with(|| card.open().map(Arc::new)).clone();
+            match nic.and_then(|nic| self.try_port(Port::open(&nic, number, &self.settings)?)) {
+                Ok(port) => self.choose(subject, port),
+                Err(cause) => {
+                    self.failures.push(Error::new(cause.kind(), format!("{subject}: {cause}")));
+                    self.report.add(Verdict::Skipped, subject, cause.to_string());
+                }
+            }
+        }
+    }
+
+    fn try_port(&self, mut port: Port) -> Result<Port> {
+        if self.chosen.len() == MAX_PORTS {
+            return Err(error!(System, "{MAX_PORTS} ports are in use already"));
+        }
+        let wanted = if self.settings.inline.0 == Some(false) { 0 } else { INLINE_BYTES };
+        port.inline = largest_inline(&port, wanted)?;
+        Ok(port)
+    }
+
+    fn choose(&mut self, subject: String, port: Port) {
+        let (entry, device) = (port.entry(), port.device());
+        let reason = format!(
+            "active at {} Gbit/s, {} (index {}), {} bytes inline, {} ordering, {}",
+            f64::from(device.speed_mbps) / 1000.0,
+            entry.gid,
+            entry.index,
+            port.inline,
+            if port.relaxes_ordering() { "relaxed" } else { "strict" },
+            device.pci_path.map_or("not on PCI".into(), |path| format!("at {}", path.display())),
+        );
+        self.report.add(Verdict::Chosen, &subject, reason);
+        if port.is_ethernet && self.settings.gid_index.0.is_none() {
+            let unmet = preferences_met(entry.gid, &self.settings).into_iter().filter(|p| !p.1);
+            for (setting, _) in unmet {
+                self.report.add(Verdict::Warning, &subject, format!("no GID suits {setting}"));
+            }
+        }
+        if port.is_ethernet && entry.gid.is_link_local() {
+            self.report
+                .add(Verdict::Warning, subject, "its GID is link-local, and crosses no router")
+                .remedy("give its interface an IP address, and leave NCCL_IB_GID_INDEX unset");
+        }
+        self.chosen.push(port);
+    }
+
+    fn inventory(&self) -> String {
+        let names: Vec<_> = self.seen.iter().map(|(name, port)| format!("{name}:{port}")).collect();
+        names.join(", ")
+    }
+
+    fn warn_of_unmatched_entries(&mut self) {
+        let inventory = self.inventory();
+        for pattern in self.settings.cards.iter().flat_map(|filter| filter.patterns()) {
+            if !self.seen.iter().any(|(name, port)| pattern.matches(name, Some(*port))) {
+                let reason = format!("{} matches no port", pattern.text);
+                let finding = self.report.add(Verdict::Warning, "NCCL_IB_HCA", reason);
+                finding.remedy(format!("this host has {inventory}"));
+            }
+        }
+    }
+
+    fn failure(&mut self, env: &Env) -> Error {
+        if self.failures.is_empty() {
+            // Excluding every card is a way to ask for TCP. Naming only absent ones is a mistake.
+            let is_meant = self.settings.cards.as_ref().is_some_and(|filter| filter.is_negated());
+            let kind = if is_meant { ErrorKind::System } else { ErrorKind::Usage };
+            let list = env.get("NCCL_IB_HCA").unwrap_or_default();
+            return Error::new(
+                kind,
+                format!("NCCL_IB_HCA={list} allows none of {}", self.inventory()),
+            );
+        }
+        let is_usage = self.failures.iter().any(|failure| failure.kind() == ErrorKind::Usage);
+        let reasons: Vec<_> = self.failures.iter().map(Error::to_string).collect();
+        let kind = if is_usage { ErrorKind::Usage } else { ErrorKind::System };
+        Error::new(kind, format!("no RDMA port is usable. {}", reasons.join(". ")))
+    }
+
+    fn probe_gpudirect(&mut self) {
+        let Some(trial) = Trial::prepare(&self.settings, self.report) else { return };
+        for card in self.chosen.chunk_by_mut(|left, right| Arc::ptr_eq(&left.nic, &right.nic)) {
+            let modes = trial.run(&card[0].nic, self.report);
+            card.iter_mut().for_each(|port| port.gpu = modes);
+        }
+    }
+}

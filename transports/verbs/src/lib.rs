@@ -1,0 +1,131 @@
+//! Weft over InfiniBand and RoCE, through a libibverbs that is loaded at run time.
+//!
+//! A link is a *control* queue pair for notes and heartbeats, and one or more *lanes*, queue pairs
+//! that write payload straight into the receiver's buffers. Links are opened over a TCP side
+//! channel. See `docs/verbs.md`.
+
+mod api;
+mod discovery;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod gid;
+mod gpudirect;
+mod handshake;
+mod key;
+mod link;
+mod memlock;
+mod nic;
+mod port;
+mod queue;
+mod settings;
+mod side;
+mod sys;
+mod wire;
+
+use gid::Wire;
+use handshake::{Dial, Listener};
+use key::Key;
+use link::VerbsLink;
+use port::Port;
+use settings::Settings;
+use side::Side;
+use std::sync::Arc;
+use weft_core::fabric::{Address, Fabric, Reach, Tuning};
+use weft_core::settings::Declaration;
+use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result};
+use weft_tcp::Subnet;
+use wire::Location;
+
+/// The most that fits a 256-byte work request of an mlx5 NIC, which the CPU hands over in one burst.
+const INLINE_BYTES: usize = 220;
+/// With the engine's header, a message of this size is still inline.
+const EAGER_LIMIT: usize = 192;
+
+/// The verbs fabric.
+pub struct Verbs {
+    devices: Vec<Device>,
+    /// One for each device.
+    ports: Vec<Arc<Port>>,
+    subnets: Vec<Subnet>,
+    side: Side,
+}
+
+impl Fabric for Verbs {
+    const NAME: &'static str = "verbs";
+    const SETTINGS: &'static [Declaration] = Settings::DECLARED;
+
+    type Key = Key;
+    type Listener = Listener;
+    type Dial = Dial;
+    type Link = VerbsLink;
+
+    fn open(env: &Env, report: &mut Report) -> Result<Self> {
+        let ports = discovery::ports(env, report)?;
+        let mut devices: Vec<Device> = Vec::new();
+        for mut device in ports.iter().map(Port::device) {
+            // Each port of an mlx5 card is port 1 of a function of its own, and NCCL would take
+            // equal GUIDs and numbers for one cable.
+            while devices.iter().any(|other| (other.guid, other.port) == (device.guid, device.port))
+            {
+                device.port += 1;
+            }
+            devices.push(device);
+        }
+        Ok(Self {
+            devices,
+            ports: ports.into_iter().map(Arc::new).collect(),
+            subnets: weft_tcp::subnets()?,
+            side: Side::open(env, report)?,
+        })
+    }
+
+    fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    fn tuning(&self) -> Tuning {
+        let settings = &self.ports[0].settings;
+        let splits = settings.split.0 == Some(true) && settings.lanes.0 > 1;
+        Tuning::new(EAGER_LIMIT, if splits { 64 << 10 } else { 1 << 20 })
+    }
+
+    fn listen(&self, device: DeviceId) -> Result<(Listener, Address)> {
+        Listener::open(&self.side, &self.ports[device])
+    }
+
+    fn poll_accept(&self, listener: &mut Listener) -> Result<Option<VerbsLink>> {
+        listener.poll(&self.side)
+    }
+
+    fn dial(&self, device: DeviceId, peer: &Address, qos: Qos) -> Result<Dial> {
+        Dial::start(&self.side, &self.ports[device], Location::decode(peer)?, qos)
+    }
+
+    fn poll_dial(&self, dial: &mut Dial) -> Result<Option<VerbsLink>> {
+        dial.poll(&self.side)
+    }
+
+    unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Key> {
+        // SAFETY: the caller's promise.
+        unsafe { self.ports[device].register(memory) }
+    }
+
+    fn reach(&self, device: DeviceId, peer: &Address) -> Reach {
+        let own = self.ports[device].entry().gid;
+        let peer = Location::decode(peer).map(|location| location.gid);
+        let Some(peer) = peer.ok().filter(|&peer| own.suits(peer)) else { return Reach::Never };
+        let holds_both = |subnet: &Subnet| subnet.address == own.ip() && subnet.contains(peer.ip());
+        let is_direct = match own.wire {
+            Wire::InfiniBand => own.subnet_prefix() == peer.subnet_prefix(),
+            Wire::RoceV1 | Wire::RoceV2 => self.subnets.iter().any(holds_both),
+        };
+        if is_direct { Reach::Direct } else { Reach::Routed }
+    }
+
+    fn describe(&self, peer: &Address) -> String {
+        match Location::decode(peer) {
+            Ok(Location { gid, sides }) => format!("{} ({gid})", self.side.describe(&sides[0])),
+            Err(error) => format!("an unreadable address ({error})"),
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The control queue pair: notes both ways, and heartbeats.
+//!
+//! A note is sent only when the peer is known to have a receive posted for it. So nothing here
+//! ever waits for the peer's *process*, and a heartbeat is answered as long as its NIC can be
+//! reached. Each end *grants* receives by writing their count, modulo 256, into a byte of the
+//! other's memory. A heartbeat is that same write again, padded to a full packet if it must show
+//! that the path carries those.
+
+use super::pinned::Pinned;
+use super::receives::{BATCH, Receives};
+use super::work::{Id, aim, buffer, flag_if, kind, request};
+use crate::EAGER_LIMIT;
+use crate::port::Port;
+use crate::queue::{CompletionQueue, QueuePair, Shape};
+use crate::sys::*;
+use std::sync::Arc;
+use weft_core::Result;
+use weft_core::fabric::{Event, NOTE_BYTES, Posted, Target};
+
+const CACHE_LINE: usize = 64;
+const SLOT_BYTES: usize = (NOTE_BYTES + EAGER_LIMIT).next_multiple_of(CACHE_LINE);
+/// The largest MTU.
+const FULL_PACKET: usize = 4096;
+const RECEIVES: u32 = 64;
+/// Notes fill only this much of the send queue, which leaves room for grants.
+const NOTE_DEPTH: u32 = 32;
+const SEND_DEPTH: u32 = 64;
+/// One note in this many asks for a completion, which retires those before it.
+const SIGNAL_EVERY: u32 = 16;
+
+pub struct Control {
+    pub pair: QueuePair,
+    receives: Receives,
+    /// For notes that are too long to go inline: a slot for each that can be in flight.
+    staging: Pinned,
+    /// The peer's latest grant, and the source of ours.
+    granted: Pinned,
+    granting: Pinned,
+    pub peer_grants: Target,
+    inline: usize,
+    // The requests that the send queue has taken, that are known to be done, and up to its last note.
+    posted: u32,
+    retired: u32,
+    last_note: u32,
+    // Notes sent and receives posted again, modulo 256.
+    told: u8,
+    reposted: u8,
+    grant_is_due: bool,
+}
+
+impl Control {
+    pub const COMPLETIONS: u32 = RECEIVES + SEND_DEPTH;
+    pub const BYTES: usize = (RECEIVES + NOTE_DEPTH) as usize * SLOT_BYTES + 2 * FULL_PACKET;
+
+    pub fn new(
+        port: &Port,
+        completions: &Arc<CompletionQueue>,
+        memory: &mut Pinned,
+    ) -> Result<Self> {
+        let (inline, access) = (port.inline, IBV_ACCESS_REMOTE_WRITE);
+        let shape = Shape { sends: SEND_DEPTH, receives: RECEIVES, inline, access };
+        let pair = QueuePair::new(port, completions, shape)?;
+        let id = Id { kind: kind::NOTE, lane: 0, number: 0 };
+        let slots = memory.split(RECEIVES as usize * SLOT_BYTES);
+        Ok(Self {
+            // SAFETY: `pair` is the first field, and on a failure the caller's `memory` outlives it.
+            receives: unsafe { Receives::post(&pair, id, slots, (RECEIVES, SLOT_BYTES)) }?,
+            pair,
+            staging: memory.split(NOTE_DEPTH as usize * SLOT_BYTES),
+            granted: memory.split(FULL_PACKET),
+            granting: memory.split(FULL_PACKET),
+            peer_grants: Target::default(),
+            inline,
+            posted: 0,
+            retired: 0,
+            last_note: 0,
+            told: 0,
+            reposted: 0,
+            grant_is_due: false,
+        })
+    }
+
+    /// Where the peer should write its grants.
+    pub fn grants(&self) -> Target {
+        self.granted.target()
+    }
+
+    #[inline]
+    fn in_flight(&self) -> u32 {
+        self.posted.wrapping_sub(self.retired)
+    }
+
+    #[inline]
+    fn next_id(&mut self) -> Id {
+        self.posted = self.posted.wrapping_add(1);
+        Id { kind: kind::CONTROL_SEND, lane: 0, number: self.posted }
+    }
+
+    #[inline(always)]
+    pub fn tell(&mut self, note: &[u8]) -> Result<Posted> {
+        // SAFETY: the byte is mapped, and a write of one byte is never seen in part.
+        let granted = unsafe { self.granted.at(0, 1).read_volatile() };
+        if self.in_flight() >= NOTE_DEPTH || self.told.wrapping_sub(granted) >= RECEIVES as u8 {
+            return Ok(Posted::Busy);
+        }
+        let (id, is_inline) = (self.next_id(), note.len() <= self.inline);
+        (self.told, self.last_note) = (self.told.wrapping_add(1), id.number);
+        let mut source = match is_inline {
+            true => buffer(note.as_ptr(), note.len(), 0),
+            false => self.stage(id, note),
+        };
+        let signal = flag_if(id.number.is_multiple_of(SIGNAL_EVERY), IBV_SEND_SIGNALED);
+        let mut send = request(id, IBV_WR_SEND, signal | flag_if(is_inline, IBV_SEND_INLINE));
+        send.sg_list = &mut source;
+        // SAFETY: an inline note is copied within the call, and `staging` outlives the pair.
+        unsafe { self.pair.send(&mut send) }.map(|()| Posted::Yes)
+    }
+
+    #[inline(never)]
+    fn stage(&mut self, id: Id, note: &[u8]) -> ibv_sge {
+        assert!(note.len() <= SLOT_BYTES);
+        self.staging.stage((id.number % NOTE_DEPTH) as usize * SLOT_BYTES, note)
+    }
+
+    /// Passes on the note of a completed receive.
+    #[inline(always)]
+    pub fn on_note(&mut self, received: &ibv_wc, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
+        let slot = Id::of(received).number;
+        // SAFETY: the slot has completed, and is recycled on its own pair only after the read.
+        let reposted = unsafe {
+            sink(Event::Note(self.receives.bytes(slot, received.byte_len)));
+            self.receives.recycle(&self.pair, slot)?
+        };
+        if reposted {
+            self.reposted = self.reposted.wrapping_add(BATCH as u8);
+            self.grant()?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn on_sent(&mut self, number: u32) -> Result<()> {
+        self.retired = number;
+        if self.grant_is_due { self.grant() } else { Ok(()) }
+    }
+
+    /// Writes the grant now, or as soon as the queue has room. Its completion shows that the
+    /// peer's NIC has everything before it.
+    pub fn grant(&mut self) -> Result<()> {
+        self.write_grant(1)
+    }
+
+    /// As [`grant`](Self::grant), but lost on any path that loses payload for its length.
+    pub fn grant_in_full_packet(&mut self) -> Result<()> {
+        self.write_grant(FULL_PACKET)
+    }
+
+    fn write_grant(&mut self, len: usize) -> Result<()> {
+        self.grant_is_due = self.in_flight() == SEND_DEPTH;
+        if self.grant_is_due {
+            return Ok(());
+        }
+        // An earlier write that has yet to read this byte may as well carry the newer count.
+        self.granting.stage(0, &[self.reposted]);
+        let mut source = self.granting.buffer(0, len);
+        let flags = IBV_SEND_SIGNALED | flag_if(len <= self.inline, IBV_SEND_INLINE);
+        let mut write = request(self.next_id(), IBV_WR_RDMA_WRITE, flags);
+        write.sg_list = &mut source;
+        aim(&mut write, self.peer_grants);
+        // SAFETY: `granting` outlives the pair.
+        unsafe { self.pair.send(&mut write) }
+    }
+
+    /// Whether the peer's NIC is known to have every note.
+    pub fn is_delivered(&self) -> bool {
+        self.posted.wrapping_sub(self.last_note) >= self.in_flight()
+    }
+}

@@ -1,0 +1,68 @@
+//! Makes received data visible to the GPU. PCIe lets no read pass an earlier write, so the NIC
+//! reads one byte of the buffer back, through a queue pair that is connected to itself.
+
+use super::path::Path;
+use super::pinned::Pinned;
+use super::work::{Id, aim, kind, request};
+use crate::key::Key;
+use crate::queue::{CompletionQueue, QueuePair, Shape};
+use crate::sys::*;
+use std::sync::Arc;
+use weft_core::fabric::{Posted, Span, Target};
+use weft_core::transport::MAX_RECEIVES;
+use weft_core::{Context, Result};
+
+pub struct Flusher {
+    /// Made at the first flush, which recent GPUs never ask for.
+    pair: Option<QueuePair>,
+    sink: Pinned,
+    in_flight: u32,
+}
+
+impl Flusher {
+    pub const DEPTH: u32 = MAX_RECEIVES as u32;
+    pub const BYTES: usize = 64;
+
+    pub fn new(memory: &mut Pinned) -> Self {
+        Self { pair: None, sink: memory.split(Self::BYTES), in_flight: 0 }
+    }
+
+    /// # Safety
+    /// `last` must stay registered until the read completes, or the flusher is dropped.
+    pub unsafe fn start(
+        &mut self,
+        (path, completions): (&Path, &Arc<CompletionQueue>),
+        op: u32,
+        last: Span<'_, Key>,
+    ) -> Result<Posted> {
+        if self.in_flight == Self::DEPTH {
+            return Ok(Posted::Busy);
+        }
+        let pair = match &mut self.pair {
+            Some(pair) => pair,
+            none => none.insert(Self::connect(path, completions)?),
+        };
+        let mut sink = self.sink.buffer(0, 1);
+        let id = Id { kind: kind::FLUSH, lane: 0, number: op };
+        let mut read = request(id, IBV_WR_RDMA_READ, IBV_SEND_SIGNALED);
+        read.sg_list = &mut sink;
+        aim(&mut read, Target { address: last.address.addr() as u64, key: last.key.remote.into() });
+        self.in_flight += 1;
+        // SAFETY: the caller's promise, and `sink` outlives the pair.
+        unsafe { pair.send(&mut read) }.map(|()| Posted::Yes)
+    }
+
+    #[cold]
+    fn connect(path: &Path, completions: &Arc<CompletionQueue>) -> Result<QueuePair> {
+        let shape =
+            Shape { sends: Self::DEPTH, access: IBV_ACCESS_REMOTE_READ, ..Shape::default() };
+        let pair = QueuePair::new(&path.port, completions, shape)?;
+        pair.connect(&path.port, &path.to_itself(pair.number()))
+            .context(|| format!("cannot connect {} to itself for a flush", path.port))?;
+        Ok(pair)
+    }
+
+    pub fn on_flushed(&mut self) {
+        self.in_flight -= 1;
+    }
+}

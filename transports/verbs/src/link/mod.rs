@@ -1,0 +1,297 @@
+//! An open link: a control queue pair and some lanes, which share one completion queue.
+
+mod control;
+mod farewells;
+mod flush;
+mod heartbeat;
+mod lanes;
+mod path;
+mod pinned;
+mod receives;
+mod work;
+
+pub use farewells::Farewells;
+
+use crate::key::Key;
+use crate::port::Port;
+use crate::queue::{CompletionQueue, QueuePair, Shape};
+use crate::settings::MAX_LANES;
+use crate::sys::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
+use crate::wire::{Offer, Service};
+use control::Control;
+use flush::Flusher;
+use heartbeat::{Advice, Heartbeat};
+use lanes::{ReceivingLane, SendingLane};
+use path::{Path, flow_label};
+use pinned::Pinned;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::Arc;
+use std::time::Duration;
+use weft_core::fabric::{Event, Link, Posted, Put, Span, Target};
+use weft_core::{Result, error};
+use work::{Id, kind};
+
+/// The completions taken in one call.
+const POLL_BATCH: usize = 32;
+
+/// A link over reliable queue pairs.
+pub struct VerbsLink {
+    /// One of these two is empty.
+    sending: Vec<SendingLane>,
+    receiving: Vec<ReceivingLane>,
+    flusher: Flusher,
+    control: ManuallyDrop<Control>,
+    completions: Arc<CompletionQueue>,
+    next_lane: usize,
+    /// Some lane holds puts that it has not posted, or some flush is done without a read.
+    is_holding: bool,
+    skipped_flushes: Vec<u32>,
+    /// Some work has completed since the last check of the heartbeat.
+    heard: bool,
+    has_failed: bool,
+    heartbeat: Heartbeat,
+    path: Path,
+}
+
+impl VerbsLink {
+    /// The end that dials, and puts.
+    pub(crate) fn sending(port: &Arc<Port>, service: Service) -> Result<Self> {
+        let lanes = port.settings.lanes.0.min(MAX_LANES);
+        let (mut link, mut memory) = Self::bare(port, service, lanes)?;
+        for index in 0..lanes as u8 {
+            link.sending.push(SendingLane::new(port, &link.completions, &mut memory, index)?);
+        }
+        // A bond gives its two ports to new queue pairs in turn. With an even number a link, every
+        // link's only lane would get the same one.
+        if lanes == 1 && port.nic.name.contains("bond") {
+            QueuePair::new(port, &link.completions, Shape { sends: 1, ..Shape::default() })?;
+        }
+        Ok(link)
+    }
+
+    /// The end that answers `peer`.
+    pub(crate) fn receiving(port: &Arc<Port>, peer: &Offer) -> Result<Self> {
+        let (mut link, mut memory) = Self::bare(port, peer.service, peer.lanes.len())?;
+        for index in 0..peer.lanes.len() as u8 {
+            link.receiving.push(ReceivingLane::new(port, &link.completions, &mut memory, index)?);
+        }
+        Ok(link)
+    }
+
+    /// A link with room for `lanes` lanes, and the memory that is left for them.
+    fn bare(port: &Arc<Port>, service: Service, lanes: usize) -> Result<(Self, Pinned)> {
+        let path = Path::new(port, service)?;
+        let mut memory = Pinned::new(port, Control::BYTES + Flusher::BYTES + lanes * lanes::BYTES)?;
+        let entries = Control::COMPLETIONS + Flusher::DEPTH + lanes as u32 * lanes::DEPTH;
+        let completions = CompletionQueue::new(&port.nic, entries)?;
+        let link = Self {
+            sending: Vec::new(),
+            receiving: Vec::new(),
+            control: ManuallyDrop::new(Control::new(port, &completions, &mut memory)?),
+            flusher: Flusher::new(&mut memory),
+            completions,
+            next_lane: 0,
+            is_holding: false,
+            skipped_flushes: Vec::new(),
+            heard: false,
+            has_failed: false,
+            heartbeat: Heartbeat::default(),
+            path,
+        };
+        Ok((link, memory))
+    }
+
+    fn lanes(&self) -> impl Iterator<Item = &QueuePair> {
+        let receiving = self.receiving.iter().map(|lane| &lane.pair);
+        self.sending.iter().map(|lane| &lane.pair).chain(receiving)
+    }
+
+    pub(crate) fn offer(&self) -> Offer {
+        Offer {
+            endpoint: self.path.local.endpoint,
+            service: self.path.service,
+            first_packet: self.path.first_packet,
+            grants: self.control.grants(),
+            control: self.control.pair.number(),
+            lanes: self.lanes().map(QueuePair::number).collect(),
+        }
+    }
+
+    /// Points the queue pairs at the peer's. It may block: see [`QueuePair::connect`].
+    pub(crate) fn connect(&mut self, peer: &Offer) -> Result<()> {
+        (self.path.remote, self.control.peer_grants) = (peer.endpoint, peer.grants);
+        let path = &self.path;
+        if !path.local.endpoint.gid.suits(peer.endpoint.gid) {
+            return Err(path.mismatch());
+        }
+        if peer.lanes.len() != self.lanes().count() {
+            return Err(error!(Remote, "the peer answered with {} queue pairs", peer.lanes.len()));
+        }
+        let connect = |pair: &QueuePair, number, class, flow| {
+            let destination = path.to_peer(peer, number, class, flow);
+            pair.connect(&path.port, &destination).map_err(|cause| path.unconnected(cause))
+        };
+        for (index, (pair, &number)) in self.lanes().zip(&peer.lanes).enumerate() {
+            let flow = flow_label(pair.number(), number);
+            connect(pair, number, path.service.data_class, flow)?;
+            if index == 0 {
+                // Heartbeats take the first lane's route, so that they fail when it does.
+                connect(&self.control.pair, peer.control, path.service.control_class, flow)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends a heartbeat that a switch with too small an MTU drops, as it would payload.
+    pub(crate) fn prove(&mut self) -> Result<()> {
+        self.control.grant_in_full_packet()
+    }
+
+    /// Whether a poll has seen the peer's NIC answer, since the last `tend`.
+    pub(crate) fn has_heard(&self) -> bool {
+        self.heard
+    }
+
+    #[inline(never)]
+    fn start_puts(&mut self) -> Result<()> {
+        self.sending.iter_mut().try_for_each(SendingLane::start)
+    }
+
+    /// Handles a success that is not a note.
+    #[inline(never)]
+    fn on_work(&mut self, completion: &ibv_wc, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
+        let Id { kind, lane, number } = Id::of(completion);
+        match kind {
+            kind::CONTROL_SEND => self.control.on_sent(number)?,
+            kind::LANDING => sink(self.receiving[usize::from(lane)].on_landed(number, completion)?),
+            kind::PUT => self.sending[usize::from(lane)].on_sent(number, sink),
+            _ => {
+                self.flusher.on_flushed();
+                sink(Event::Flushed(number));
+            }
+        }
+        Ok(())
+    }
+
+    /// Reports the notes that are still queued behind `failed`, and then the failure. One that
+    /// stops a queue pair flushes its other work, in no fixed order, and a flush explains nothing.
+    #[cold]
+    fn fail(&mut self, failed: &[ibv_wc], sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
+        let (mut queued, mut space) = (failed.to_vec(), [MaybeUninit::uninit(); POLL_BATCH]);
+        while let Ok(more @ [_, ..]) = self.completions.poll(&mut space) {
+            queued.extend(more);
+        }
+        for note in
+            queued.iter().filter(|c| c.status == IBV_WC_SUCCESS && Id::of(c).kind == kind::NOTE)
+        {
+            let _ = self.control.on_note(note, &mut |event| sink(event));
+        }
+        let is_cause = |c: &&ibv_wc| !matches!(c.status, IBV_WC_SUCCESS | IBV_WC_WR_FLUSH_ERR);
+        self.has_failed = true;
+        Err(self.path.failure(queued.iter().find(is_cause).unwrap_or(&failed[0])))
+    }
+
+    #[cold]
+    fn release_held(&mut self, sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
+        self.is_holding = false;
+        self.skipped_flushes.drain(..).for_each(|op| sink(Event::Flushed(op)));
+        self.start_puts()
+    }
+}
+
+// SAFETY: the caller's memory is named only in the work of the lanes and the flusher, and dropping
+// the link destroys their queue pairs, after which the device does none of it. A NIC writes each
+// aligned 128-byte line in one PCIe transaction, as NCCL's own verbs transport relies on.
+unsafe impl Link for VerbsLink {
+    type Key = Key;
+
+    #[inline(always)]
+    fn tell(&mut self, note: &[u8]) -> Result<Posted> {
+        self.control.tell(note)
+    }
+
+    #[inline]
+    unsafe fn expose(&mut self, _: u8, buffer: Span<'_, Key>) -> Result<Target> {
+        Ok(Target {
+            address: buffer.address.expose_provenance() as u64,
+            key: buffer.key.remote.into(),
+        })
+    }
+
+    #[inline]
+    unsafe fn put(&mut self, put: Put<'_, Key>) -> Result<Posted> {
+        // SAFETY: the caller's promise.
+        let posted = unsafe { self.sending[self.next_lane].add(&put) }?;
+        self.next_lane =
+            if self.next_lane + 1 == self.sending.len() { 0 } else { self.next_lane + 1 };
+        self.is_holding = true;
+        Ok(posted)
+    }
+
+    unsafe fn flush(&mut self, op: u32, last: Span<'_, Key>) -> Result<Posted> {
+        if self.path.port.settings.skip_flush.0 == Some(true) {
+            self.skipped_flushes.push(op);
+            self.is_holding = true;
+            return Ok(Posted::Yes);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.flusher.start((&self.path, &self.completions), op, last) }
+    }
+
+    #[inline]
+    fn push(&mut self) -> Result<bool> {
+        if self.is_holding {
+            self.is_holding = !self.skipped_flushes.is_empty();
+            self.start_puts()?;
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
+        if self.is_holding {
+            self.release_held(sink)?;
+        }
+        let mut space = [MaybeUninit::uninit(); POLL_BATCH];
+        loop {
+            let completions = self.completions.poll(&mut space)?;
+            for (index, completion) in completions.iter().enumerate() {
+                if completion.status != IBV_WC_SUCCESS {
+                    return self.fail(&completions[index..], sink);
+                }
+                self.heard = true;
+                match Id::of(completion).kind {
+                    kind::NOTE => self.control.on_note(completion, sink)?,
+                    _ => self.on_work(completion, sink)?,
+                }
+            }
+            // The engine's windows bound what the peer can send before this call returns.
+            if completions.len() < POLL_BATCH {
+                return Ok(());
+            }
+        }
+    }
+
+    fn tend(&mut self, now: Duration) -> Result<()> {
+        let (heard, patience) = (std::mem::take(&mut self.heard), self.path.port.settings.patience);
+        let health = self.path.check_port().and_then(|()| {
+            match self.heartbeat.check(now, heard, patience) {
+                Advice::Wait => Ok(()),
+                Advice::Beat if self.sending.iter().any(SendingLane::has_puts) => self.prove(),
+                Advice::Beat => self.control.grant(),
+                Advice::GiveUp => Err(self.path.silence()),
+            }
+        });
+        health.inspect_err(|_| self.has_failed = true)
+    }
+}
+
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let control = unsafe { ManuallyDrop::take(&mut self.control) };
+        if !self.has_failed {
+            self.path.port.farewells.see_out(control);
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The verbs transport, on the kernel's Soft-RoCE in a guest and on a stand-in libibverbs.
+#![allow(clippy::print_stdout)]
+
+mod cost;
+mod described;
+mod faults;
+mod gpu;
+mod guest;
+mod layout;
+mod stand_in;
+mod stream;
+
+use std::process::Command;
+
+/// All that `command` prints. It must succeed.
+fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|cause| panic!("{command:?}: {cause}"));
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{command:?} ended with {}:\n{text}", output.status);
+    text
+}
+
+#[track_caller]
+fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "`{part}` is missing from:\n{text}");
+    }
+}
