@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const BROADCAST: c_int = 0;
 const REDUCE: c_int = 1;
+const ALL_GATHER: c_int = 2;
 const ALL_REDUCE: c_int = 4;
 const TREE: usize = 0;
 const RING: usize = 1;
@@ -63,15 +64,16 @@ type Unused = *const c_void;
 
 unsafe extern "C" fn init(
     context: *mut Context,
-    _id: u64,
+    id: u64,
     ranks: usize,
     hosts: usize,
     _logger: Unused,
     _domains: Unused,
     _constants: Unused,
 ) -> c_int {
-    // The tuner can stay loaded after NCCL has turned to another network.
-    let steers = hosts > 1 && ACTIVE.load(Relaxed) && weft_export::is_in_use();
+    // NCCL also asks for a communicator on another network. Whether this process has others on ours
+    // may differ between its ranks.
+    let steers = hosts > 1 && ACTIVE.load(Relaxed) && weft_export::serves(id);
     let ranks = if steers { ranks } else { 0 };
     // SAFETY: NCCL passes a place for the context.
     unsafe { context.write(std::ptr::without_provenance_mut(hosts << 32 | ranks)) };
@@ -94,9 +96,11 @@ unsafe extern "C" fn advise(
     if ranks == 0 {
         return 0;
     }
-    if FEW_CHANNELS.contains(&bytes) {
+    // From 2.29, NCCL asks about a group of broadcasts as an all-gather, and then uses our number
+    // even if it has fewer channels. For every other call it is only a limit.
+    if collective != ALL_GATHER && FEW_CHANNELS.contains(&bytes) {
         let few = (bytes / CHANNEL_BYTES).clamp(2, 2 * ranks.div_ceil(hosts));
-        // SAFETY: NCCL passes a place for the limit, and never exceeds the channels that it has.
+        // SAFETY: NCCL passes a place for the limit.
         unsafe { channels.write(few as c_int) };
     }
     // SAFETY: whatever its declared type, NCCL passes one array with a row for each algorithm.
@@ -143,34 +147,55 @@ static V5: Tuner = Tuner(c"weft".as_ptr(), init, advise, finalize);
 mod tests {
     use super::*;
     use std::ptr::{null, null_mut};
-    use weft_foreign::Foreign;
+    use weft_abi::NetV12;
     use weft_testing::hosts::isolated;
 
     const UNTOUCHED: [f32; 6] = [1.0, -1.0, 1.0, 1.0, -1.0, 1.0];
+
+    const COMMUNICATOR: u64 = 7;
+
+    /// A table of the shipped library.
+    ///
+    /// # Safety
+    /// `name` must be that of a `T`.
+    unsafe fn table<T>(name: &std::ffi::CStr) -> &'static T {
+        let path = std::ffi::CString::new(weft_testing::library().to_str().unwrap()).unwrap();
+        // SAFETY: the caller's promise. The library is ours, and is never unloaded.
+        unsafe { &*libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), name.as_ptr()).cast() }
+    }
+
+    /// Puts the communicator `id` on the shipped net plugin, and returns what takes it off.
+    fn serve(id: u64) -> impl FnOnce() {
+        let mut context = null_mut();
+        // SAFETY: that is the table's type, and `init` allows null for all but the context.
+        unsafe {
+            let net = table::<NetV12>(c"ncclNetPlugin_v12");
+            assert_eq!(net.init.unwrap()(&mut context, id, null_mut(), None, None), 0);
+            move || assert_eq!(net.finalize.unwrap()(context), 0)
+        }
+    }
 
     /// The costs of tree and ring, each with LL, LL128 and Simple, and the number of channels, after
     /// the shipped library's tuner has seen them.
     fn advised((ranks, hosts): (usize, usize), collective: c_int, bytes: usize) -> ([f32; 6], i32) {
         let (mut context, mut costs, mut channels) = (null_mut(), UNTOUCHED, 0);
-        let path = std::ffi::CString::new(weft_testing::library().to_str().unwrap()).unwrap();
-        // SAFETY: the library is ours, the places are valid, and the table has two rows of three.
+        // SAFETY: that is the table's type, the places are valid, and the costs are two rows of three.
         unsafe {
-            let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
-            let tuner = &*libc::dlsym(library, c"ncclTunerPlugin_v5".as_ptr()).cast::<Tuner>();
-            tuner.1(&mut context, 0, ranks, hosts, null(), null(), null());
+            let tuner = table::<Tuner>(c"ncclTunerPlugin_v5");
+            tuner.1(&mut context, COMMUNICATOR, ranks, hosts, null(), null(), null());
             tuner.2(context, collective, bytes, 1, costs.as_mut_ptr(), 2, 3, 0, &mut channels);
         }
         (costs, channels)
     }
 
     #[test]
-    fn it_steers_only_jobs_that_use_weft_on_several_hosts() {
-        const ALL_GATHER: c_int = 2;
+    fn it_steers_only_communicators_that_use_weft_on_several_hosts() {
         isolated(|| {
             let costs = |collective, bytes| advised((4, 2), collective, bytes).0;
             assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
-            // SAFETY: it is our own plugin.
-            let plugin = unsafe { Foreign::load(weft_testing::library(), None) }.unwrap();
+            let _another = serve(COMMUNICATOR + 1);
+            assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
+            let finalize = serve(COMMUNICATOR);
             assert_eq!(advised((4, 1), ALL_REDUCE, 64 << 10), (UNTOUCHED, 0));
             assert_eq!(costs(ALL_REDUCE, 8), [1.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
             assert_eq!(costs(ALL_REDUCE, 64 << 10), [100.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
@@ -180,7 +205,8 @@ mod tests {
             let sizes = [8, 16 << 10, 256 << 10, 4 << 20, 8 << 20];
             let channels = |ranks| sizes.map(|bytes| advised((ranks, 2), ALL_REDUCE, bytes).1);
             assert_eq!([channels(2), channels(16)], [[0, 2, 2, 2, 0], [0, 2, 8, 16, 0]]);
-            drop(plugin);
+            assert_eq!(sizes.map(|bytes| advised((16, 2), ALL_GATHER, bytes).1), [0; 5]);
+            finalize();
             assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
         });
     }

@@ -64,6 +64,7 @@ fn fused_devices_take_the_next_index_and_lead_to_the_right_device() {
         let log = output(&mut case(version, "fusion"));
         let listening = ["INFO NET/scripted: listening on 3", "INFO NET/scripted: listening on 8"];
         assert_eq!(lines_with(&log, ": listening"), listening);
+        assert_eq!(lines_with(&log, "WARN").len(), 5, "one for each bad argument: {log}");
     }
 }
 
@@ -74,6 +75,16 @@ fn a_fusion_that_nccl_would_lose_is_declined_quietly() {
         let log = output(case(NEWEST, "every-call").env("PLACES", places));
         assert_eq!(failures(&log), "makeVDevice 3", "{log}");
         assert!(lines_with(&log, "WARN").is_empty(), "{log}");
+    }
+}
+
+/// NCCL 2.24 and 2.25 use only fused devices once there is one.
+#[test]
+fn the_members_of_a_declined_fusion_stay_visible_through_v9() {
+    for version in 9..=NEWEST {
+        let log = output(case(version, "declined-fusion").env("PLACES", "virtual"));
+        let alone = ["fused: 1 device, number 1", "fused: 1 device, number 4"];
+        assert_eq!(lines_with(&log, "fused:"), if version == 9 { &alone[..] } else { &[] });
     }
 }
 

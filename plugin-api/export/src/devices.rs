@@ -84,10 +84,28 @@ impl Devices {
         Ok(self.count() - 1)
     }
 
+    /// Gives each physical device among `members` a fused one that holds nothing else.
+    pub fn fuse_each_alone(&mut self, transport: &dyn Transport, members: &[c_int]) -> Result<()> {
+        for member in members {
+            if !self.is_fused(member) {
+                self.fuse(transport, &[*member])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn is_fused(&self, index: &c_int) -> bool {
+        usize::try_from(*index).is_ok_and(|index| (self.physical..self.counted).contains(&index))
+    }
+
     /// Whether NCCL can place the device that would stand for `members`. It offers to fuse virtual
     /// interfaces, then leaves the result out of its topology, hides the members and fails.
     /// Before 2.27 it does the same with devices of one PCI function.
     pub fn can_be_placed(&self, members: &[c_int]) -> bool {
+        // NCCL 2.28.3 counts again for each communicator, and takes fused devices for physical.
+        if members.iter().any(|member| self.is_fused(member)) {
+            return false;
+        }
         // Members that are unknown or repeated are for `fuse` to refuse.
         let Ok(members) = self.check_members(members) else { return true };
         let path = |&member: &DeviceId| {

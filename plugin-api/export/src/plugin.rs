@@ -35,12 +35,19 @@ pub struct Listening {
     pub context: Key,
 }
 
+/// What NCCL says about a communicator when it asks for a context.
+pub struct Communicator {
+    /// The same on all of its ranks.
+    pub id: u64,
+    pub qos: Qos,
+}
+
 /// What the first successful `init` creates. No data call touches it.
 pub struct State {
     pub transport: &'static dyn Transport,
     pub devices: Devices,
     pub listeners: BTreeMap<Key, Arc<Listening>>,
-    contexts: BTreeMap<Key, Qos>,
+    contexts: BTreeMap<Key, Communicator>,
     /// A caller of v6 to v10 is present, and will never say that it has left.
     used_without_context: bool,
     last_key: usize,
@@ -54,7 +61,7 @@ impl State {
 
     /// What the communicator behind `context` asked for.
     pub fn qos(&self, context: Key) -> Qos {
-        self.contexts.get(&context).copied().unwrap_or_default()
+        self.contexts.get(&context).map(|communicator| communicator.qos).unwrap_or_default()
     }
 }
 
@@ -64,13 +71,13 @@ pub fn with<T>(body: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
     body(lock(&STATE).as_mut().ok_or_else(uninitialised)?)
 }
 
-/// Whether any communicator has initialised the plugin, and not finalised it.
-pub fn is_in_use() -> bool {
-    with(|state| Ok(state.used_without_context || !state.contexts.is_empty())).unwrap_or(false)
+/// Whether the communicator with this `id` has initialised the plugin, and not finalised it.
+pub fn serves(id: u64) -> bool {
+    with(|state| Ok(state.contexts.values().any(|served| served.id == id))).unwrap_or(false)
 }
 
-/// Opens the transport if need be, and adds a user: one with a context if `qos` is given.
-pub fn init<P: Plugin>(logger: Logger, qos: Option<Qos>) -> Result<Key> {
+/// Opens the transport if need be, and adds a user: one with a context if it names itself.
+pub fn init<P: Plugin>(logger: Logger, communicator: Option<Communicator>) -> Result<Key> {
     let mut state = lock(&STATE);
     // SAFETY: `Plugin` promises a constant C string.
     logger::attach(logger, unsafe { CStr::from_ptr(P::NAME) });
@@ -79,8 +86,8 @@ pub fn init<P: Plugin>(logger: Logger, qos: Option<Qos>) -> Result<Key> {
         None => state.insert(open::<P>().context(|| "cannot start")?),
     };
     let key = state.new_key();
-    match qos {
-        Some(qos) => _ = state.contexts.insert(key, qos),
+    match communicator {
+        Some(communicator) => _ = state.contexts.insert(key, communicator),
         None => state.used_without_context = true,
     }
     Ok(key)

@@ -3,7 +3,7 @@
 use crate::Plugin;
 use crate::comm::{Comm, End};
 use crate::guard::{Guard, guarded, null, output};
-use crate::plugin::{self, Key, Listening};
+use crate::plugin::{self, Communicator, Key, Listening};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
@@ -29,7 +29,7 @@ pub extern "C" fn init_v10<P: Plugin>(logger: Logger, _: ProfilerCallback) -> Co
 
 pub unsafe extern "C" fn init_v11<P: Plugin>(
     context: *mut *mut c_void,
-    _comm_id: u64,
+    id: u64,
     config: *mut CommConfig,
     logger: Logger,
     _: ProfilerCallback,
@@ -38,7 +38,8 @@ pub unsafe extern "C" fn init_v11<P: Plugin>(
         // SAFETY: the caller's pointers are valid or null.
         let (context, config) =
             unsafe { (output(context, null_mut(), "init's context")?, config.as_ref()) };
-        *context = plugin::init::<P>(logger, Some(qos(config)))?.pointer();
+        let communicator = Communicator { id, qos: qos(config) };
+        *context = plugin::init::<P>(logger, Some(communicator))?.pointer();
         Ok(())
     })
 }
@@ -81,9 +82,26 @@ pub unsafe extern "C" fn get_properties<P: From<PropertiesV12>>(
     })
 }
 
+/// What becomes of the members of a group that we decline to fuse.
+#[derive(Clone, Copy, PartialEq)]
+enum Declined {
+    /// NCCL goes on with them.
+    Kept,
+    /// NCCL 2.24 and 2.25 hide every physical device once any fused one exists, and do not ask
+    /// again. So each member needs a fused device of its own.
+    Hidden,
+}
+
 pub unsafe extern "C" fn make_v_device_v9(device: *mut c_int, group: *mut VDevicePropsV9) -> Code {
     // SAFETY: the caller's pointers are valid or null.
-    unsafe { make_v_device(device, group.as_ref().map(|group| (group.ndevs, &group.devs[..]))) }
+    unsafe {
+        make_v_device(device, group.as_ref().map(|g| (g.ndevs, &g.devs[..])), Declined::Hidden)
+    }
+}
+
+pub unsafe extern "C" fn make_v_device_v10(device: *mut c_int, group: *mut VDevicePropsV9) -> Code {
+    // SAFETY: the caller's pointers are valid or null.
+    unsafe { make_v_device(device, group.as_ref().map(|g| (g.ndevs, &g.devs[..])), Declined::Kept) }
 }
 
 pub unsafe extern "C" fn make_v_device_v12(
@@ -91,19 +109,22 @@ pub unsafe extern "C" fn make_v_device_v12(
     group: *mut VDevicePropsV12,
 ) -> Code {
     // SAFETY: the caller's pointers are valid or null.
-    unsafe { make_v_device(device, group.as_ref().map(|group| (group.ndevs, &group.devs[..]))) }
+    unsafe { make_v_device(device, group.as_ref().map(|g| (g.ndevs, &g.devs[..])), Declined::Kept) }
 }
 
-unsafe fn make_v_device(device: *mut c_int, group: Option<(c_int, &[c_int])>) -> Code {
+/// The number of members, and the slots that hold them.
+type Group<'a> = (c_int, &'a [c_int]);
+
+unsafe fn make_v_device(device: *mut c_int, group: Option<Group>, declined: Declined) -> Code {
     let mut fused = true;
     // SAFETY: the caller's pointer is valid or null.
-    let code = guarded(|| unsafe { fuse(device, group) }.map(|done| fused = done));
+    let code = guarded(|| unsafe { fuse(device, group, declined) }.map(|done| fused = done));
     // Declining is routine, and NCCL goes on with the members, so it is no cause for a warning.
     // NCCL 2.24 and 2.25 would fail the communicator for `INVALID_USAGE`.
     if fused { code } else { weft_abi::INTERNAL_ERROR }
 }
 
-unsafe fn fuse(device: *mut c_int, group: Option<(c_int, &[c_int])>) -> Result<bool> {
+unsafe fn fuse(device: *mut c_int, group: Option<Group>, declined: Declined) -> Result<bool> {
     // SAFETY: the caller's pointer is valid or null.
     let device = unsafe { output(device, -1, "makeVDevice's output")? };
     let (count, slots) = group.ok_or_else(|| null("makeVDevice's group"))?;
@@ -114,6 +135,9 @@ unsafe fn fuse(device: *mut c_int, group: Option<(c_int, &[c_int])>) -> Result<b
     plugin::with(|state| {
         if !state.devices.can_be_placed(members) {
             weft_core::info!("not fusing the devices {members:?}, which share their load anyway");
+            if declined == Declined::Hidden {
+                state.devices.fuse_each_alone(state.transport, members)?;
+            }
             return Ok(false);
         }
         *device = state.devices.fuse(state.transport, members)?;

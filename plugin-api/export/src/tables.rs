@@ -70,7 +70,7 @@ table!(v10 -> NetV10 {
     accept: setup::accept_v7,
     isend: comm::isend_v10,
     irecv: comm::irecv_v10,
-    make_v_device: setup::make_v_device_v9,
+    make_v_device: setup::make_v_device_v10,
 } without get_device_mr, irecv_consumed);
 
 table!(v11 -> NetV11 {
@@ -80,7 +80,7 @@ table!(v11 -> NetV11 {
     accept: setup::accept_v7,
     isend: comm::isend_v10,
     irecv: comm::irecv_v10,
-    make_v_device: setup::make_v_device_v9,
+    make_v_device: setup::make_v_device_v10,
     finalize: setup::finalize,
 } without get_device_mr, irecv_consumed, set_net_attr);
 

@@ -133,8 +133,10 @@ static void fusion(void) {
   TRY(net->getProperties(9, &fused));
   CHECK(memcmp(&fused.vProps, &all, sizeof all) == 0);
 
-  Group refused[] = {{0, {0}}, {-1, {0}}, {most + 1, {0, 1, 2, 3}}, {2, {1, 1}}, {2, {0, 8}}};
+  Group refused[] = {{0, {0}}, {-1, {0}}, {most + 1, {0, 1, 2, 3}}, {2, {1, 1}}, {2, {0, 10}}};
   for (int i = 0; i < 5; i++) EXPECT(ARGUMENT, net->makeVDevice(&device, &refused[i]));
+  /* NCCL 2.28.3 offers a fused device again, which is declined without a warning. */
+  EXPECT(INTERNAL, net->makeVDevice(&device, &(Group){2, {3, 8}}));
   CHECK(device_count() == 10);
 
   char handle[HANDLE_BYTES];
@@ -152,6 +154,18 @@ static void fusion(void) {
   TRY(net->makeVDevice(&device, &all));
   CHECK(device == 9 && device_count() == 10);
 #endif
+}
+
+/* Prints the fused devices that exist after an offer has been declined. */
+static void declined_fusion(void) {
+  start();
+  int physical = device_count(), device;
+  EXPECT(INTERNAL, net->makeVDevice(&device, &(Group){2, {1, 4}}));
+  for (device = physical; device < device_count(); device++) {
+    Properties fused;
+    TRY(net->getProperties(device, &fused));
+    printf("fused: %d device, number %d\n", fused.vProps.ndevs, fused.vProps.devs[0]);
+  }
 }
 #endif
 
@@ -193,6 +207,7 @@ const Case shim_cases[] = {
     {"contexts", contexts},
 #if VERSION >= 9
     {"fusion", fusion},
+    {"declined-fusion", declined_fusion},
 #endif
     {"every-call", every_call},
     {NULL, NULL},
