@@ -82,19 +82,24 @@ def ratios(name: str, times: dict[str, float]) -> str:
     return ", ".join(f"{peer / times[name]:.2f}x" if peer else "-" for peer in peers)
 
 
+def latest(rows: Sequence[Row]) -> list[Row]:
+    """The rows that were measured with each contender's last settings and plugin file."""
+    variants = {row.contender: row.variant for row in rows}
+    return [row for row in rows if row.variant == variants[row.contender]]
+
+
 def section(rows: Sequence[Row]) -> str:
-    latest = {row.contender: row.variant for row in rows}
+    names = list(dict.fromkeys(row.contender for row in rows))
     cases: dict[tuple[str, int], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for row in rows:
-        if row.variant == latest[row.contender]:
-            cases[row.op, row.bytes][row.contender].append(row)
-    rated = [name for name in latest if name not in (DEFAULT_SOCKET, *TUNED_SOCKETS)]
-    head = ["Operation", "Size", "Rounds", *latest, *(f"{n} vs default, tuned" for n in rated)]
+    for row in latest(rows):
+        cases[row.op, row.bytes][row.contender].append(row)
+    rated = [name for name in names if name not in (DEFAULT_SOCKET, *TUNED_SOCKETS)]
+    head = ["Operation", "Size", "Rounds", *names, *(f"{n} vs default, tuned" for n in rated)]
     lines = [head, ["---"] * len(head)]
     for (op, size), case in sorted(cases.items()):
         times = {n: statistics.median(row.microseconds for row in case[n]) for n in case}
         rounds = str(min(map(len, case.values())))
-        figures = [figure(case.get(name, [])) for name in latest]
+        figures = [figure(case.get(name, [])) for name in names]
         lines.append([op, size_text(size), rounds, *figures, *(ratios(n, times) for n in rated)])
     body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     return f"{rows[0].setup}; {rows[0].machine}\n\n{body}\n"

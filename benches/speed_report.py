@@ -25,14 +25,14 @@ START, END = "<!-- speed table -->", "<!-- end of speed table -->"
 
 
 class Case:
-    """The rounds of one operation at one size in one setup, all from the newest boot."""
+    """The rounds of one operation at one size in one setup, from the newest boot and build."""
 
     def __init__(self, rows: Sequence[Row], setup: str, size: int, op: str = "allreduce") -> None:
         matching = [row for row in rows if (row.setup, row.op, row.bytes) == (setup, op, size)]
         if not matching:
             raise BenchError(f"{setup} has no {op} of {size_text(size)}: run benches/speed")
         self.size = size
-        self.rows = [row for row in matching if row.boot == matching[-1].boot]
+        self.rows = nccl_results.latest([row for row in matching if row.boot == matching[-1].boot])
 
     def median(self, contender: str, field: str) -> float:
         values = [getattr(row, field) for row in self.rows if row.contender == contender]
