@@ -168,6 +168,7 @@ impl<F: Fabric> Transport for Engine<F> {
             None => self.service.call(&self.members(device)?, invitation, qos)?,
         };
         if end.cell().with(Sending::poll_open)? {
+            end.cell().open_account();
             return Ok(Some(Box::new(end)));
         }
         lock(&self.connecting).insert(token, end);

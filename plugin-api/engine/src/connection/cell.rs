@@ -33,6 +33,12 @@ impl<E: End> Cell<E> {
         call(&mut end)
     }
 
+    /// Does at set-up what would otherwise allocate during the first messages.
+    pub fn open_account(&self) {
+        let end = &mut *lock(&self.end);
+        lock(&self.meter).open_account(end);
+    }
+
     #[cold]
     fn tend(&self, end: &mut E) {
         self.due.store(false, Relaxed);
@@ -144,6 +150,7 @@ impl<E: End> Opened<E> {
         let devices = life.candidates.iter().filter(|c| c.near).map(|c| c.device).collect();
         let cell =
             Arc::new(Cell { end: end.into(), due: false.into(), meter: Mutex::default(), mailbox });
+        cell.open_account();
         Self { cell, leases: Mutex::default(), devices, host }
     }
 

@@ -63,7 +63,7 @@ impl Meter {
     }
 
     /// Whether there is an account. The peer has no name until it answers.
-    fn open_account(&mut self, end: &mut impl End) -> bool {
+    pub fn open_account(&mut self, end: &mut impl End) -> bool {
         let life = end.life();
         if life.is_established && self.account.is_none() {
             self.account = Some(life.host.ledger.account(&life.peer_name));
