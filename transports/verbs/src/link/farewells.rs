@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use weft_core::lock;
 
 /// The peer may have dropped its own end, and then nothing answers.
-const LINGER: Duration = Duration::from_millis(100);
+const LINGER: Duration = Duration::from_secs(1);
+/// The same while a caller waits.
+const LAST_LINGER: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Farewells(Mutex<Vec<(Control, Instant)>>);
@@ -26,13 +28,17 @@ impl Farewells {
 
     /// Drops those that are done. Returns whether any remain.
     pub fn reap(&self) -> bool {
+        self.reap_after(LINGER)
+    }
+
+    fn reap_after(&self, linger: Duration) -> bool {
         let mut lingering = lock(&self.0);
-        lingering.retain_mut(|(control, since)| since.elapsed() < LINGER && is_pending(control));
+        lingering.retain_mut(|(control, since)| since.elapsed() < linger && is_pending(control));
         !lingering.is_empty()
     }
 
     pub fn finish(&self) {
-        while self.reap() {
+        while self.reap_after(LAST_LINGER) {
             thread::sleep(Duration::from_micros(200));
         }
     }
