@@ -50,7 +50,7 @@ fn it_carries_traffic_in_a_root_that_holds_only_the_c_runtime() {
     let place = |from: &Path, to: &str| {
         let to = root.join(to.trim_start_matches('/'));
         fs::create_dir_all(to.parent().unwrap()).unwrap();
-        fs::copy(from, to).unwrap();
+        weft_testing::copy_program(from, &to);
     };
     for (file, name) in [(driver::executable(NEWEST), "driver"), (&library(), "plugin.so")] {
         place(file, name);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 use weft_core::transport::Buffer;
-use weft_testing::footprint::{heap_bytes, plugin_threads};
+use weft_testing::footprint::{await_plugin_threads, heap_bytes, plugin_threads};
 use weft_testing::hosts::{Host, isolated_with};
 use weft_testing::traffic::{Place, Traffic, connect};
 
@@ -55,8 +55,10 @@ fn idle_connections_cost_bounded_memory_and_no_threads_or_cpu() {
         let place = Place(&host, &plugin, 0);
         let mut first = Traffic::new(place, place, MIXED).unwrap();
         first.deliver(8).unwrap();
-        let (threads, heap) = (plugin_threads().len(), heap_bytes());
-        assert_eq!(threads, 5, "four workers and the service thread");
+        // Four workers and the service thread.
+        let threads = 5;
+        await_plugin_threads(threads);
+        let heap = heap_bytes();
 
         let connections: Vec<_> = (0..128).map(|_| connect(place, place).unwrap()).collect();
         let both_ends = (heap_bytes() - heap) / connections.len();

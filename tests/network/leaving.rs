@@ -13,6 +13,8 @@ use weft_testing::traffic::{connect, finish, lend, until};
 
 const SHORT_TIMEOUT: &[(&str, &str)] = &[WORKERS[0], ("WEFT_TIMEOUT", "2")];
 const LARGE: usize = 64 << 20;
+/// Keeps a transfer unfinished for seconds, however late the test gets to interrupt it.
+const CRAWL: &str = "50mbit";
 
 /// Another process with a connection in each direction, which takes one large message and then
 /// sends a small one.
@@ -121,9 +123,10 @@ fn a_killed_peer_fails_both_directions_and_the_error_sticks() {
 fn a_stopped_peer_with_full_buffers_is_late_and_not_dead() {
     isolated(|| {
         let (node, mut peer) = Peer::start();
-        node.host.shape("rail0", "1gbit");
+        node.host.shape("rail0", CRAWL);
         let (receive, send) = (peer.post_receive(), peer.send_large().unwrap());
         peer.signal(libc::SIGSTOP);
+        node.host.shape("rail0", "1gbit");
         thread::sleep(crate::failover::outage(Duration::from_secs(5), Duration::from_secs(300)));
         assert!(peer.sender.test(send, &mut [0; _]).unwrap().is_none());
         peer.signal(libc::SIGCONT);
@@ -155,9 +158,9 @@ fn abandoned_buffers_are_never_touched_and_other_connections_go_on() {
     isolated(|| {
         const EACH: usize = 4 << 20;
         let [a, b] = Node::pair(1, WORKERS);
-        a.host.shape("rail0", "1gbit");
         let mut bystander = a.traffic_to(&b, &[8, 100_000]);
         for deregisters in [true, false] {
+            a.host.shape("rail0", CRAWL);
             let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
             let (source, rooms) = (Pages::guarded(EACH), Pages::guarded(8 * EACH));
             source.bytes().fill(1);
@@ -179,6 +182,7 @@ fn abandoned_buffers_are_never_touched_and_other_connections_go_on() {
             };
             let _still_open = deregisters.then_some(receiver);
             rooms.bytes().fill(2);
+            a.host.shape("rail0", "1gbit");
             bystander.deliver(50).unwrap();
             assert_eq!(finish(&*sender, sends[7]).unwrap_err().kind(), ErrorKind::Remote);
             assert!(!rooms.bytes().contains(&1));

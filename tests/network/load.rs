@@ -7,7 +7,9 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 use weft_sim::Rng;
-use weft_testing::footprint::{allow_all_descriptors, descriptors, heap_bytes, plugin_threads};
+use weft_testing::footprint::{
+    allow_all_descriptors, await_plugin_threads, descriptors, heap_bytes, plugin_threads,
+};
 use weft_testing::hosts::{Host, isolated_with};
 use weft_testing::traffic::{Place, Traffic, connect};
 
@@ -29,7 +31,9 @@ fn each_connection_costs_the_same_however_many_there_are() {
         let [a, b] = [0, 1].map(|side| Place(&hosts[side], &plugins[side], 0));
         let mut busy = Traffic::new(a, b, SIZES).unwrap();
         busy.deliver(8).unwrap();
-        let (threads, mut connections) = (plugin_threads().len(), Vec::with_capacity(500));
+        // Each host has two workers and a service thread.
+        let (threads, mut connections) = (6, Vec::with_capacity(500));
+        await_plugin_threads(threads);
         let [few, many] = [50, 450].map(|count| {
             let before = (heap_bytes(), descriptors());
             connections.extend((0..count).map(|_| connect(a, b).unwrap()));

@@ -28,8 +28,7 @@ fn the_library_is_found_wherever_the_program_is_installed() {
     let prefix = tempfile::tempdir().unwrap();
     let [bin, lib64, link] = ["bin", "lib64", "link"].map(|name| prefix.path().join(name));
     [&bin, &lib64].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
-    // A file that this process had open for writing could be busy in another test's child.
-    run(clean("cp").arg(weft_testing::program()).arg(&bin)).exits(0);
+    weft_testing::copy_program(&weft_testing::program(), &bin);
     std::os::unix::fs::symlink(bin.join("weft"), &link).unwrap();
     let show = || run(clean(&link).args(["run", "--json", "--", "false"]));
     assert_has(&show().exits(2).stderr, &["libnccl-net-weft.so is not in", "pip install"]);

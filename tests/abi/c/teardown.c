@@ -39,7 +39,8 @@ static bool poll_all(Side *side) {
   bool over = true;
   for (int i = 0; i < side->posted; i++) {
     int done = 0;
-    if (side->requests[i] && net->test(side->requests[i], &done, NULL) == OK && !done) over = false;
+    int code = side->requests[i] ? net->test(side->requests[i], &done, NULL) : USAGE;
+    if (code == OK && !done) over = false;
     else side->requests[i] = NULL;
   }
   return over;

@@ -13,6 +13,12 @@ pub fn plugin_threads() -> Vec<u64> {
     fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(run_time).collect()
 }
 
+/// Waits until the plugin has `count` threads. A thread takes its name only when it first runs.
+pub fn await_plugin_threads(count: usize) {
+    crate::traffic::until(|| Ok((plugin_threads().len() >= count).then_some(()))).unwrap();
+    assert_eq!(plugin_threads().len(), count);
+}
+
 /// The bytes that `malloc` has handed out.
 pub fn heap_bytes() -> usize {
     // SAFETY: it takes no argument.

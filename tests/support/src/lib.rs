@@ -43,10 +43,20 @@ pub fn assert_generated(relative: &str, expected: &str) {
     assert!(found == expected, "{relative} is stale: run make generate");
 }
 
+/// Copies a program. A file that this process had open for writing could still be open in another
+/// test's child, and then could not be run.
+pub fn copy_program(from: &Path, to: &Path) {
+    let status = std::process::Command::new("cp").args([from, to]).status().expect("running cp");
+    assert!(status.success(), "cannot copy {} to {}", from.display(), to.display());
+}
+
 /// Open MPI's launcher, for `ranks` local processes. Use it within [`hosts::isolated`].
 pub fn mpirun(ranks: usize) -> std::process::Command {
     let mut command = std::process::Command::new("mpirun");
     command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+    // Two launchers race to create and remove the session folder that they would share.
+    let session = env::temp_dir().join(format!("weft-mpi-{}", std::process::id()));
+    command.args(["--mca", "orte_top_session_dir"]).arg(session);
     command.args(["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]);
     command.args(["--mca", "mpi_yield_when_idle", "1", "-n", &ranks.to_string()]);
     command

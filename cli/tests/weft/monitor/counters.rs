@@ -189,7 +189,7 @@ fn another_user_sees_nothing() {
         let folder = tempfile::tempdir().unwrap();
         let program = folder.path().join("weft");
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
-        fs::copy(weft_testing::program(), &program).unwrap();
+        weft_testing::copy_program(&weft_testing::program(), &program);
         let ran = run(clean(program).arg("metrics").uid(65534).gid(65534)).exits(0);
         assert_has(&ran.stdout, &["\nweft_engines 0\n"]);
         assert_has(&ran.stderr, &["no process here is using Weft", "as the job's user"]);
@@ -227,7 +227,11 @@ fn a_reader_never_sees_parts_of_two_snapshots() {
                 }
             });
             while !writer.is_finished() {
-                let peers = source.read().unwrap().unwrap().peers;
+                // This writer never pauses, so every attempt of a read may meet a write.
+                let peers = match source.read() {
+                    Err(torn) if torn.to_string().contains("is damaged") => continue,
+                    whole => whole.unwrap().unwrap().peers,
+                };
                 assert!(peers.iter().all(|peer| peer.receive == peers[0].send));
             }
         });

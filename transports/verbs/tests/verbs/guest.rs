@@ -23,6 +23,7 @@ fn soft_roce() {
     if env::var_os("RXE_GUEST_OUT").is_none() {
         let mut guest = weft_testing::in_guest(4, env::current_exe().unwrap());
         guest.args(ITSELF).env("RUST_TEST_DRIVER", stand_in::driver());
+        guest.env("RXE_GUEST_TIMEOUT", "1800");
         return assert!(guest.status().unwrap().success());
     }
     if env::var_os(faults::AS_PEER).is_some() {
