@@ -44,6 +44,20 @@ fn a_bare_name_is_found_as_nccl_finds_it() {
     assert_eq!(report["subject"]["abi"], 11);
 }
 
+/// An empty entry of `LD_LIBRARY_PATH` means the current folder, which may hold a checkout.
+#[test]
+fn a_folder_or_a_program_of_the_same_name_does_not_hide_a_plugin() {
+    let [with_folder, with_program] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    fs::create_dir(with_folder.path().join("faulty")).unwrap();
+    fs::write(with_program.path().join("faulty"), "#!/bin/sh\n".repeat(20)).unwrap();
+    for first in [with_folder.path(), with_program.path()] {
+        let path = std::env::join_paths([first, faulty().parent().unwrap()]).unwrap();
+        let mut check = weft("check --json --case message --plugin faulty");
+        let report = run(check.env("LD_LIBRARY_PATH", path)).exits(0).json();
+        assert_eq!(report["subject"]["path"], faulty().to_str().unwrap());
+    }
+}
+
 #[test]
 fn wrong_arguments_are_usage_errors_that_name_the_choices() {
     for (arguments, cause) in [

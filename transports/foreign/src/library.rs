@@ -28,6 +28,8 @@ impl Library {
     pub unsafe fn open(name: impl AsRef<OsStr>) -> Result<Self> {
         let name = name.as_ref();
         let candidates = candidates(name)?;
+        // The bare name may be that of a program or a folder, and NCCL then goes on to the next.
+        let mut last_failure = None;
         for file in &candidates {
             // SAFETY: the name is terminated, and the caller trusts the library.
             let handle = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
@@ -41,17 +43,17 @@ impl Library {
             match missing {
                 Some(missing) if missing == file.to_string_lossy() => {}
                 Some(missing) => {
-                    return Err(error!(
+                    last_failure = Some(error!(
                         System,
                         "{} needs the library {missing}, which is not found; install it, or add \
                          its directory to LD_LIBRARY_PATH",
                         file.display()
                     ));
                 }
-                None => return Err(unloadable(file, &reason)),
+                None => last_failure = Some(unloadable(file, &reason)),
             }
         }
-        Err(not_found(name, &candidates))
+        Err(last_failure.unwrap_or_else(|| not_found(name, &candidates)))
     }
 
     /// The file that the loader chose.
