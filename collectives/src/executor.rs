@@ -115,26 +115,77 @@ impl Track {
         let exhausted = self.admit(&schedule, site)?;
         let mut moved = false;
         for slot in self.window.slots() {
-            let step = self.window.step(slot);
-            if self.window.may_start(slot) {
-                // SAFETY: the caller's promise, and the window keeps conflicting steps apart.
-                let started = unsafe { self.start(slot, &call, &label, site) };
-                let Some(progress) = started.context(|| attempt(site.rank, &step))? else {
-                    continue;
-                };
-                self.progress[slot] = progress;
-                self.window.start(slot);
-                moved = true;
+            let is_long = self.window.step(slot).len() > site.limits.small;
+            // SAFETY: the caller's promise.
+            unsafe {
+                if is_long && self.window.may_start(slot) {
+                    moved |= self.post_receives(&call, &label, site)?;
+                }
+                moved |= self.try_start(slot, &call, &label, site)?;
             }
-            if self.window.may_finish(slot) && self.poll(slot, &label, site)? {
-                self.window.finish(slot);
-                moved = true;
-            }
+            moved |= self.try_finish(slot, &label, site)?;
         }
         if exhausted && self.window.len() == 0 {
             self.task = None;
         }
         Ok(moved)
+    }
+
+    /// Starts every receive that can start, and finishes the sends that may hold one up. A peer
+    /// sends nothing until its receive is posted, so it would otherwise idle through our long step.
+    ///
+    /// # Safety
+    /// As for [`advance`](Self::advance).
+    unsafe fn post_receives<D: Device>(
+        &mut self,
+        call: &Call,
+        label: &Label,
+        site: &mut Site<'_, D>,
+    ) -> Result<bool> {
+        let mut moved = false;
+        for slot in self.window.slots() {
+            moved |= match self.window.step(slot) {
+                Step::Send(_) => self.try_finish(slot, label, site)?,
+                // SAFETY: the caller's promise.
+                Step::Receive(_) => unsafe { self.try_start(slot, call, label, site) }?,
+                _ => false,
+            };
+        }
+        Ok(moved)
+    }
+
+    /// # Safety
+    /// As for [`advance`](Self::advance).
+    unsafe fn try_start<D: Device>(
+        &mut self,
+        slot: usize,
+        call: &Call,
+        label: &Label,
+        site: &mut Site<'_, D>,
+    ) -> Result<bool> {
+        if !self.window.may_start(slot) {
+            return Ok(false);
+        }
+        // SAFETY: the caller's promise, and the window keeps conflicting steps apart.
+        let started = unsafe { self.start(slot, call, label, site) };
+        let started = started.context(|| attempt(site.rank, &self.window.step(slot)))?;
+        let Some(progress) = started else { return Ok(false) };
+        self.progress[slot] = progress;
+        self.window.start(slot);
+        Ok(true)
+    }
+
+    fn try_finish<D: Device>(
+        &mut self,
+        slot: usize,
+        label: &Label,
+        site: &mut Site<'_, D>,
+    ) -> Result<bool> {
+        let finished = self.window.may_finish(slot) && self.poll(slot, label, site)?;
+        if finished {
+            self.window.finish(slot);
+        }
+        Ok(finished)
     }
 
     /// Fills the window, and says whether the schedule has run out.

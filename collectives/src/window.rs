@@ -87,7 +87,8 @@ impl Window {
     }
 
     pub fn may_finish(&self, slot: usize) -> bool {
-        self.unstarted >> slot & 1 == 0 && self.entries[slot].follows & self.unfinished == 0
+        let running = self.unfinished & !self.unstarted;
+        running >> slot & 1 == 1 && self.entries[slot].follows & self.unfinished == 0
     }
 
     pub fn finish(&mut self, slot: usize) {

@@ -101,6 +101,13 @@ pub enum Step {
 }
 
 impl Step {
+    pub fn len(&self) -> usize {
+        match *self {
+            Self::Send(message) | Self::Receive(message) => message.len,
+            Self::Reduce { len, .. } | Self::Copy { len, .. } => len,
+        }
+    }
+
     /// The same step with each offset made an address, or `None` if it then does nothing.
     pub fn locate(self, base: impl Fn(Space) -> usize) -> Option<Self> {
         let locate = |place: Place| place.plus(base(place.space));
