@@ -39,8 +39,8 @@ settings! {
         send_buffer: BufferSize = ("NCCL_SOCKET_SNDBUF", "auto"),
         /// Each socket's receive buffer. Setting it turns the kernel's own sizing off.
         receive_buffer: BufferSize = ("NCCL_SOCKET_RCVBUF", "auto"),
-        /// The ports to listen on. Each process takes one for each interface. NCCL's own bootstrap
-        /// and proxy ports are outside a plugin's control.
+        /// The ports to listen on. Each process takes one for each device, or up to two with verbs.
+        /// NCCL's own bootstrap and proxy ports are outside a plugin's control.
         ports: Option<PortRange> = ("WEFT_TCP_PORTS", "auto"),
         /// The address that peers should dial, for a host behind NAT or a relay that forwards the
         /// same port numbers.
