@@ -7,9 +7,31 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, io};
 
 pub const LIBRARY: &str = "libnccl-net-weft.so";
+/// NCCL ignores a longer entry of `NCCL_NET_PLUGIN`.
+pub const MAX_PLUGIN_NAME: usize = 254;
+
+/// Rust's runtime ignores SIGPIPE before `main` and resets it in `exec`, so only a constructor can
+/// see what our parent chose.
+static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: all zeros is a valid action, and with no new one the call only reads.
+        let action = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGPIPE, std::ptr::null(), &mut action);
+            action
+        };
+        SIGPIPE_WAS_IGNORED.store(action.sa_sigaction == libc::SIG_IGN, Relaxed);
+    }
+    note
+};
 
 /// Run a command with NCCL set to use Weft
 ///
@@ -34,10 +56,10 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let library = find_library().map_err(Failure::usage)?;
     // NCCL reads the variable as a list of short names.
     let path = library.to_string_lossy();
-    if path.contains(',') || path.len() > 254 {
+    if path.contains(',') || library.as_os_str().len() > MAX_PLUGIN_NAME {
         return Err(Failure::usage(format!(
-            "NCCL cannot take the path {path}, which has a comma or over 254 bytes; move it, or \
-             set NCCL_NET_PLUGIN=weft and add its directory to LD_LIBRARY_PATH"
+            "NCCL cannot take the path {path}, which has a comma or over {MAX_PLUGIN_NAME} bytes; \
+             move it, or set NCCL_NET_PLUGIN=weft and add its directory to LD_LIBRARY_PATH"
         )));
     }
     let variables: [(&str, OsString); 3] = [
@@ -53,7 +75,17 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
         return Ok(Status::Success);
     }
     let (program, arguments) = args.command.split_first().expect("clap requires a command");
-    let cause = Command::new(program).args(arguments).envs(variables).exec();
+    let mut command = Command::new(program);
+    if SIGPIPE_WAS_IGNORED.load(Relaxed) {
+        // SAFETY: ignoring a signal installs no handler, and is safe just before `exec`.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+                Ok(())
+            })
+        };
+    }
+    let cause = command.args(arguments).envs(variables).exec();
     let missing = cause.kind() == io::ErrorKind::NotFound;
     Err(Failure {
         status: if missing { Status::NotFound } else { Status::NotExecutable },

@@ -19,6 +19,7 @@ use findings::{Findings, Topic};
 use serde::Serialize;
 use std::path::PathBuf;
 use std::time::Duration;
+use weft_core::Env;
 
 /// Say whether a job could run on Weft here, and if not, why
 ///
@@ -62,11 +63,14 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     }
     let mut findings = Findings::default();
     let config = Config::read(&mut findings);
+    // SAFETY: nothing has started a thread yet.
+    unsafe { config.apply() };
+    let env = Env::capture();
     let plugin = plugin::examine(&config, args.timeout, &mut findings);
-    let transports = transports::examine(&config.env(), &mut findings);
+    let transports = transports::examine(&env, &mut findings);
     let selected = transports.iter().find(|entry| entry.selected).map(|entry| entry.name);
-    limits::examine(&config.env(), selected, &mut findings);
-    let settings = config.settings();
+    limits::examine(&env, selected, &mut findings);
+    let settings = config.settings(&env);
 
     let row = |Setting { name, value, origin }: &Setting| {
         vec![format!("  {name}"), value.clone().unwrap_or("(unset)".into()), origin.clone()]
@@ -78,13 +82,8 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let mut paths = Vec::new();
     if !args.role.is_local() {
         let mut channel = args.role.meet("doctor", args.timeout)?;
-        let survey = matrix::survey(
-            &config.env(),
-            &transports,
-            args.timeout / 10,
-            &mut channel,
-            &mut findings,
-        );
+        let survey =
+            matrix::survey(&env, &transports, args.timeout / 10, &mut channel, &mut findings);
         let survey = survey.map_err(|failure| channel.abandon(failure))?;
         channel.finish()?;
         output.text(&format!("\n{}\n{}", findings.text(Topic::Paths), survey.text()))?;

@@ -4,7 +4,9 @@ use super::config::Config;
 use super::findings::{Findings, Level, Topic::Plugin};
 use crate::subject::{self, Identity};
 use crate::{child, run};
+use std::env;
 use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 const WEFT: &str = "weft";
@@ -14,17 +16,23 @@ const LOOK_CLOSER: &str = "run this again with NCCL_DEBUG=INFO for the plugin's 
 /// Returns the plugin that NCCL would use, if any.
 pub fn examine(config: &Config, patience: Duration, findings: &mut Findings) -> Option<Identity> {
     let load = |name: &OsStr| {
+        if name.len() > run::MAX_PLUGIN_NAME {
+            let most = run::MAX_PLUGIN_NAME;
+            return Err(format!("NCCL ignores a name of over {most} bytes; use a shorter path"));
+        }
         let mut command = child::this_program().map_err(|failure| failure.message)?;
-        command.args(["doctor", "--probe"]).arg(name).envs(config.additions());
+        command.args(["doctor", "--probe"]).arg(name);
         subject::probe(&mut command, patience).map_err(|failure| failure.message)
     };
     let (list, filter) = (config.raw("NCCL_NET_PLUGIN"), config.raw("NCCL_NET"));
     let subject =
         list.map_or("NCCL_NET_PLUGIN is unset".into(), |list| format!("NCCL_NET_PLUGIN={list}"));
-    let names = list.unwrap_or("libnccl-net.so").split(',').filter(|name| !name.is_empty());
+    // A path need not be UTF-8.
+    let exact = list.and(env::var_os("NCCL_NET_PLUGIN")).unwrap_or("libnccl-net.so".into());
+    let names = exact.as_bytes().split(|&byte| byte == b',').filter(|name| !name.is_empty());
     let (mut chosen, mut failures) = (None, Vec::new());
-    for name in names.take_while(|name| !name.eq_ignore_ascii_case("none")) {
-        match load(name.as_ref()) {
+    for name in names.take_while(|name| !name.eq_ignore_ascii_case(b"none")) {
+        match load(OsStr::from_bytes(name)) {
             Ok(plugin) if filter.is_none_or(|net| net.eq_ignore_ascii_case(&plugin.name)) => {
                 chosen = Some(plugin);
                 break;
@@ -68,12 +76,13 @@ pub fn examine(config: &Config, patience: Duration, findings: &mut Findings) -> 
             }
         }
     }
-    if let Some(net) = filter.filter(|net| !net.eq_ignore_ascii_case(WEFT)) {
+    // NCCL takes even an empty value for a name.
+    if let Some(net) = env::var_os("NCCL_NET").filter(|net| !net.eq_ignore_ascii_case(WEFT)) {
         findings
             .add(
                 Plugin,
                 Level::Problem,
-                format!("NCCL_NET={net}"),
+                format!("NCCL_NET={}", net.display()),
                 "NCCL uses only the network of exactly this name",
             )
             .remedy("set NCCL_NET=weft");
@@ -82,7 +91,7 @@ pub fn examine(config: &Config, patience: Duration, findings: &mut Findings) -> 
 }
 
 fn check_selectors(config: &Config, findings: &mut Findings) {
-    if config.raw("NCCL_NET").is_none() {
+    if env::var_os("NCCL_NET").is_none() {
         findings
             .add(
                 Plugin,
@@ -92,13 +101,14 @@ fn check_selectors(config: &Config, findings: &mut Findings) {
             )
             .remedy("set NCCL_NET=weft, which makes that an error");
     }
-    if config.raw("NCCL_NET_PLUGIN").is_some() && config.raw("NCCL_NET_PLUGIN_REF_COUNT").is_none()
-    {
+    let count = config.raw("NCCL_NET_PLUGIN_REF_COUNT");
+    let is_held = count.is_some_and(|count| count.trim().parse().is_ok_and(|count: u32| count > 0));
+    if config.raw("NCCL_NET_PLUGIN").is_some() && !is_held {
         findings
             .add(
                 Plugin,
                 Level::Warning,
-                "NCCL_NET_PLUGIN_REF_COUNT is unset",
+                format!("NCCL_NET_PLUGIN_REF_COUNT is {}", count.unwrap_or("unset")),
                 "NCCL 2.28 and 2.29 forget the plugin when their last communicator ends",
             )
             .remedy("set NCCL_NET_PLUGIN_REF_COUNT=1");

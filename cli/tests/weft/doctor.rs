@@ -2,7 +2,9 @@
 
 use crate::support::*;
 use serde_json::Value;
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use weft_testing::hosts::{Host, isolated};
 
 /// Fails unless one finding of `level` has all the `words`.
@@ -101,6 +103,69 @@ fn settings_come_from_the_environment_and_then_nccl_conf() {
     fs::write(&conf, "WEFT_TCP_WORKERS=many\n").unwrap();
     let report = run(weft("doctor --json").env("NCCL_CONF_FILE", &conf)).exits(1).json();
     assert_finding(&report, "problem", &["WEFT_TCP_WORKERS=many", "a number from 0"]);
+}
+
+/// The report under an nccl.conf with these `contents`.
+#[track_caller]
+fn report_under(contents: impl AsRef<[u8]>, status: i32) -> Value {
+    let conf = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&conf, contents).unwrap();
+    run(weft("doctor --json").env("NCCL_CONF_FILE", conf.path())).exits(status).json()
+}
+
+#[test]
+fn a_file_saved_on_windows_is_judged_as_nccl_reads_it() {
+    let report = report_under("NCCL_NET=weft\r\nNCCL_PROTO=Simple\r\n", 1);
+    assert_finding(&report, "problem", &[":1", "CR for part of NCCL_NET", "LF line endings"]);
+    assert_finding(&report, "warning", &[":2", "CR for part of NCCL_PROTO"]);
+
+    let wide: Vec<_> =
+        "\u{feff}NCCL_NET=weft\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_finding(&report_under(wide, 0), "warning", &["UTF-16", "save it as UTF-8"]);
+    let commented = report_under("\u{feff}# NCCL_NET=Socket\n", 0);
+    assert!(!commented["findings"].to_string().contains("NCCL_NET=Socket"));
+}
+
+#[test]
+fn a_fabric_library_sees_the_settings_of_nccl_conf() {
+    for (provider, status) in [("tcp", 0), ("efa", 1)] {
+        let settings = "WEFT_TRANSPORT=libfabric\nNCCL_SOCKET_IFNAME=lo\nFI_PROVIDER=";
+        let report = report_under(format!("{settings}{provider}\n"), status);
+        assert_eq!(named(&report["transports"], "libfabric")["usable"], status == 0);
+    }
+}
+
+#[test]
+fn the_file_in_the_home_of_the_password_database_counts_too() {
+    let home = tempfile::tempdir().unwrap();
+    fs::write(home.path().join(".nccl.conf"), "NCCL_NET=Socket\n").unwrap();
+    let entry = format!("root:x:0:0::{}:/bin/sh\n", home.path().display());
+    fs::write(home.path().join("passwd"), entry).unwrap();
+    let script = "mount --bind passwd /etc/passwd && exec \"$0\" doctor --json";
+    let mut doctor = clean("unshare");
+    doctor.args(["--mount", "sh", "-c", script]).arg(weft_testing::program());
+    let report = run(doctor.current_dir(&home).env("HOME", "/nowhere")).exits(1).json();
+    assert_finding(&report, "warning", &[".nccl.conf", "before 2.30", "NCCL_CONF_FILE"]);
+    assert_finding(&report, "problem", &["NCCL_NET=Socket"]);
+}
+
+#[test]
+fn selectors_are_judged_by_their_values() {
+    let library = weft_testing::library();
+    let report = |name: &str, value: &OsStr, status| {
+        let mut doctor = weft("doctor --json");
+        run(doctor.env("NCCL_NET_PLUGIN", &library).env(name, value)).exits(status).json()
+    };
+    assert_finding(&report("NCCL_NET", "".as_ref(), 1), "problem", &["exactly this name"]);
+    let unheld = report("NCCL_NET_PLUGIN_REF_COUNT", "0".as_ref(), 0);
+    assert_finding(&unheld, "warning", &["NCCL_NET_PLUGIN_REF_COUNT is 0"]);
+    let long = format!("{}{}", "/".repeat(255), library.display());
+    assert_finding(&report("NCCL_NET_PLUGIN", long.as_ref(), 1), "problem", &["over 254 bytes"]);
+
+    let folder = tempfile::tempdir().unwrap();
+    let latin = folder.path().join(OsStr::from_bytes(b"caf\xe9.so"));
+    std::os::unix::fs::symlink(&library, &latin).unwrap();
+    assert_eq!(report("NCCL_NET_PLUGIN", latin.as_ref(), 0)["plugin"]["name"], "weft");
 }
 
 #[test]

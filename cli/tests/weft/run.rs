@@ -56,3 +56,14 @@ fn each_command_gets_a_man_page() {
     assert_has(&page("weft-run.1"), &["NCCL_NET_PLUGIN", "torchrun"]);
     assert_has(&run(weft("man").arg(directory.join("weft.1"))).exits(2).stderr, &["cannot write"]);
 }
+
+#[test]
+fn the_command_inherits_whether_sigpipe_is_ignored() {
+    for (trap, expected) in [("trap '' PIPE", true), ("true", false)] {
+        let script = format!("{trap}; exec \"$0\" run -- grep SigIgn /proc/self/status");
+        let line =
+            run(clean("sh").args(["-c", &script]).arg(weft_testing::program())).exits(0).stdout;
+        let mask = u64::from_str_radix(line.split_whitespace().last().unwrap(), 16).unwrap();
+        assert_eq!(mask >> (libc::SIGPIPE - 1) & 1 == 1, expected);
+    }
+}
