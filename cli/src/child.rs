@@ -28,6 +28,16 @@ pub fn this_program() -> Result<Command> {
     Ok(command)
 }
 
+/// This program with the arguments that it was given, and `--follow`.
+pub fn follower() -> Result<Command> {
+    let mut arguments: Vec<_> = env::args_os().skip(1).collect();
+    let options = arguments.iter().take_while(|argument| *argument != "--").count();
+    arguments.insert(options, "--follow".into());
+    let mut command = this_program()?;
+    command.args(arguments);
+    Ok(command)
+}
+
 /// Completes "the process ...".
 pub fn describe(status: ExitStatus) -> String {
     let Some(signal) = status.signal() else {

@@ -13,6 +13,7 @@ mod monitor;
 mod new;
 mod output;
 mod peer;
+mod report_file;
 mod run;
 mod subject;
 mod sweep;

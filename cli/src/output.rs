@@ -1,46 +1,51 @@
-//! Where a command's answer goes: stdout as text or JSON, and report files.
+//! Where a command's answer goes: stdout, as text or JSON.
 
 use crate::exit::{Failure, Result};
 use crate::text::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
 
 /// The version of the JSON documents. It rises when a field changes its meaning or goes away.
 const FORMAT_VERSION: u32 = 1;
 
 pub struct Output {
     pub json: bool,
-    stdout: Box<dyn Write>,
+    /// `None` once muted.
+    stdout: Option<Box<dyn Write>>,
     /// JSON mode prints one document at most.
     answered: bool,
 }
 
 impl Output {
     pub fn new(json: bool) -> Self {
-        Self { json, stdout: Box::new(io::stdout()), answered: false }
+        Self { json, stdout: Some(Box::new(io::stdout())), answered: false }
     }
 
     /// Keeps stdout for the answer, and sends whatever a plugin or a child prints there to stderr.
     pub fn reserve_stdout(&mut self) {
         if let Ok(stdout) = io::stdout().as_fd().try_clone_to_owned() {
-            self.stdout = Box::new(File::from(stdout));
+            self.stdout = self.stdout.take().map(|_| Box::new(File::from(stdout)) as _);
             // SAFETY: both descriptors are the standard ones, which stay open.
             unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) };
         }
     }
 
-    /// Drops the answer, for a process whose peer gives it. Failures still reach stderr.
+    /// Drops the answer, where a peer or a report gives it. Failures still reach stderr.
     pub fn mute(&mut self) {
-        self.stdout = Box::new(io::sink());
+        self.stdout = None;
+    }
+
+    pub fn is_muted(&self) -> bool {
+        self.stdout.is_none()
     }
 
     /// Prints to stdout whatever the mode. A reader that has left, such as `head`, is no error.
     pub fn write(&mut self, text: &str) -> Result<()> {
-        match self.stdout.write_all(text.as_bytes()).and_then(|()| self.stdout.flush()) {
+        let Some(stdout) = &mut self.stdout else { return Ok(()) };
+        match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
                 Err(Failure::usage(format!("cannot write to stdout: {cause}")))
             }
@@ -87,32 +92,4 @@ pub fn progress(steps: usize) -> ProgressBar {
     ProgressBar::new(steps as u64)
         .with_style(style.expect("the template is valid"))
         .with_finish(ProgressFinish::AndClear)
-}
-
-/// A report's file. It is tried before the work starts, and replaced only once the work is done.
-pub struct ReportFile(PathBuf);
-
-impl ReportFile {
-    pub fn prepare(path: Option<&Path>) -> Result<Option<Self>> {
-        let Some(path) = path else { return Ok(None) };
-        let is_new = fs::symlink_metadata(path).is_err();
-        let file = Self(path.into());
-        File::options()
-            .create(true)
-            .append(true)
-            .open(path)
-            .map_err(|cause| file.failure(cause))?;
-        if is_new {
-            fs::remove_file(path).map_err(|cause| file.failure(cause))?;
-        }
-        Ok(Some(file))
-    }
-
-    pub fn write(&self, contents: &str) -> Result<()> {
-        fs::write(&self.0, contents).map_err(|cause| self.failure(cause))
-    }
-
-    fn failure(&self, cause: io::Error) -> Failure {
-        Failure::usage(format!("cannot write {}: {cause}", self.0.display()))
-    }
 }

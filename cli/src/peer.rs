@@ -15,8 +15,8 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::process::Child;
 use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 const DEFAULT_PORT: u16 = 18_600;
 /// Rises with any change to what the two ends exchange.
@@ -218,8 +218,8 @@ impl Drop for Channel {
 
 fn spawn(timeout: Duration) -> Result<Channel> {
     let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None).map_err(broken)?;
-    let mut command = child::this_program()?;
-    command.args(env::args_os().skip(1)).arg("--follow").stdin(OwnedFd::from(theirs));
+    let mut command = child::follower()?;
+    command.stdin(OwnedFd::from(theirs));
     let mut channel = Channel::new(ours, true, timeout)?;
     let failure = |cause| Failure::usage(format!("cannot start a second process: {cause}"));
     channel.child = Some(command.spawn().map_err(failure)?);

@@ -3,7 +3,7 @@
 use crate::child::{self, Line, Supervised};
 use crate::exit::{Failure, Result, Status};
 use crate::output::Output;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -123,6 +123,21 @@ impl Subject {
             devices: transport.devices().into_iter().map(|Device { name, .. }| name).collect(),
         };
         Ok((transport, identity))
+    }
+
+    /// Fails if a plugin crashes or hangs while it loads in a child, as it then would in here.
+    pub fn survives_loading(&self, patience: Duration) -> Result<()> {
+        let Self::Plugin { name, .. } = self else { return Ok(()) };
+        let mut child = child::this_program()?;
+        child.arg("check").args(self.arguments()).arg("--child").env_remove("NCCL_DEBUG");
+        // A large plugin takes a while to load, however short the user wants other waits.
+        let patience = patience.max(Duration::from_secs(5));
+        match child::supervise::<IgnoredAny>(&mut child, patience)? {
+            Supervised { answer: None, accident: Some(accident), .. } => {
+                Err(Failure::usage(format!("{} {accident}; run `weft check`", name.display())))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The child's part of [`probe`].

@@ -8,8 +8,9 @@ mod results;
 mod ring;
 
 use crate::exit::{Failure, Result, Status};
-use crate::output::{self, Output, ReportFile};
+use crate::output::{self, Output};
 use crate::peer::{Channel, Role};
+use crate::report_file::ReportFile;
 use crate::subject::{self, Choice, Identity};
 use crate::sweep::{MAX_BYTES, Sweep, count, value};
 use crate::{text, watchdog};
@@ -88,6 +89,10 @@ impl Args {
 }
 
 pub fn main(args: Args, output: &mut Output) -> Result<Status> {
+    let mut prepare = |name: &Option<PathBuf>| {
+        ReportFile::prepare(name.as_deref().filter(|_| !args.role.is_child()), output)
+    };
+    let (csv, html) = (prepare(&args.csv)?, prepare(&args.html)?);
     output.reserve_stdout();
     if args.role.is_local() {
         // SAFETY: nothing has started a thread yet.
@@ -98,17 +103,20 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
         // The parent reports this end's failures too, and ends it if it hangs.
         return Ok(Status::passed(run(&args, plan).is_ok()));
     }
-    if args.csv.is_some() && args.csv == args.html {
+    if csv.as_ref().zip(html.as_ref()).is_some_and(|(csv, html)| csv.is_same_as(html)) {
         return Err(Failure::usage("--csv and --html name the same file; give each its own"));
     }
-    let csv = ReportFile::prepare(args.csv.as_deref())?;
-    let html = ReportFile::prepare(args.html.as_deref())?;
+    args.choice.all().iter().try_for_each(|subject| subject.survives_loading(args.timeout))?;
     // A stall, or a silent peer, is noticed sooner and explained better.
     let report = watchdog::guard(2 * args.timeout, move || run(&args, plan))?;
-    output.text(&render::text(&report))?;
-    output.document(&report)?;
-    csv.map_or(Ok(()), |file| file.write(&render::csv(&report)?))?;
-    html.map_or(Ok(()), |file| file.write(&html::page(&report)?))?;
+    // One that cannot be written must not cost the others.
+    let written = [
+        output.text(&render::text(&report)),
+        output.document(&report),
+        csv.map_or(Ok(()), |file| file.write(&render::csv(&report)?)),
+        html.map_or(Ok(()), |file| file.write(&html::page(&report)?)),
+    ];
+    written.into_iter().collect::<Result<()>>()?;
     match report.results.iter().map(|row| row.wrong).sum::<u64>() {
         0 => Ok(Status::Success),
         wrong => Err(Failure::failed(format!("{wrong} messages were wrong; run `weft check`"))),

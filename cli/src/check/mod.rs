@@ -4,7 +4,8 @@ mod report;
 
 use crate::child::{self, Line, Supervised, answer_and_vanish};
 use crate::exit::{Result, Status};
-use crate::output::{self, Output, ReportFile};
+use crate::output::{self, Output};
+use crate::report_file::ReportFile;
 use crate::subject::{self, Choice, Subject};
 use crate::sweep::{MAX_BYTES, value};
 use crate::text::{printable, quoted};
@@ -87,7 +88,8 @@ impl Args {
         ];
         let given =
             flags.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?.into()]));
-        [vec!["check".into()], subject.arguments(), given.flatten().collect()].concat()
+        let given = given.flatten().chain(self.strict.then(|| "--strict".into()));
+        [vec!["check".into()], subject.arguments(), given.collect()].concat()
     }
 
     fn child(&self, subject: &Subject, case: Option<&Case>) -> Result<Command> {
@@ -110,6 +112,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
         return report::list(&chosen, output).map(|()| Status::Success);
     }
     let subject = args.choice.one()?;
+    let junit = ReportFile::prepare(args.junit.as_deref(), output)?;
     output.reserve_stdout();
     // SAFETY: nothing has started a thread yet.
     unsafe { subject::default_to_loopback() };
@@ -118,7 +121,6 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
         return run_here(&subject, case.copied(), &args.options(), output);
     }
 
-    let junit = ReportFile::prepare(args.junit.as_deref())?;
     let identity = subject::probe(&mut args.child(&subject, None)?, args.patience())?;
     let options = args.options();
     let (from, to) =
@@ -143,9 +145,10 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     drop(bar);
 
     let report = Report::new(identity, rows, args.strict);
+    let written = junit.map_or(Ok(()), |file| file.write(&report.junit()));
     output.text(&report.summary())?;
     output.document(&report)?;
-    junit.map_or(Ok(()), |file| file.write(&report.junit()))?;
+    written?;
     Ok(Status::passed(report.passed))
 }
 

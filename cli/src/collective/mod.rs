@@ -20,6 +20,7 @@ use weft_collectives::{Communicator, DataType, Gpu, Launch, MAX_RANKS, Operation
 use weft_core::Env;
 
 const MAX_ITERATIONS: usize = 1_000_000_000;
+const LOADING_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Time a collective operation over any transport, with every element checked
 ///
@@ -162,7 +163,11 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let open_gpu = || Gpu::new(launch.local_rank() % Gpu::count()?);
     let gpu = (args.device == Device::Cuda).then(open_gpu).transpose();
     let gpu = gpu.map_err(|cause| Failure::usage(format!("{cause}; use --device cpu")))?;
-    let (transport, identity) = args.choice.one()?.open()?;
+    let subject = args.choice.one()?;
+    if !args.follow {
+        subject.survives_loading(args.timeout.unwrap_or(LOADING_TIMEOUT))?;
+    }
+    let (transport, identity) = subject.open()?;
 
     let followers = leads.then(|| Followers::start(&launch)).transpose()?;
     let result = Communicator::new(transport, launch).map_err(Failure::from).and_then(|job| {

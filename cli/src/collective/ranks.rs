@@ -3,8 +3,8 @@
 use crate::child;
 use crate::exit::{Failure, Result, Status};
 use std::process::{Child, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 use weft_collectives::Launch;
 
 pub struct Followers(Vec<Child>);
@@ -13,8 +13,8 @@ impl Followers {
     pub fn start(launch: &Launch) -> Result<Self> {
         let mut followers = Self(Vec::new());
         for rank in 1..launch.ranks() {
-            let mut command = child::this_program()?;
-            command.args(env::args_os().skip(1)).arg("--follow").stdin(Stdio::null());
+            let mut command = child::follower()?;
+            command.stdin(Stdio::null());
             let numbers = [
                 ("RANK", rank),
                 ("LOCAL_RANK", rank),

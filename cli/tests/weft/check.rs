@@ -120,7 +120,8 @@ fn a_plugin_that_cannot_connect_is_not_blamed_for_everything_else() {
 
 #[test]
 fn strict_makes_a_robust_case_count() {
-    run(&mut weft_on("no-sizes", "check --strict --case sizes-present")).exits(1);
+    let ran = run(&mut weft_on("no-sizes", "check --strict --case sizes-present")).exits(1);
+    assert_has(&ran.stdout, &["--case sizes-present --strict"]);
 }
 
 #[test]

@@ -32,8 +32,28 @@ fn a_file_that_cannot_be_used_is_a_loading_error_that_says_why() {
 fn a_failed_init_shows_the_plugins_warning_and_a_crashed_one_its_signal() {
     let failed = run(&mut weft_on("init-fails", "check")).exits(2);
     assert_has(&failed.stderr, &["init returned ncclSystemError", "no card in slot 7"]);
-    let crashed = run(&mut weft_on("init-crashes", "check")).exits(2);
-    assert_has(&crashed.stderr, &["signal 6", "calling init"]);
+    for command in ["check --json", "bench --json", "collective all-reduce --json"] {
+        let crashed = run(&mut weft_on("init-crashes", command)).exits(2);
+        assert_has(crashed.json()["error"].as_str().unwrap(), &["signal 6", "calling init"]);
+    }
+}
+
+#[test]
+fn a_plugin_that_never_finishes_loading_is_given_up() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = "#include <unistd.h>\n__attribute__((constructor)) void f(void) { pause(); }";
+    let stuck = compile(&folder.path().join("stuck.so"), source, &[]);
+    let start =
+        |command| Running::start(weft(command).args(["--timeout=1s", "--plugin"]).arg(&stuck));
+    for running in ["check", "bench", "collective all-reduce"].map(start) {
+        assert_has(&running.finish().exits(2).stderr, &["hung", "while loading"]);
+    }
+}
+
+#[test]
+fn the_other_local_processes_understand_arguments_after_two_dashes() {
+    run(&mut weft("bench -e 8 --time 1ms --rounds 1 --")).exits(0);
+    run(&mut weft("collective -e 8 -- all-reduce")).exits(0);
 }
 
 #[test]

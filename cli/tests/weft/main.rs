@@ -7,5 +7,6 @@ mod doctor;
 mod kit;
 mod loading;
 mod monitor;
+mod reports;
 mod run;
 mod support;
