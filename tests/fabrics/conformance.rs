@@ -1,6 +1,7 @@
 //! The whole conformance suite, through the shipped file.
 
 use crate::{Settings, configure, for_each, succeed};
+use std::path::Path;
 use std::process::Command;
 use weft_testing::in_guest;
 use weft_testing::{library, program};
@@ -17,6 +18,23 @@ for_each!(passes:
     shm = crate::SHM,
     ucx = crate::UCX
 );
+
+/// With these segments UCX cuts messages within a word, as it does on RDMA cards.
+#[test]
+fn no_flag_overtakes_its_data_where_ucx_cuts_a_word() {
+    let memcpy = Path::new(env!("CARGO_TARGET_TMPDIR")).join("tail_first.so");
+    let source = weft_testing::root().join("tests/fabrics/stand-ins/tail_first.c");
+    let mut compiler = Command::new("cc");
+    compiler.args(["-Wall", "-Werror", "-fno-builtin", "-shared", "-fPIC", "-o"]);
+    succeed(compiler.args([&memcpy, &source]));
+    let odd = [("UCX_TCP_TX_SEG_SIZE", "8195"), ("UCX_TCP_RX_SEG_SIZE", "8195")];
+    for threshold in ["0", "inf"] {
+        let mut check = Command::new(program());
+        check.args(["check", "--case", "polled-buffer", "--plugin"]).arg(library());
+        let settings = [crate::UCX, &odd, &[("UCX_RNDV_THRESH", threshold)]].concat();
+        succeed(configure(&mut check, &settings).env("LD_PRELOAD", &memcpy));
+    }
+}
 
 fn passes_between_two_soft_roce_devices(settings: Settings, options: &[&str]) {
     let mut guest = in_guest(2, program());

@@ -18,7 +18,7 @@ use port::LibfabricPort;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use weft_core::settings::{Bytes, Declaration, Value};
+use weft_core::settings::{Bytes, Declaration, Protocols, Value};
 use weft_core::{Device, DeviceId, Env, Report, Result, Verdict, settings};
 use weft_mux::{Mux, Plan, Stack, Transfer, longest_message};
 
@@ -83,6 +83,11 @@ impl Stack for Provider {
                      libfabric 1.18 or later",
                 );
         }
+        if let Some(prefetch) = tearing_prefetch(provider, env) {
+            report
+                .add(Verdict::Note, provider, "under LL, it can show a flag just before its data")
+                .remedy(format!("set {prefetch}=0, or NCCL_PROTO=Simple"));
+        }
         let plan = Plan {
             devices: devices.clone(),
             dialect: format!("{provider} with {} transfers", name_of(*transfer)),
@@ -99,6 +104,17 @@ impl Stack for Provider {
         let domain = Domain::open(&offers[device], *transfer)?;
         LibfabricPort::open(domain, settings, longest_message(self.eager_limit))
     }
+}
+
+/// The setting that would stop a socket provider from reading ahead, where that matters. It places
+/// what it has read with `memcpy`, in no order, and a packet may have ended within a word.
+fn tearing_prefetch(provider: &str, env: &Env) -> Option<&'static str> {
+    let setting = match provider.split(';').next()? {
+        "tcp" => "FI_TCP_PREFETCH_RBUF_SIZE",
+        "net" => "FI_NET_PREFETCH_RBUF_SIZE",
+        _ => return None,
+    };
+    (Protocols::read(env).ll && env.get(setting) != Some("0")).then_some(setting)
 }
 
 /// Why `auto` should not even load libfabric, which takes a while, if this host has no card for it.
@@ -120,6 +136,16 @@ fn has_native_card(classes: &Path) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn reading_ahead_matters_only_on_sockets_under_ll() {
+        let under =
+            |provider, name, value| tearing_prefetch(provider, &Env::default().with(name, value));
+        assert_eq!(under("tcp;ofi_rxm", "NCCL_PROTO", "LL"), Some("FI_TCP_PREFETCH_RBUF_SIZE"));
+        assert_eq!(under("tcp", "NCCL_PROTO", "Simple"), None);
+        assert_eq!(under("net", "FI_NET_PREFETCH_RBUF_SIZE", "0"), None);
+        assert_eq!(under("efa", "NCCL_PROTO", "LL"), None);
+    }
 
     #[test]
     fn only_cards_that_verbs_cannot_drive_count() {

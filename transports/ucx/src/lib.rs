@@ -5,6 +5,7 @@ mod api;
 mod changes;
 mod context;
 mod devices;
+mod ordered;
 mod port;
 #[rustfmt::skip]
 mod sys;
@@ -16,7 +17,7 @@ use context::Context;
 use port::UcxPort;
 use std::path::PathBuf;
 use std::time::Duration;
-use weft_core::settings::{Bytes, Declaration};
+use weft_core::settings::{Bytes, Declaration, Protocols};
 use weft_core::{Context as _, Device, DeviceId, Env, Report, Result, settings};
 use weft_mux::gpu::{self, Path};
 use weft_mux::{Mux, Plan, Stack, Transfer};
@@ -44,6 +45,8 @@ pub struct Contexts {
     ucp: Ucp,
     /// Each device's name, and what its context changes.
     devices: Vec<(String, Vec<Change>)>,
+    /// NCCL may use its LL protocol.
+    allows_ll: bool,
 }
 
 impl Stack for Contexts {
@@ -93,12 +96,12 @@ impl Stack for Contexts {
             patience: settings.patience,
             writes_gpu,
         };
-        Ok((Self { ucp, devices: contexts }, plan))
+        Ok((Self { ucp, devices: contexts, allows_ll: Protocols::read(env).ll }, plan))
     }
 
     fn open_port(&self, device: DeviceId) -> Result<UcxPort> {
         let (name, changes) = &self.devices[device];
         let changes = [&[(c"NET_DEVICES", name.as_str())], &changes[..]].concat();
-        UcxPort::open(Context::open(self.ucp, &changes)?)
+        UcxPort::open(Context::open(self.ucp, &changes)?, self.allows_ll)
     }
 }

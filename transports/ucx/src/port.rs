@@ -2,10 +2,11 @@
 
 use crate::api::request;
 use crate::context::{Context, memory_type};
+use crate::ordered::{self, LL_ROOM, Room};
 use crate::sys::*;
 use crate::tray::{self, News, Tray};
 use std::{mem, ptr};
-use weft_core::{Memory, Result, error};
+use weft_core::{Memory, MemoryKind, Result, error};
 use weft_loader::keeping_signals;
 use weft_mux::{Buffer, Completion, Peer, Port, Region, Slab, Start, Work};
 
@@ -24,6 +25,8 @@ pub struct UcxPort {
     endpoints: Vec<ucp_ep_h>,
     mappings: Slab<ucp_mem_h>,
     tray: *mut Tray,
+    /// For the receives that the GPU may read while they fill, unless LL is ruled out.
+    ordered: Option<ordered::Datatype>,
     context: Context,
 }
 
@@ -36,8 +39,9 @@ fn endpoint(peer: Peer) -> ucp_ep_h {
 }
 
 impl UcxPort {
-    pub fn open(context: Context) -> Result<Self> {
+    pub fn open(context: Context, allows_ll: bool) -> Result<Self> {
         let mut port = Self {
+            ordered: allows_ll.then(|| ordered::Datatype::new(&context.ucp)).transpose()?,
             worker: ptr::null_mut(),
             endpoints: Vec::new(),
             mappings: Slab::with_capacity(0),
@@ -228,9 +232,21 @@ unsafe impl Port for UcxPort {
                     ("ucp_tag_send_nbx", send(endpoint(peer), start, len, tag, &param))
                 }
                 Work::Receive(tag) => {
-                    param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+                    param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
                     param.cb.recv = Some(tray::on_received);
-                    let (receive, start) = (ucp.ucp_tag_recv_nbx, buffer.address.cast());
+                    let start = match &self.ordered {
+                        Some(ordered) if buffer.kind == MemoryKind::Host && len <= LL_ROOM => {
+                            param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+                            param.datatype = ordered.raw;
+                            (*ticket).room = Room { address: buffer.address, len };
+                            (&raw mut (*ticket).room).cast()
+                        }
+                        _ => {
+                            param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+                            buffer.address.cast()
+                        }
+                    };
+                    let receive = ucp.ucp_tag_recv_nbx;
                     (
                         "ucp_tag_recv_nbx",
                         receive(self.worker, start, len, tag.into(), TAG_MASK, &param),

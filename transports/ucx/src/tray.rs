@@ -1,6 +1,7 @@
 //! Where UCX's callbacks leave what they are told, since they run inside any of its calls.
 
 use crate::api::Ucp;
+use crate::ordered::Room;
 use crate::sys::*;
 use std::ffi::c_void;
 use std::ptr;
@@ -30,6 +31,7 @@ pub struct Ticket {
     token: usize,
     /// Null unless it is pending.
     pub request: *mut c_void,
+    pub room: Room,
 }
 
 pub struct Tray {
@@ -55,7 +57,12 @@ impl Tray {
         let blocks = unsafe { &mut (*tray).tickets };
         while token >= blocks.len() * EXPECTED {
             let first = blocks.len() * EXPECTED;
-            let ticket = |index| Ticket { tray, token: first + index, request: ptr::null_mut() };
+            let ticket = |index| Ticket {
+                tray,
+                token: first + index,
+                request: ptr::null_mut(),
+                room: Room::NONE,
+            };
             blocks.push(Box::into_raw(Box::new(std::array::from_fn(ticket))));
         }
         blocks[token / EXPECTED].cast::<Ticket>().wrapping_add(token % EXPECTED)
