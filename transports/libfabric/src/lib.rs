@@ -86,7 +86,7 @@ impl Stack for Provider {
         if let Some(prefetch) = tearing_prefetch(provider, env) {
             report
                 .add(Verdict::Note, provider, "under LL, it can show a flag just before its data")
-                .remedy(format!("set {prefetch}=0, or NCCL_PROTO=Simple"));
+                .remedy(format!("set {prefetch}=0"));
         }
         let plan = Plan {
             devices: devices.clone(),

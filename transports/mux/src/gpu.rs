@@ -83,7 +83,8 @@ pub fn may_claim(device: &str, path: &Path, env: &Env, report: &mut Report) -> b
     let verdict = if risky { Verdict::Warning } else { Verdict::Note };
     let finding = report.add(verdict, device, format!("{memory}: {reason}"));
     if let Some(setting) = setting {
-        finding.remedy(format!("set {setting} to turn GPUDirect on"));
+        let unset = Protocols::gives_sends_ll(env).map(|name| format!(", and unset {name}"));
+        finding.remedy(format!("set {setting} to turn GPUDirect on{}", unset.unwrap_or_default()));
     }
     // Left to itself, NCCL keeps LL128 off for host memory.
     if !claims && ll128 && env.get("NCCL_PROTO").is_some() {

@@ -21,13 +21,37 @@ impl Protocols {
             }
             _ => true,
         };
-        Self { ll: possible("LL"), ll128: possible("LL128") }
+        let ll = possible("LL") || Self::gives_sends_ll(env).is_some();
+        Self { ll, ll128: possible("LL128") }
+    }
+
+    /// The variable, if any, under which sends and receives use LL whatever `NCCL_PROTO` says.
+    pub fn gives_sends_ll(env: &Env) -> Option<&'static str> {
+        let is_set = |(name, to_zero): &(&str, bool)| {
+            env.get(name).is_some_and(|value| (value == "0") == *to_zero)
+        };
+        let settings =
+            [("NCCL_ALLOC_P2P_NET_LL_BUFFERS", false), ("NCCL_NET_SHARED_BUFFERS", true)];
+        settings.into_iter().find(is_set).map(|(name, _)| name)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn buffers_for_sends_bring_ll_back() {
+        for (name, value, ll) in [
+            ("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "1", true),
+            ("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "0", false),
+            ("NCCL_NET_SHARED_BUFFERS", "0", true),
+            ("NCCL_NET_SHARED_BUFFERS", "1", false),
+        ] {
+            let env = Env::default().with("NCCL_PROTO", "Simple").with(name, value);
+            assert_eq!(Protocols::read(&env), Protocols { ll, ll128: false }, "{name}={value}");
+        }
+    }
 
     #[test]
     fn only_a_plain_list_rules_a_protocol_out() {
