@@ -29,7 +29,9 @@ impl ReportFile {
         let found = fs::metadata(name).ok();
         let is = |stream: BorrowedFd| found.as_ref().is_some_and(|found| is_behind(stream, found));
         let held = |stream: BorrowedFd| Ok(Destination::Held(stream.try_clone_to_owned()?.into()));
-        let destination = if name == "-" || is(io::stdout().as_fd()) {
+        // Both streams may lead to one file.
+        let names_stderr = name == "/dev/stderr" || name == "/dev/fd/2";
+        let destination = if name == "-" || (is(io::stdout().as_fd()) && !names_stderr) {
             if output.json || output.is_muted() {
                 return Err(Failure::usage("only one of --json and the reports can go to stdout"));
             }
@@ -76,7 +78,8 @@ fn try_out(name: &Path, is_new: bool) -> io::Result<Destination> {
     if !file.metadata()?.is_file() {
         return Ok(Destination::Held(file));
     }
-    let path = fs::canonicalize(name)?;
+    // A file can be writable and have no path that we may follow.
+    let path = fs::canonicalize(name).unwrap_or_else(|_| name.into());
     if is_new {
         fs::remove_file(&path)?;
     }

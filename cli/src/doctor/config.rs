@@ -35,13 +35,8 @@ impl Config {
         let first = named.clone().map_or_else(|| at_home(findings), |path| vec![path]);
         for path in first.into_iter().chain(["/etc/nccl.conf".into()]) {
             match fs::read(&path) {
-                Ok(bytes) if bytes.contains(&0) => findings
-                    .add(
-                        Topic::Settings,
-                        Level::Warning,
-                        path.display(),
-                        "NCCL cannot read UTF-16 or other binary text",
-                    )
+                Ok(bytes) if matches!(bytes[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) => findings
+                    .add(Topic::Settings, Level::Warning, path.display(), "NCCL cannot read UTF-16")
                     .remedy("save it as UTF-8, with LF line endings"),
                 Ok(bytes) => config.merge(&path, &String::from_utf8_lossy(&bytes), findings),
                 Err(cause)
@@ -64,6 +59,8 @@ impl Config {
     fn merge(&mut self, path: &Path, text: &str, findings: &mut Findings) {
         let is_comment = |line: &str| line.trim_start_matches('\u{feff}').trim().starts_with('#');
         for (index, line) in text.split('\n').enumerate().filter(|(_, line)| !is_comment(line)) {
+            // To NCCL, a NUL ends the line.
+            let line = line.split('\0').next().unwrap_or_default();
             let Some((name, given)) = line.split_once('=') else { continue };
             let value = given.strip_suffix('\r').unwrap_or(given);
             let origin = format!("{}:{}", path.display(), index + 1);
@@ -91,7 +88,8 @@ impl Config {
             } else if !name.is_empty() && !self.0.contains_key(name) {
                 // Weft's own values may end in a CR.
                 if value != given && !name.starts_with("WEFT_") {
-                    let is_fatal = matches!(name, "NCCL_NET_PLUGIN" | "NCCL_NET");
+                    let is_fatal =
+                        matches!(name, "NCCL_NET_PLUGIN" | "NCCL_NET" | "NCCL_SOCKET_IFNAME");
                     findings
                         .add(
                             Topic::Settings,

@@ -122,6 +122,8 @@ fn a_file_saved_on_windows_is_judged_as_nccl_reads_it() {
     let wide: Vec<_> =
         "\u{feff}NCCL_NET=weft\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert_finding(&report_under(wide, 0), "warning", &["UTF-16", "save it as UTF-8"]);
+    assert_finding(&report_under("NCCL_SOCKET_IFNAME=lo\r\n", 1), "problem", &["CR for part"]);
+    assert_finding(&report_under("NCCL_NET=Socket\0x\n\0", 1), "problem", &["NCCL_NET=Socket"]);
     let commented = report_under("\u{feff}# NCCL_NET=Socket\n", 0);
     assert!(!commented["findings"].to_string().contains("NCCL_NET=Socket"));
 }

@@ -30,6 +30,20 @@ fn a_report_on_stdout_replaces_the_answer_and_spares_the_log() {
 }
 
 #[test]
+fn a_report_reaches_a_descriptor_that_the_shell_has_redirected() {
+    let folder = tempfile::tempdir().unwrap();
+    let bench = "\"$0\" bench -b 8 -e 8 --time 1ms --rounds 1 --csv";
+    for script in [
+        format!("{bench} /dev/stderr >log 2>&1 && cat log"),
+        format!("exec 3<>gone; rm gone; {bench} /dev/fd/3 && cat <&3"),
+    ] {
+        let mut shell = clean("sh");
+        shell.args(["-c", &script]).arg(weft_testing::program()).current_dir(&folder);
+        assert_has(&run(&mut shell).exits(0).stdout, &["Latency is half a round trip", ",wrong"]);
+    }
+}
+
+#[test]
 fn a_report_reaches_the_reader_of_a_named_pipe() {
     let folder = tempfile::tempdir().unwrap();
     run(clean("mkfifo").arg("pipe").current_dir(&folder)).exits(0);
