@@ -24,9 +24,7 @@ for_each!(passes:
 fn no_flag_overtakes_its_data_where_ucx_cuts_a_word() {
     let memcpy = Path::new(env!("CARGO_TARGET_TMPDIR")).join("tail_first.so");
     let source = weft_testing::root().join("tests/fabrics/stand-ins/tail_first.c");
-    let mut compiler = Command::new("cc");
-    compiler.args(["-Wall", "-Werror", "-fno-builtin", "-shared", "-fPIC", "-o"]);
-    succeed(compiler.args([&memcpy, &source]));
+    weft_testing::build_library(&source, &memcpy, &["-fno-builtin"]);
     let odd = [("UCX_TCP_TX_SEG_SIZE", "8195"), ("UCX_TCP_RX_SEG_SIZE", "8195")];
     for threshold in ["0", "inf"] {
         let mut check = Command::new(program());

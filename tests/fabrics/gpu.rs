@@ -3,10 +3,9 @@
 
 use crate::choosing::{assert_says, refusal};
 use crate::stream::{End, Stream, connect, deliver};
-use crate::{LIBFABRIC, UCX, alone, open, succeed};
+use crate::{LIBFABRIC, UCX, alone, open};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs};
 use weft_core::transport::{Buffer, Transport};
@@ -29,9 +28,7 @@ fn build() {
         ("ucp.c", "lib/libucp.so.0", &["-Wl,--no-as-needed", "-lucp", "-luct"]),
     ] {
         fs::create_dir_all(out.join(file).parent().unwrap()).unwrap();
-        let mut compiler = Command::new("cc");
-        compiler.current_dir(&source).args(["-Wall", "-Werror", "-shared", "-fPIC", name]);
-        succeed(compiler.args(options).arg("-o").arg(out.join(file)));
+        weft_testing::build_library(&source.join(name), &out.join(file), options);
     }
 }
 

@@ -19,8 +19,7 @@ fn messages_allocate_nothing() {
     let counting = |command: &mut Command| {
         let counter = format!("{}/count_allocations.so", env!("CARGO_TARGET_TMPDIR"));
         let source = weft_testing::root().join("tests/network/count_allocations.c");
-        let flags = ["-Wall", "-Werror", "-O2", "-shared", "-fPIC", "-o", &counter];
-        assert!(Command::new("cc").args(flags).arg(source).status().unwrap().success());
+        weft_testing::build_library(&source, counter.as_ref(), &["-O2"]);
         with_workers(command.env("LD_PRELOAD", counter));
     };
     isolated_with(counting, || {

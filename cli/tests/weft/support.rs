@@ -121,9 +121,9 @@ impl Drop for Running {
 pub fn compile(path: &Path, source: &str, flags: &[&OsStr]) -> PathBuf {
     let file = path.with_extension("c");
     fs::write(&file, source).unwrap();
-    let mut gcc = Command::new("gcc");
-    gcc.args(["-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread", "-o"]).args([path, &file]);
-    run(gcc.arg("-I").arg(weft_testing::root().join("include")).args(flags)).exits(0);
+    let include = weft_testing::root().join("include");
+    let own = ["-O1".as_ref(), "-pthread".as_ref(), "-I".as_ref(), include.as_os_str()];
+    weft_testing::build_library(&file, path, &[&own, flags].concat());
     path.into()
 }
 

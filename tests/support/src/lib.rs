@@ -8,7 +8,9 @@ mod guest;
 
 pub use guest::in_guest;
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
 /// The root of the repository.
@@ -43,16 +45,25 @@ pub fn assert_generated(relative: &str, expected: &str) {
     assert!(found == expected, "{relative} is stale: run make generate");
 }
 
+/// Builds the C file `source` into the shared `library`. The compiler runs in the source's folder.
+pub fn build_library(source: &Path, library: &Path, options: &[impl AsRef<OsStr>]) {
+    let mut cc = Command::new("cc");
+    cc.current_dir(source.parent().expect("the source is a file"));
+    cc.args(["-Wall", "-Werror", "-shared", "-fPIC", "-o"]).args([library, source]).args(options);
+    let built = cc.output().expect("running cc");
+    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+}
+
 /// Copies a program. A file that this process had open for writing could still be open in another
 /// test's child, and then could not be run.
 pub fn copy_program(from: &Path, to: &Path) {
-    let status = std::process::Command::new("cp").args([from, to]).status().expect("running cp");
+    let status = Command::new("cp").args([from, to]).status().expect("running cp");
     assert!(status.success(), "cannot copy {} to {}", from.display(), to.display());
 }
 
 /// Open MPI's launcher, for `ranks` local processes. Use it within [`hosts::isolated`].
-pub fn mpirun(ranks: usize) -> std::process::Command {
-    let mut command = std::process::Command::new("mpirun");
+pub fn mpirun(ranks: usize) -> Command {
+    let mut command = Command::new("mpirun");
     command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
     // Two launchers race to create and remove the session folder that they would share.
     let session = env::temp_dir().join(format!("weft-mpi-{}", std::process::id()));
