@@ -107,7 +107,7 @@ kernels:
 gpu-verify gpu-compare gpu-failover: gpu-%:
 	python3 benches/nccl_bench.py $* $(ARGS)
 
-# The speed table and its plot: about 20 minutes. Delete benches/speed.jsonl to start afresh.
+# The speed table and its plot: about 12 minutes. Delete benches/speed.jsonl to start afresh.
 speed:
 	benches/speed benches/speed.jsonl
 	$(MAKE) speed-report

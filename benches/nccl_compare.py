@@ -11,7 +11,7 @@ from pathlib import Path
 
 import nccl_results
 from nccl_results import DEFAULT_SOCKET, TUNED_SOCKETS, Row
-from nccl_rig import Environment, Rig, hosts, run, tool
+from nccl_rig import Environment, Outcome, Rig, hosts, start, tool, workload
 
 RESULT = re.compile(r"^(\w+) +(\d+) B +([\d.]+) us +([\d.]+) GB/s busbw +([\d.]+) cores/rank", re.M)
 
@@ -100,21 +100,35 @@ def compare(
         and row.variant == variants.get(row.contender, row.variant)
     ]
     failed: set[str] = set()
-    with setup.network() as network:
+
+    def lacking(name: str, number: int) -> set[tuple[str, int]]:
+        have = {(r.op, r.bytes) for r in rows if (r.contender, r.round) == (name, number)}
+        return {(op, size) for op in ops for size in sizes} - have
+
+    def fail(name: str, outcome: Outcome) -> None:
+        failed.add(name)
+        print(f"FAIL  {name}: {outcome.failure or 'results are missing'}\n{outcome.tail()}")
+
+    with setup.network() as network, contextlib.ExitStack() as stack:
+        # Loading NCCL takes longer than most rounds, so all load once, before any is timed.
+        command = rig.command(setup.ranks, ops, sizes)
+        common = network | {"RANK_TURNS": "1"} | setup.settings()
+        rigs = {
+            name: stack.enter_context(start(command, common | settings))
+            for name, settings in contenders.items()
+            if any(lacking(name, number) for number in range(rounds))
+        }
+        for name, started in rigs.items():
+            if (outcome := started.await_text("loaded in", timeout)).failure:
+                fail(name, outcome)
         for number in range(rounds):
             names = list(contenders)
             turn = number % len(names)
             for name in names[turn:] + names[:turn]:
-                have = {(r.op, r.bytes) for r in rows if (r.contender, r.round) == (name, number)}
-                missing = {(op, size) for op in ops for size in sizes} - have
-                if name in failed or not missing:
+                if name in failed or not (missing := lacking(name, number)):
                     continue
-                command = rig.command(
-                    setup.ranks,
-                    sorted({op for op, _ in missing}),
-                    sorted({size for _, size in missing}),
-                )
-                outcome = run(command, network | setup.settings() | contenders[name], timeout)
+                work = workload(sorted({op for op, _ in missing}), sorted({n for _, n in missing}))
+                outcome = rigs[name].ask(" ".join(work), "all results correct", timeout)
                 for op, size, *figures in RESULT.findall(outcome.output):
                     if (op, int(size)) in missing:
                         missing.remove((op, int(size)))
@@ -124,9 +138,7 @@ def compare(
                         nccl_results.append(results, rows[-1])
                 print(f"round {number + 1} of {rounds}, {name}: {outcome.seconds:.1f} s")
                 if outcome.failure or missing:
-                    failed.add(name)
-                    print(f"FAIL  {name}: {outcome.failure or 'results are missing'}")
-                    print(outcome.tail())
+                    fail(name, outcome)
     print(f"\n{nccl_results.table(rows)}")
     if failed:
         print(f"Failed, and left out of later rounds: {', '.join(sorted(failed))}")

@@ -46,9 +46,32 @@ class Started:
             failure = f"exit status {status}" if status else None
         except subprocess.TimeoutExpired:
             failure = f"still running after {timeout:g} s"
-        size = os.fstat(self.log.fileno()).st_size
-        output = os.pread(self.log.fileno(), size, 0).decode(errors="replace")
-        return Outcome(output, time.monotonic() - self.since, failure)
+        return Outcome(self.output(0), time.monotonic() - self.since, failure)
+
+    def written(self) -> int:
+        return os.fstat(self.log.fileno()).st_size
+
+    def output(self, start: int) -> str:
+        return os.pread(self.log.fileno(), self.written() - start, start).decode(errors="replace")
+
+    def await_text(self, text: str, timeout: float, start: int = 0) -> Outcome:
+        """Waits for the program to print `text`. It is ended if it does not."""
+        since, failure = time.monotonic(), None
+        while text not in self.output(start) and not failure:
+            if (status := self.process.poll()) is not None:
+                failure = f"exit status {status}"
+            elif time.monotonic() - since > timeout:
+                failure = f"still running after {timeout:g} s"
+                self.process.kill()
+            time.sleep(0.05)
+        return Outcome(self.output(start), time.monotonic() - since, failure)
+
+    def ask(self, line: str, answer: str, timeout: float) -> Outcome:
+        start = self.written()
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self.process.stdin.fileno(), f"{line}\n".encode())
+        return self.await_text(answer, timeout, start)
 
 
 @contextlib.contextmanager
@@ -62,6 +85,7 @@ def start(command: Sequence[str | Path], settings: Environment) -> Iterator[Star
         process = subprocess.Popen(
             command,
             env=inherited | {"NCCL_DEBUG": "WARN", "TMPDIR": scratch} | settings,
+            stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             start_new_session=True,
@@ -71,7 +95,7 @@ def start(command: Sequence[str | Path], settings: Environment) -> Iterator[Star
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            process.communicate()
 
 
 def run(command: Sequence[str | Path], settings: Environment, timeout: float) -> Outcome:
@@ -134,7 +158,11 @@ class Rig:
         return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
 
     def command(self, ranks: int, ops: Sequence[str], sizes: Sequence[int]) -> list[str | Path]:
-        return [self.program, self.nccl, str(ranks), ",".join(ops), ",".join(map(str, sizes))]
+        return [self.program, self.nccl, str(ranks), *workload(ops, sizes)]
+
+
+def workload(ops: Sequence[str], sizes: Sequence[int]) -> list[str]:
+    return [",".join(ops), ",".join(map(str, sizes))]
 
 
 @contextlib.contextmanager
