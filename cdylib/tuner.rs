@@ -22,8 +22,14 @@ const LL: usize = 0;
 
 /// With more than this in one step, LL's extra bytes cost more than its lower latency saves.
 const LL_STEP_LIMIT: usize = 16 << 10;
-/// Up to this size, an all-reduce is bound by its number of messages, and a tree sends fewer.
+/// The same for a tree, where Simple needs half the messages that it does in a ring.
+const LL_TREE_LIMIT: usize = 4 << 10;
+/// Up to this size, an all-reduce is bound by its number of steps, and a tree takes fewer.
 const TREE_LIMIT: usize = 256 << 10;
+/// Except with one GPU a host, where a ring's shorter steps win from this times the ranks squared.
+const RING_FROM: usize = 512;
+/// Such a ring needs no second channel for steps up to this size.
+const ONE_CHANNEL_STEP: usize = 256 << 10;
 const PENALTY: f32 = 100.0;
 /// With no GPUDirect, a channel moves about 5 GB/s between the GPU and the host, so NCCL's usual
 /// two hold back any fast link. It plans four from this speed.
@@ -44,17 +50,50 @@ pub fn activate(speeds: impl Iterator<Item = u32>) -> u16 {
     FOUR_CHANNELS_MBPS.div_ceil(total.max(1)).try_into().unwrap_or(u16::MAX)
 }
 
-fn is_penalised(
+struct Call {
     collective: c_int,
     bytes: usize,
     ranks: usize,
-    algorithm: usize,
-    protocol: usize,
-) -> bool {
-    let undivided = algorithm == TREE || matches!(collective, BROADCAST | REDUCE);
-    let step = if undivided { bytes } else { bytes / ranks };
-    (protocol == LL && step > LL_STEP_LIMIT)
-        || (collective == ALL_REDUCE && algorithm == RING && bytes <= TREE_LIMIT)
+    hosts: usize,
+}
+
+impl Call {
+    /// The one of tree and ring that is known to be slower.
+    fn slower_algorithm(&self) -> Option<usize> {
+        let &Self { collective, bytes, ranks, hosts } = self;
+        let ring_sizes = RING_FROM.saturating_mul(ranks * ranks)..=*FEW_CHANNELS.end();
+        match collective {
+            ALL_REDUCE if ranks == hosts && ring_sizes.contains(&bytes) => Some(TREE),
+            ALL_REDUCE if bytes <= TREE_LIMIT => Some(RING),
+            _ => None,
+        }
+    }
+
+    fn is_too_long_for_ll(&self, algorithm: usize) -> bool {
+        match (algorithm, self.collective) {
+            (TREE, _) => self.bytes > LL_TREE_LIMIT,
+            (_, BROADCAST | REDUCE) => self.bytes > LL_STEP_LIMIT,
+            _ => self.bytes / self.ranks > LL_STEP_LIMIT,
+        }
+    }
+
+    /// Each fault counts, so that a user who allows one algorithm still gets its better protocol.
+    fn penalty(&self, algorithm: usize, protocol: usize) -> f32 {
+        let slower = self.slower_algorithm() == Some(algorithm);
+        let bloated = protocol == LL && self.is_too_long_for_ll(algorithm);
+        PENALTY.powi(i32::from(slower) + i32::from(bloated))
+    }
+
+    fn channels(&self) -> Option<usize> {
+        let &Self { collective, bytes, ranks, hosts } = self;
+        if self.slower_algorithm() == Some(TREE) && bytes / ranks <= ONE_CHANNEL_STEP {
+            return Some(1);
+        }
+        // From 2.29, NCCL asks about a group of broadcasts as an all-gather, and then uses our
+        // number even if it has fewer channels. For every other call it is only a limit.
+        (collective != ALL_GATHER && FEW_CHANNELS.contains(&bytes))
+            .then(|| (bytes / CHANNEL_BYTES).clamp(2, 2 * ranks.div_ceil(hosts)))
+    }
 }
 
 /// The context is not a pointer. Its low half is the number of ranks, or 0 where the tuner does
@@ -96,10 +135,8 @@ unsafe extern "C" fn advise(
     if ranks == 0 {
         return 0;
     }
-    // From 2.29, NCCL asks about a group of broadcasts as an all-gather, and then uses our number
-    // even if it has fewer channels. For every other call it is only a limit.
-    if collective != ALL_GATHER && FEW_CHANNELS.contains(&bytes) {
-        let few = (bytes / CHANNEL_BYTES).clamp(2, 2 * ranks.div_ceil(hosts));
+    let call = Call { collective, bytes, ranks, hosts };
+    if let Some(few) = call.channels() {
         // SAFETY: NCCL passes a place for the limit.
         unsafe { channels.write(few as c_int) };
     }
@@ -108,10 +145,8 @@ unsafe extern "C" fn advise(
         unsafe { std::slice::from_raw_parts_mut(costs, algorithms.max(0) as usize * protocols) };
     for (index, cost) in costs.iter_mut().enumerate() {
         // A negative cost marks a choice that is not available.
-        if *cost > 0.0
-            && is_penalised(collective, bytes, ranks, index / protocols, index % protocols)
-        {
-            *cost *= PENALTY;
+        if *cost > 0.0 {
+            *cost *= call.penalty(index / protocols, index % protocols);
         }
     }
     0
@@ -199,16 +234,30 @@ mod tests {
             assert_eq!(advised((4, 1), ALL_REDUCE, 64 << 10), (UNTOUCHED, 0));
             assert_eq!(costs(ALL_REDUCE, 8), [1.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
             assert_eq!(costs(ALL_REDUCE, 64 << 10), [100.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
+            assert_eq!(costs(ALL_REDUCE, 128 << 10), [100.0, -1.0, 1.0, 1e4, -1.0, 100.0]);
             assert_eq!(costs(ALL_REDUCE, 1 << 20), [100.0, -1.0, 1.0, 100.0, -1.0, 1.0]);
             assert_eq!(costs(ALL_GATHER, 64 << 10)[3..], UNTOUCHED[3..]);
             assert_eq!(costs(BROADCAST, 64 << 10)[3..], [100.0, -1.0, 1.0]);
             let sizes = [8, 16 << 10, 256 << 10, 4 << 20, 8 << 20];
             let channels = |ranks| sizes.map(|bytes| advised((ranks, 2), ALL_REDUCE, bytes).1);
-            assert_eq!([channels(2), channels(16)], [[0, 2, 2, 2, 0], [0, 2, 8, 16, 0]]);
+            assert_eq!([channels(2), channels(16)], [[0, 1, 1, 2, 0], [0, 2, 8, 16, 0]]);
             assert_eq!(sizes.map(|bytes| advised((16, 2), ALL_GATHER, bytes).1), [0; 5]);
             finalize();
             assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
         });
+    }
+
+    #[test]
+    fn one_gpu_a_host_takes_a_ring_from_a_size_that_grows_with_the_ranks() {
+        let slower = |ranks, hosts| {
+            let call = |bytes| Call { collective: ALL_REDUCE, bytes, ranks, hosts };
+            [8, 2 << 10, 32 << 10, 1 << 20, 8 << 20].map(|bytes| call(bytes).slower_algorithm())
+        };
+        let (tree, ring) = (Some(TREE), Some(RING));
+        assert_eq!(slower(2, 2), [ring, tree, tree, tree, None]);
+        assert_eq!(slower(8, 8), [ring, ring, tree, tree, None]);
+        assert_eq!(slower(1024, 1024), [ring, ring, ring, None, None]);
+        assert_eq!(slower(8, 2), [ring, ring, ring, None, None]);
     }
 
     #[test]

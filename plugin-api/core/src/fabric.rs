@@ -59,12 +59,15 @@ pub struct Tuning {
     pub eager_limit: usize,
     /// Longer messages are cut into puts of about this size.
     pub piece_bytes: usize,
+    /// For links that move several puts at once. A message too short for four whole pieces is still
+    /// cut in up to four, of about this size or more.
+    pub short_piece_bytes: Option<usize>,
 }
 
 impl Tuning {
     /// See the fields.
     pub const fn new(eager_limit: usize, piece_bytes: usize) -> Self {
-        Self { eager_limit, piece_bytes }
+        Self { eager_limit, piece_bytes, short_piece_bytes: None }
     }
 }
 

@@ -14,6 +14,9 @@ const PUT: u8 = 2;
 /// One call returns to its caller after about this many bytes.
 pub const QUANTUM: usize = 512 << 10;
 
+/// What is read of a frame that may be a put. A short note fits whole.
+const GLANCE: usize = 512;
+
 /// Where a put goes.
 #[derive(Clone, Copy, Debug)]
 pub struct PutHeader {
@@ -203,12 +206,14 @@ struct Landing {
 pub struct Inbox {
     bytes: ByteQueue,
     landing: Option<Landing>,
+    /// The next frame is likelier to be a put than a long note.
+    pub expects_put: bool,
 }
 
 impl Inbox {
     /// No frame but a put may be longer than `capacity`.
     pub fn new(capacity: usize) -> Self {
-        Self { bytes: ByteQueue::new(capacity), landing: None }
+        Self { bytes: ByteQueue::new(capacity), landing: None, expects_put: false }
     }
 
     /// Reads until the socket is empty or a quantum is used up. Returns whether it is still open.
@@ -217,8 +222,12 @@ impl Inbox {
         let (fd, mut total) = (socket.as_raw_fd(), 0);
         while total < QUANTUM {
             let direct = self.landing.as_ref().map_or(0, |landing| landing.left);
-            // What follows a put is usually another, whose payload should not be copied twice.
-            let ahead = if direct > 0 { HEADER } else { self.bytes.room() };
+            // A put's payload should not be copied twice, and what follows one is usually another.
+            let ahead = match direct {
+                0 if self.expects_put && self.bytes.is_empty() => GLANCE.min(self.bytes.room()),
+                0 => self.bytes.room(),
+                _ => HEADER,
+            };
             let spare = self.bytes.spare(ahead).as_mut_ptr();
             // SAFETY: `spare` has `ahead` bytes, and a landing's memory is promised by `claim`.
             let returned = unsafe {

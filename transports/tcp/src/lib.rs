@@ -11,6 +11,7 @@ mod dial;
 mod frames;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod inline;
 mod interfaces;
 mod link;
 mod listener;
@@ -95,9 +96,16 @@ impl Fabric for Tcp {
     }
 
     fn tuning(&self) -> Tuning {
+        let Settings { eager_limit, chunk, .. } = self.settings;
         // Unless streams can share a message, cutting it only adds system calls.
         let piece = if self.streams <= 1 { 1 << 20 } else { 256 << 10 };
-        Tuning::new(self.settings.eager_limit.0, self.settings.chunk.map_or(piece, |bytes| bytes.0))
+        let mut tuning = Tuning::new(eager_limit.0, chunk.map_or(piece, |bytes| bytes.0));
+        // Short pieces spend CPU time to save latency, so they need cores to spare. One of this size
+        // leaves with its header as a single packet, which the kernel limits to 64 KiB.
+        if chunk.is_none() && self.streams.min(self.pools.workers()) >= MAX_DEFAULT_STREAMS {
+            tuning.short_piece_bytes = Some(48 << 10);
+        }
+        tuning
     }
 
     fn listen(&self, device: DeviceId) -> Result<(Listener, Address)> {

@@ -1,14 +1,15 @@
 //! An open link.
 
 use crate::frames::{HEADER, Inbox, Outbox, Outgoing, PutHeader, Recipient};
-use crate::pool::Pools;
+use crate::inline::Inlining;
+use crate::pool::{Driver, Pools};
 use crate::probe::Probe;
 use crate::settings::Settings;
 use crate::socket::{self, Connected};
 use crate::streams::{Board, EVENTS, Streams};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use weft_core::fabric::{Event, Link, NOTE_BYTES, Posted, Put, Span, Target};
 use weft_core::{Error, Result, error};
 
@@ -37,7 +38,7 @@ pub struct TcpLink {
     has_written: bool,
     /// How many buffers are exposed.
     exposed: usize,
-    inline_limit: usize,
+    inlining: Inlining,
     board: Arc<Board>,
     events: Vec<Event<'static>>,
     probe: Arc<Probe>,
@@ -59,6 +60,7 @@ impl TcpLink {
         let long = short + settings.eager_limit.0;
         let board = Arc::new(Board::new(receives));
         let driver = (!streams.is_empty()).then(|| pools.driver(streams.len())).transpose()?;
+        let spin = matches!(driver, Some(Driver::Workers(_))).then_some(settings.spin);
         let streams = driver.map(|driver| Streams::new(streams, receives, &board, driver));
         Ok(Self {
             streams: streams.transpose()?,
@@ -68,7 +70,7 @@ impl TcpLink {
             broken: None,
             has_written: false,
             exposed: 0,
-            inline_limit: settings.inline_limit.0,
+            inlining: Inlining::new(settings.inline_limit.map(|bytes| bytes.0), spin),
             board,
             events: Vec::with_capacity(EVENTS),
             probe,
@@ -86,6 +88,7 @@ impl TcpLink {
     #[inline]
     fn read(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
         let Some(inbox) = &mut self.inbox else { return Ok(()) };
+        inbox.expects_put = self.exposed > 0;
         match inbox.read(&self.control, &mut Direct { board: &self.board, sink })? {
             true => Ok(()),
             false => Err(error!(Remote, "the peer closed the socket")),
@@ -159,7 +162,9 @@ unsafe impl Link for TcpLink {
         // SAFETY: the caller's promise, and both are dropped with the link.
         let taken = unsafe {
             match &mut self.streams {
-                Some(streams) if put.source.len > self.inline_limit => streams.add(outgoing),
+                Some(streams) if !self.inlining.takes(put.source.len, Instant::now) => {
+                    streams.add(outgoing)
+                }
                 _ => self.outbox.add_put(outgoing),
             }
         };

@@ -188,6 +188,10 @@ impl Pools {
         }
     }
 
+    pub fn workers(&self) -> usize {
+        self.workers
+    }
+
     /// A peer with more cores may open several streams, and polling each would slow the caller.
     /// So those get a worker even on a host that would have none.
     pub fn driver(&self, streams: usize) -> Result<Driver> {

@@ -55,8 +55,9 @@ settings! {
         chunk: Option<Bytes<4096, { 1 << 30 }>> = ("WEFT_TCP_CHUNK", "auto"),
         /// Messages up to this size are copied and sent at once, with no wait for the receiver.
         eager_limit: Bytes<0, 65536> = ("WEFT_TCP_EAGER_LIMIT", "16KiB"),
-        /// Pieces up to this size are copied to the control socket, by the calling thread.
-        inline_limit: Bytes<0, { 1 << 30 }> = ("WEFT_TCP_INLINE_LIMIT", "32KiB"),
+        /// Pieces up to this size are copied to the control socket, by the calling thread. `auto`
+        /// is 32 KiB, or 16 KiB while pieces come often enough to keep the workers awake.
+        inline_limit: Option<Bytes<0, { 1 << 30 }>> = ("WEFT_TCP_INLINE_LIMIT", "auto"),
         /// Streams hand the kernel references to a message's pages instead of a copy. Where the
         /// kernel or the memory does not allow that, they copy.
         zero_copy: bool = ("WEFT_TCP_ZERO_COPY", "on"),

@@ -19,7 +19,7 @@ use crate::wire::record::Record;
 use session::{Errand, News, Phase, Session};
 use std::sync::Arc;
 use std::time::Duration;
-use weft_core::fabric::{Fabric, Link};
+use weft_core::fabric::{Fabric, Link, Tuning};
 use weft_core::transport::{Buffer, MAX_GROUP, Request};
 use weft_core::{Qos, Result, error, lock};
 
@@ -128,10 +128,7 @@ impl<F: Fabric> Sending<F> {
         // The first attempt does not poll, so that a small message costs one system call.
         for polled in [false, true] {
             self.life.check()?;
-            let mut piece_len = self.life.host.tuning.piece_bytes;
-            if self.carrying.has_several() {
-                piece_len = piece_len.min(STRIPE_PIECE);
-            }
+            let piece_len = self.piece_len(loan.len as usize);
             if self.session.phase == Phase::Running {
                 // SAFETY: the caller's promise.
                 match unsafe { self.session.flow.admit(loan, tag, piece_len) } {
@@ -153,6 +150,15 @@ impl<F: Fabric> Sending<F> {
         }
         self.declined = true;
         self.life.check().map(|()| None)
+    }
+
+    #[inline]
+    fn piece_len(&self, message: usize) -> usize {
+        let Tuning { piece_bytes, short_piece_bytes, .. } = self.life.host.tuning;
+        let quarter = message.div_ceil(4).max(1);
+        let len =
+            short_piece_bytes.map_or(piece_bytes, |short| quarter.max(short).min(piece_bytes));
+        if self.carrying.has_several() { len.min(STRIPE_PIECE) } else { len }
     }
 
     /// The link of the lowest preferred rail carries the notes.
