@@ -75,7 +75,10 @@ pub fn examine(env: &Env, findings: &mut Findings) -> Vec<Entry> {
         finding.remedy.iter().for_each(|remedy| added.remedy(remedy));
     }
     match selected {
-        Ok((name, devices)) => gpu_direct(&name, &devices, findings),
+        Ok((name, devices)) => {
+            let has_driver = Path::new("/proc/driver/nvidia/version").exists();
+            gpu_direct(&name, &devices, has_driver, findings);
+        }
         Err(error) => {
             let (error, otherwise) = (error.to_string(), "correct that, or unset the variable");
             findings.add_error(
@@ -90,10 +93,17 @@ pub fn examine(env: &Env, findings: &mut Findings) -> Vec<Entry> {
     entries
 }
 
-fn gpu_direct(transport: &str, devices: &[Device], findings: &mut Findings) {
+fn gpu_direct(transport: &str, devices: &[Device], has_driver: bool, findings: &mut Findings) {
+    // libfabric and UCX stay on host memory for many reasons, and each reports its own.
+    let remedy = match transport {
+        "verbs" => {
+            "load NVIDIA's open kernel modules, for dma-buf, or run `modprobe nvidia-peermem`"
+        }
+        _ => {
+            "see the note that begins \"host memory only\" for the cause, and any setting to change"
+        }
+    };
     let mut add = |level, reason: String| {
-        let remedy =
-            "load NVIDIA's open kernel modules, for dma-buf, or run `modprobe nvidia-peermem`";
         let finding = findings.add(Topic::Devices, level, "GPUDirect", reason);
         if level == Level::Warning {
             finding.remedy(remedy);
@@ -102,7 +112,6 @@ fn gpu_direct(transport: &str, devices: &[Device], findings: &mut Findings) {
     if transport == "tcp" {
         return add(Level::Note, "TCP has none, so NCCL stages through host memory".into());
     }
-    let has_driver = Path::new("/proc/driver/nvidia/version").exists();
     for Device { name, cuda, dmabuf, .. } in devices {
         match (cuda, dmabuf) {
             (true, true) => add(Level::Ok, format!("{name} has it, by pointer and by dma-buf")),
@@ -110,6 +119,23 @@ fn gpu_direct(transport: &str, devices: &[Device], findings: &mut Findings) {
             (false, true) => add(Level::Ok, format!("{name} has it, by dma-buf")),
             _ if has_driver => add(Level::Warning, format!("{name} cannot reach GPU memory")),
             _ => add(Level::Note, format!("{name} has none, and no NVIDIA driver is loaded")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_verbs_is_told_to_load_kernel_modules() {
+        for (transport, words) in
+            [("verbs", "modprobe"), ("libfabric", "host memory only"), ("ucx", "host memory only")]
+        {
+            let mut findings = Findings::default();
+            gpu_direct(transport, &[Device::new("nic0")], true, &mut findings);
+            let findings = serde_json::to_value(findings).unwrap();
+            assert!(findings[0]["remedy"].as_str().unwrap().contains(words), "{findings}");
         }
     }
 }
