@@ -114,7 +114,7 @@ fn no_flag_shows_before_its_data_without_workers() {
 #[test]
 fn no_flag_shows_before_its_data_in_short_pieces() {
     let large_host = |command: &mut std::process::Command| {
-        command.env("WEFT_TCP_WORKERS", "4").env("WEFT_TCP_STREAMS", "4");
+        command.envs(crate::SHORT_PIECES.iter().copied());
     };
     isolated_with(large_host, || spin_on_flags(1, 200, |_, _| {}));
 }

@@ -23,6 +23,8 @@ const MIXED: &[usize] = &[0, 8, 1 << 20, 16 << 10, 40_001, 300_007, 1, 2 << 20];
 /// A small machine would use no workers by itself, so most tests ask for them.
 const WORKERS: &[(&str, &str)] = &[("WEFT_TCP_WORKERS", "2")];
 const NO_WORKERS: &[(&str, &str)] = &[("WEFT_TCP_WORKERS", "0")];
+/// The fewest workers and streams with which TCP cuts short messages into pieces.
+const SHORT_PIECES: &[(&str, &str)] = &[("WEFT_TCP_WORKERS", "4"), ("WEFT_TCP_STREAMS", "4")];
 
 /// Weft on one host.
 struct Node {

@@ -1,6 +1,6 @@
 //! Sizes, from none to too many.
 
-use crate::{MIXED, Node, Pages, WORKERS};
+use crate::{MIXED, Node, Pages, SHORT_PIECES, WORKERS};
 use weft_core::transport::Buffer;
 use weft_core::{Env, ErrorKind, Report, fabric::Fabric};
 use weft_engine::{Engine, Simulation};
@@ -20,8 +20,7 @@ fn hosts_with_different_settings_agree() {
             ("WEFT_TCP_INLINE_LIMIT", "0"),
         ];
         let copying = [few[0], ("WEFT_TCP_ZERO_COPY", "off")];
-        let short_pieces = [("WEFT_TCP_WORKERS", "4"), ("WEFT_TCP_STREAMS", "4")];
-        let (all, hosts) = ([&few[..], &many, &copying, &short_pieces], Host::pair(1));
+        let (all, hosts) = ([&few[..], &many, &copying, SHORT_PIECES], Host::pair(1));
         for (left, right) in all.into_iter().flat_map(|left| all.map(|right| (left, right))) {
             let (a, b) = (Node::open(&hosts[0], left), Node::open(&hosts[1], right));
             a.traffic_to(&b, MIXED).deliver(64).unwrap();
