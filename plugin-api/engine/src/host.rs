@@ -69,6 +69,7 @@ impl<F: Fabric> Host<F> {
         let mut tuning = fabric.tuning();
         tuning.eager_limit = tuning.eager_limit.min(crate::wire::greeting::MAX_EAGER);
         tuning.piece_bytes = tuning.piece_bytes.max(1);
+        tuning.short_piece_bytes = tuning.short_piece_bytes.map(|bytes| bytes.max(1));
         let on_pci = fabric.devices().iter().any(|device| device.pci_path.is_some());
         Self {
             registry: Registry::default(),

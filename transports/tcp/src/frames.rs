@@ -194,6 +194,11 @@ pub unsafe trait Recipient {
     fn note(&mut self, note: &[u8]) -> Result<()>;
     fn claim(&mut self, put: PutHeader) -> Result<usize>;
     fn landed(&mut self, put: PutHeader) -> Result<()>;
+
+    /// Whether the next frame is likelier to be a put than a long note.
+    fn expects_put(&self) -> bool {
+        false
+    }
 }
 
 struct Landing {
@@ -206,14 +211,12 @@ struct Landing {
 pub struct Inbox {
     bytes: ByteQueue,
     landing: Option<Landing>,
-    /// The next frame is likelier to be a put than a long note.
-    pub expects_put: bool,
 }
 
 impl Inbox {
     /// No frame but a put may be longer than `capacity`.
     pub fn new(capacity: usize) -> Self {
-        Self { bytes: ByteQueue::new(capacity), landing: None, expects_put: false }
+        Self { bytes: ByteQueue::new(capacity), landing: None }
     }
 
     /// Reads until the socket is empty or a quantum is used up. Returns whether it is still open.
@@ -224,7 +227,9 @@ impl Inbox {
             let direct = self.landing.as_ref().map_or(0, |landing| landing.left);
             // A put's payload should not be copied twice, and what follows one is usually another.
             let ahead = match direct {
-                0 if self.expects_put && self.bytes.is_empty() => GLANCE.min(self.bytes.room()),
+                0 if recipient.expects_put() && self.bytes.is_empty() => {
+                    GLANCE.min(self.bytes.room())
+                }
                 0 => self.bytes.room(),
                 _ => HEADER,
             };

@@ -88,8 +88,8 @@ impl TcpLink {
     #[inline]
     fn read(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
         let Some(inbox) = &mut self.inbox else { return Ok(()) };
-        inbox.expects_put = self.exposed > 0;
-        match inbox.read(&self.control, &mut Direct { board: &self.board, sink })? {
+        let mut recipient = Direct { board: &self.board, exposed: self.exposed, sink };
+        match inbox.read(&self.control, &mut recipient)? {
             true => Ok(()),
             false => Err(error!(Remote, "the peer closed the socket")),
         }
@@ -99,6 +99,7 @@ impl TcpLink {
 /// Passes the control socket's frames straight to the engine.
 struct Direct<'a, S> {
     board: &'a Board,
+    exposed: usize,
     sink: &'a mut S,
 }
 
@@ -118,6 +119,10 @@ unsafe impl<S: FnMut(Event<'_>)> Recipient for Direct<'_, S> {
     fn landed(&mut self, put: PutHeader) -> Result<()> {
         (self.sink)(self.board.release(put, false));
         Ok(())
+    }
+
+    fn expects_put(&self) -> bool {
+        self.exposed > 0
     }
 }
 

@@ -155,7 +155,7 @@ impl<F: Fabric> Sending<F> {
     #[inline]
     fn piece_len(&self, message: usize) -> usize {
         let Tuning { piece_bytes, short_piece_bytes, .. } = self.life.host.tuning;
-        let quarter = message.div_ceil(4).max(1);
+        let quarter = message.div_ceil(4);
         let len =
             short_piece_bytes.map_or(piece_bytes, |short| quarter.max(short).min(piece_bytes));
         if self.carrying.has_several() { len.min(STRIPE_PIECE) } else { len }
