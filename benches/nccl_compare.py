@@ -139,7 +139,11 @@ def compare(
                 print(f"round {number + 1} of {rounds}, {name}: {outcome.seconds:.1f} s")
                 if outcome.failure or missing:
                     fail(name, outcome)
+        # A plugin can still crash or hang as NCCL unloads it.
+        for name, started in rigs.items():
+            if name not in failed and (outcome := started.finish(timeout)).failure:
+                fail(name, outcome)
     print(f"\n{nccl_results.table(rows)}")
     if failed:
-        print(f"Failed, and left out of later rounds: {', '.join(sorted(failed))}")
+        print(f"Failed, and left out of any later rounds: {', '.join(sorted(failed))}")
     return not failed

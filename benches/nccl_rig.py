@@ -41,6 +41,9 @@ class Started:
     since: float
 
     def finish(self, timeout: float) -> Outcome:
+        """Ends the program's input, and waits for it to exit."""
+        assert self.process.stdin
+        self.process.stdin.close()
         try:
             status = self.process.wait(timeout)
             failure = f"exit status {status}" if status else None
@@ -80,7 +83,7 @@ def start(command: Sequence[str | Path], settings: Environment) -> Iterator[Star
     ours = ("NCCL_", "WEFT_", "RANK_", "LOCAL_WORLD_SIZE")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     since = time.monotonic()
-    # A rig that fails leaves its copies of libraries behind.
+    # A rig that is killed leaves its temporary files behind.
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             command,
