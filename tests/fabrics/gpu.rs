@@ -190,6 +190,7 @@ fn ucx_claims_gpu_memory_only_under_the_rule() {
         assert_claims("cuda", &[SIMPLE], none, names_opt_in);
         assert_claims("cuda", &[opt_in], none, NAMES_SIMPLE);
         assert_claims("cuda", &[SIMPLE, opt_in], cuda, "can deadlock");
+        assert_claims("cuda", &[SIMPLE, opt_in], cuda, "unset WEFT_UCX_CUDA_COPY if the job hangs");
         assert_claims("cuda rdma", &[SIMPLE], none, names_opt_in);
         assert_claims("cuda rdma peer-memory", &[], none, NAMES_SIMPLE);
         assert_claims("cuda rdma peer-memory", &[SIMPLE], cuda, "the NIC writes it");

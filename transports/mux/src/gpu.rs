@@ -78,13 +78,18 @@ pub fn may_claim(device: &str, path: &Path, env: &Env, report: &mut Report) -> b
             (false, COPIES, opt_in.map(|(setting, _)| format!("{setting}=on and {SIMPLE}")))
         }
     };
-    let risky = claims && matches!(path, Path::Copied { .. });
+    let risk = match path {
+        Path::Copied { opt_in: Some((setting, _)) } if claims => Some(setting),
+        _ => None,
+    };
     let memory = if claims { "GPU memory is on" } else { "host memory only" };
-    let verdict = if risky { Verdict::Warning } else { Verdict::Note };
+    let verdict = if risk.is_some() { Verdict::Warning } else { Verdict::Note };
     let finding = report.add(verdict, device, format!("{memory}: {reason}"));
     if let Some(setting) = setting {
         let unset = Protocols::gives_sends_ll(env).map(|name| format!(", and unset {name}"));
         finding.remedy(format!("set {setting} to turn GPUDirect on{}", unset.unwrap_or_default()));
+    } else if let Some(setting) = risk {
+        finding.remedy(format!("unset {setting} if the job hangs, as PyTorch DDP does"));
     }
     // Left to itself, NCCL keeps LL128 off for host memory.
     if !claims && ll128 && env.get("NCCL_PROTO").is_some() {

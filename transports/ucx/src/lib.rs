@@ -30,7 +30,7 @@ settings! {
         /// The directory under which UCX is installed. Unset, the dynamic loader finds it.
         prefix: Option<PathBuf> = ("WEFT_UCX_PREFIX", ""),
         /// Take GPU pointers even where UCX moves them with CUDA copies, which can deadlock behind
-        /// NCCL's kernel. It also needs `NCCL_PROTO=Simple`.
+        /// NCCL's kernel, as they do under PyTorch DDP. It also needs `NCCL_PROTO=Simple`.
         cuda_copy: bool = ("WEFT_UCX_CUDA_COPY", "off"),
         /// Messages up to this size are copied and sent at once, with no wait for the receiver.
         eager_limit: Bytes<0, 65536> = ("WEFT_UCX_EAGER_LIMIT", "8KiB"),
