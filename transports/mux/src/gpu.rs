@@ -63,33 +63,34 @@ pub fn may_claim(device: &str, path: &Path, env: &Env, report: &mut Report) -> b
     let simple = !ll && !ll128;
     let unflushable = matches!(path, Path::Direct { .. }).then(check_flush).and_then(Result::err);
     let unflushable = unflushable.map(|error| Path::None(error.to_string()));
-    let (claims, reason, setting) = match *unflushable.as_ref().unwrap_or(path) {
+    let turn_on = |setting: &str| {
+        let unset = Protocols::gives_sends_ll(env).map(|name| format!(", and unset {name}"));
+        format!("set {setting} to turn GPUDirect on{}", unset.unwrap_or_default())
+    };
+    let (claims, reason, remedy) = match *unflushable.as_ref().unwrap_or(path) {
         Path::None(ref reason) => (false, &**reason, None),
         Path::Direct { whole_lines: true } => (true, "the NIC writes whole 128-byte lines", None),
         Path::Direct { .. } if simple => (true, "the NIC writes it, under Simple alone", None),
         Path::Direct { .. } => {
-            (false, "whole 128-byte lines are not promised", Some(SIMPLE.to_owned()))
+            (false, "whole 128-byte lines are not promised", Some(turn_on(SIMPLE)))
         }
-        Path::Copied { opt_in: Some((_, true)) } if simple => (true, COPIES, None),
+        Path::Copied { opt_in: Some((setting, true)) } if simple => {
+            (true, COPIES, Some(format!("unset {setting} if the job hangs, as PyTorch DDP does")))
+        }
         Path::Copied { opt_in: Some((_, true)) } => {
-            (false, "copies do not keep 128-byte lines whole", Some(SIMPLE.to_owned()))
+            (false, "copies do not keep 128-byte lines whole", Some(turn_on(SIMPLE)))
         }
-        Path::Copied { opt_in } => {
-            (false, COPIES, opt_in.map(|(setting, _)| format!("{setting}=on and {SIMPLE}")))
+        Path::Copied { opt_in: Some((setting, false)) } => {
+            (false, COPIES, Some(turn_on(&format!("{setting}=on and {SIMPLE}"))))
         }
+        Path::Copied { opt_in: None } => (false, COPIES, None),
     };
-    let risk = match path {
-        Path::Copied { opt_in: Some((setting, _)) } if claims => Some(setting),
-        _ => None,
-    };
+    let risky = claims && matches!(path, Path::Copied { .. });
     let memory = if claims { "GPU memory is on" } else { "host memory only" };
-    let verdict = if risk.is_some() { Verdict::Warning } else { Verdict::Note };
+    let verdict = if risky { Verdict::Warning } else { Verdict::Note };
     let finding = report.add(verdict, device, format!("{memory}: {reason}"));
-    if let Some(setting) = setting {
-        let unset = Protocols::gives_sends_ll(env).map(|name| format!(", and unset {name}"));
-        finding.remedy(format!("set {setting} to turn GPUDirect on{}", unset.unwrap_or_default()));
-    } else if let Some(setting) = risk {
-        finding.remedy(format!("unset {setting} if the job hangs, as PyTorch DDP does"));
+    if let Some(remedy) = remedy {
+        finding.remedy(remedy);
     }
     // Left to itself, NCCL keeps LL128 off for host memory.
     if !claims && ll128 && env.get("NCCL_PROTO").is_some() {
