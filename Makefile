@@ -44,14 +44,18 @@ test: deps all
 
 # The failover tests at full length and with no settings: about 25 minutes.
 test-long: deps library
-	TEST_LONG=1 $(CARGO) test --locked --test network -- failover:: leaving:: --test-threads 8
+	TEST_LONG=1 $(CARGO) test --locked --test network -- failover:: --test-threads 8
 
 simulate:
 	WEFT_SIMULATION_SEEDS=0..100000 $(CARGO) test --release --locked --package nccl-weft-engine --test simulation every_byte
+	WEFT_SIMULATION_SEEDS=0..20000 $(CARGO) test --release --locked --package nccl-weft-mux --test simulation
 
-# Thirty minutes.
-soak: deps library
-	TEST_LONG=1 $(CARGO) test --locked --test network load::soak
+# The fault suite's random mix for thirty minutes, on every transport at once.
+soak: export TEST_MIX_SECONDS ?= 1800
+soak: deps all
+	$(CARGO) build --locked --examples --test faults
+	TEST_GUEST=1 $(CARGO) test --locked --test faults -- ::mix & guest=$$!; \
+		$(CARGO) test --locked --test faults -- ::mix; host=$$?; wait $$guest && exit $$host
 
 scale bench-failover: deps library
 	$(CARGO) bench --locked --bench $(@:bench-%=%)
@@ -61,11 +65,14 @@ bench-veth: deps library program
 
 # The libfabric and UCX tests again, on conda-forge's newer builds. It needs micromamba.
 test-conda: deps all $(TARGET)/conda/installed
-	TEST_PREFIX=$(TARGET)/conda $(CARGO) test --locked --test fabrics -- --skip gpu:: --skip layout:: --skip soft_roce
+	TEST_PREFIX=$(TARGET)/conda $(CARGO) test --locked --test fabrics -- --include-ignored --skip gpu:: --skip layout:: --skip soft_roce
+	TEST_PREFIX=$(TARGET)/conda $(CARGO) test --locked --test faults -- libfabric_
+	TEST_PREFIX=$(TARGET)/conda $(CARGO) test --locked --test faults -- ucx::
 
-# The whole conformance suite and a killed peer, on libfabric and UCX in the emulated guest.
+# In the emulated guest: the fault suite, and the whole conformance suite on libfabric and UCX.
 test-soft-roce: deps all
 	$(CARGO) test --locked --test fabrics -- --ignored soft_roce --test-threads 1
+	TEST_GUEST=1 $(CARGO) test --locked --test faults
 
 $(TARGET)/conda/installed:
 	micromamba create --yes --quiet --prefix $(@D) --channel conda-forge libfabric=2.6 ucx=1.22

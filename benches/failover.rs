@@ -25,9 +25,9 @@ fn report(what: &str, mut measure: impl FnMut() -> Duration) {
 fn longest_pause(traffic: &mut Traffic) -> Duration {
     let (start, mut last, mut longest) = (Instant::now(), Instant::now(), Duration::ZERO);
     while last < start + Duration::from_secs(3) {
-        let before = traffic.received;
+        let before = traffic.sink.done;
         traffic.run_for(STEP).unwrap();
-        if traffic.received > before {
+        if traffic.sink.done > before {
             longest = longest.max(std::mem::replace(&mut last, Instant::now()).elapsed());
         }
     }
@@ -82,9 +82,9 @@ fn main() {
         hosts[0].shape("rail1", "500mbit");
         let mut traffic = Traffic::new(a, b, &[1 << 20]).unwrap();
         traffic.run_for(Duration::from_secs(1)).unwrap();
-        let (start, before) = (Instant::now(), traffic.bytes);
+        let (start, before) = (Instant::now(), traffic.sink.bytes);
         traffic.run_for(Duration::from_secs(4)).unwrap();
-        let share = (traffic.bytes - before) as f64 * 8.0
+        let share = (traffic.sink.bytes - before) as f64 * 8.0
             / start.elapsed().as_secs_f64()
             / (2.5e9 * PAYLOAD);
         println!(

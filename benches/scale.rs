@@ -30,9 +30,9 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 fn rate(traffic: &mut Traffic) -> f64 {
     let time = Duration::from_millis(100);
     let rate = median((0..3).map(|_| {
-        let before = traffic.received;
+        let before = traffic.sink.done;
         traffic.run_for(time).unwrap();
-        (traffic.received - before) as f64 / time.as_secs_f64()
+        (traffic.sink.done - before) as f64 / time.as_secs_f64()
     }));
     traffic.deliver(0).unwrap();
     rate

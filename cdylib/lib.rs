@@ -6,9 +6,9 @@ weft_export::export_plugin!(
     "weft",
     open = |env, report| {
         let transport = weft_bundle::open(env, report)?;
-        if weft_bundle::wants_tuning(env, &*transport)? {
+        if *tuner::IS_WANTED.get_or_init(|| weft_bundle::wants_tuning(env, &*transport)) {
             let speeds = transport.devices().into_iter().map(|device| device.speed_mbps);
-            weft_export::scale_speeds(tuner::activate(speeds));
+            weft_export::scale_speeds(tuner::speed_scale(speeds));
         }
         Ok(transport)
     }

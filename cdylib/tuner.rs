@@ -10,7 +10,8 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::OnceLock;
+use weft_core::Env;
 
 const BROADCAST: c_int = 0;
 const REDUCE: c_int = 1;
@@ -40,12 +41,12 @@ const FEW_CHANNELS: RangeInclusive<usize> = 16 << 10..=4 << 20;
 /// NCCL takes our number in place of its own, which gives a channel about this much.
 const CHANNEL_BYTES: usize = 32 << 10;
 
-static ACTIVE: AtomicBool = AtomicBool::new(false);
+/// Whether the transport wants the tuner. Unset until the transport has opened.
+pub static IS_WANTED: OnceLock<bool> = OnceLock::new();
 
-/// Until this is called, the tuner changes nothing. Returns the factor by which to scale the
-/// `speeds` of this host's interfaces, which keeps them in proportion.
-pub fn activate(speeds: impl Iterator<Item = u32>) -> u16 {
-    ACTIVE.store(true, Relaxed);
+/// The factor by which to scale the `speeds` of this host's interfaces, which keeps them in
+/// proportion.
+pub fn speed_scale(speeds: impl Iterator<Item = u32>) -> u16 {
     let total: u64 = speeds.map(u64::from).sum();
     FOUR_CHANNELS_MBPS.div_ceil(total.max(1)).try_into().unwrap_or(u16::MAX)
 }
@@ -112,7 +113,7 @@ unsafe extern "C" fn init(
 ) -> c_int {
     // NCCL also asks for a communicator on another network. Whether this process has others on ours
     // may differ between its ranks.
-    let steers = hosts > 1 && ACTIVE.load(Relaxed) && weft_export::serves(id);
+    let steers = hosts > 1 && IS_WANTED.get() == Some(&true) && weft_export::serves(id);
     let ranks = if steers { ranks } else { 0 };
     // SAFETY: NCCL passes a place for the context.
     unsafe { context.write(std::ptr::without_provenance_mut(hosts << 32 | ranks)) };
@@ -175,8 +176,31 @@ struct Tuner(*const c_char, Init, Advise, extern "C" fn(Context) -> c_int);
 // SAFETY: its one pointer is to a constant string.
 unsafe impl Sync for Tuner {}
 
-#[unsafe(export_name = "ncclTunerPlugin_v5")]
 static V5: Tuner = Tuner(c"weft".as_ptr(), init, advise, finalize);
+
+/// What `dlsym` finds. NCCL drops parts of its own model, such as the efficiency policy, as soon as
+/// it has any tuner, so where ours would not steer it must not exist.
+///
+/// NCCL looks once, after the first communicator has chosen its network. If that was not ours, a
+/// later one may still be, and ranks must agree on having a tuner whichever came first.
+extern "C" fn offered_table() -> Option<&'static Tuner> {
+    let could_be_wanted = || weft_bundle::may_want_tuning(&Env::capture());
+    IS_WANTED.get().copied().unwrap_or_else(could_be_wanted).then_some(&V5)
+}
+
+/// An indirect function: the dynamic loader calls it, and takes its result as the symbol's address.
+#[unsafe(export_name = "ncclTunerPlugin_v5")]
+#[unsafe(naked)]
+extern "C" fn resolve() -> Option<&'static Tuner> {
+    std::arch::naked_asm!(
+        ".type ncclTunerPlugin_v5, %gnu_indirect_function",
+        #[cfg(target_arch = "x86_64")]
+        "jmp {0}",
+        #[cfg(target_arch = "aarch64")]
+        "b {0}",
+        sym offered_table,
+    )
+}
 
 #[cfg(test)]
 mod tests {
@@ -248,6 +272,37 @@ mod tests {
     }
 
     #[test]
+    fn it_is_offered_only_where_it_could_steer() {
+        const PROBE: &str = "import ctypes, sys
+library, context = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
+find = ctypes.CDLL(None).dlsym
+find.restype, find.argtypes = ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_char_p]
+before = find(library._handle, b'ncclTunerPlugin_v5')
+init = (ctypes.c_void_p * 2).in_dll(library, 'ncclNetPlugin_v12')[1]
+assert ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(init)(ctypes.byref(context), 1, 0, 0, 0) == 0
+print(bool(before), bool(find(library._handle, b'ncclTunerPlugin_v5')))";
+        let others = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink(weft_testing::library(), others.path().join("libnccl-tuner.so"))
+            .unwrap();
+        for (name, value, offered) in [
+            ("WEFT_TRANSPORT", "tcp", "True True"),
+            ("NCCL_CTA_POLICY", "ZERO", "True True"),
+            ("WEFT_TRANSPORT", "ucx", "False False"),
+            ("WEFT_TUNER", "off", "False False"),
+            ("NCCL_NET", "IB", "False False"),
+            ("NCCL_CTA_POLICY", "1", "False False"),
+            ("NCCL_CTA_POLICY", "default|Efficiency", "False False"),
+            ("LD_LIBRARY_PATH", others.path().to_str().unwrap(), "True False"),
+        ] {
+            let mut probe = std::process::Command::new("python3");
+            probe.args(["-c", PROBE]).arg(weft_testing::library());
+            probe.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1").env(name, value);
+            let printed = probe.output().unwrap();
+            assert_eq!(String::from_utf8_lossy(&printed.stdout).trim(), offered, "{name}={value}");
+        }
+    }
+
+    #[test]
     fn one_gpu_a_host_takes_a_ring_from_a_size_that_grows_with_the_ranks() {
         let slower = |ranks, hosts| {
             let call = |bytes| Call { collective: ALL_REDUCE, bytes, ranks, hosts };
@@ -262,7 +317,7 @@ mod tests {
 
     #[test]
     fn slow_hosts_are_scaled_up_to_four_channels() {
-        assert_eq!(activate([10_000, 1000].into_iter()), 22);
-        assert_eq!(activate([400_000].into_iter()), 1);
+        assert_eq!(speed_scale([10_000, 1000].into_iter()), 22);
+        assert_eq!(speed_scale([400_000].into_iter()), 1);
     }
 }

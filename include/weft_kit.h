@@ -221,6 +221,16 @@ void weft_kit_log(bool warning, const char *message);
 // Returns `-error`, and says what failed, for use as `return weft_kit_fail(EIO, "...")`.
 int weft_kit_fail(int error, const char *message);
 
+// Like `socket`, but the result never blocks, and is closed in a forked child, which would
+// otherwise hide this process's death from its peers. Returns it, or a negative errno.
+int weft_kit_socket(int domain, int kind, int protocol);
+
+// The same for `accept`, on a listener that does not block.
+int weft_kit_accept(int listener);
+
+// Closes a socket from `weft_kit_socket` or `weft_kit_accept`. Never use `close` on one.
+void weft_kit_close(int socket);
+
 // Makes the constant WeftKitFabric `table` this library's plugin. The string literal `name` is the
 // net name, which NCCL_NET selects. Use it once, at file scope.
 #define WEFT_KIT_PLUGIN(name, table) \

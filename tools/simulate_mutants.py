@@ -1,4 +1,4 @@
-"""Puts one bug at a time into a copy of the engine, and expects the quick seeds to find each.
+"""Puts one bug at a time into a copy of the source, and expects the quick seeds to find each.
 
 usage: simulate_mutants.py SCRATCH_DIRECTORY
 """
@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-ENGINE = Path("plugin-api/engine/src")
+
+
+class Simulator(NamedTuple):
+    package: str
+    source: Path
+
+
+ENGINE = Simulator("nccl-weft-engine", Path("plugin-api/engine/src"))
+MUX = Simulator("nccl-weft-mux", Path("transports/mux/src"))
 
 
 class Mutant(NamedTuple):
@@ -20,6 +28,7 @@ class Mutant(NamedTuple):
     file: str
     right: str
     wrong: str
+    simulator: Simulator = ENGINE
 
 
 MUTANTS = [
@@ -71,6 +80,34 @@ MUTANTS = [
         "_ if !is_control || self.phase != Phase::Running => {}",
         "_ if !is_control => {}",
     ),
+    Mutant(
+        "a link closes while its peer may still write",
+        "hub/closing.rs",
+        "self.transfer == Transfer::Rma && self.channels[link].expects_puts()",
+        "self.transfer == Transfer::Rma && link == usize::MAX",
+        MUX,
+    ),
+    Mutant(
+        "a dropped flow is used again",
+        "hub/reopening.rs",
+        "filter(|_| !is_flowing)",
+        "filter(|_| false)",
+        MUX,
+    ),
+    Mutant(
+        "a link closes while the library holds its buffers",
+        "hub/channel.rs",
+        "self.puts + self.receives > 0",
+        "false",
+        MUX,
+    ),
+    Mutant(
+        "a frame that was lost goes unnoticed",
+        "watch.rs",
+        "Stage::Answered(then) if silence",
+        "Stage::Answered(then) if !signs.misses_frame && silence",
+        MUX,
+    ),
 ]
 
 
@@ -83,10 +120,10 @@ def copy_sources(copy: Path) -> None:
             shutil.copy(ROOT / name, copy / name)
 
 
-def simulate(copy: Path) -> str | None:
+def simulate(copy: Path, simulator: Simulator) -> str | None:
     """Returns how the quick seeds fail, if they do. Code that does not build ends the program."""
     command = [os.environ.get("CARGO", "cargo"), "test", "--locked", "--quiet"]
-    command += ["--target-dir", str(copy.parent / "target"), "--package", "nccl-weft-engine"]
+    command += ["--target-dir", str(copy.parent / "target"), "--package", simulator.package]
     command += ["--test", "simulation", "every_byte"]
     environment = {**os.environ, "RUSTFLAGS": "--cap-lints allow", "RUST_BACKTRACE": "0"}
     environment.pop("WEFT_SIMULATION_SEEDS", None)
@@ -102,21 +139,22 @@ def main(scratch: Path) -> None:
     copy = scratch / "source"
     copy_sources(copy)
     for mutant in MUTANTS:
-        if (copy / ENGINE / mutant.file).read_text().count(mutant.right) != 1:
+        if (copy / mutant.simulator.source / mutant.file).read_text().count(mutant.right) != 1:
             sys.exit(f"{mutant.file} no longer has exactly one {mutant.right!r}: update MUTANTS")
-    if failure := simulate(copy):
-        sys.exit(f"the engine fails as it is: {failure}")
+    for simulator in ENGINE, MUX:
+        if failure := simulate(copy, simulator):
+            sys.exit(f"{simulator.package} fails as it is: {failure}")
     missed = 0
     for mutant in MUTANTS:
-        file = copy / ENGINE / mutant.file
+        file = copy / mutant.simulator.source / mutant.file
         original = file.read_text()
         file.write_text(original.replace(mutant.right, mutant.wrong))
-        failure = simulate(copy)
+        failure = simulate(copy, mutant.simulator)
         file.write_text(original)
         missed += failure is None
         print(f"found: {mutant.bug}\n    {failure}" if failure else f"MISSED: {mutant.bug}")
         sys.stdout.flush()
-    print(f"the simulator found {len(MUTANTS) - missed} of {len(MUTANTS)} bugs")
+    print(f"the simulators found {len(MUTANTS) - missed} of {len(MUTANTS)} bugs")
     sys.exit(1 if missed else 0)
 
 

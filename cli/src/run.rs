@@ -36,9 +36,10 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 /// Run a command with NCCL set to use Weft
 ///
 /// Sets NCCL_NET_PLUGIN to the library beside this program, NCCL_NET=weft so that falling back is
-/// an error, and NCCL_NET_PLUGIN_REF_COUNT=1 so that the library stays loaded. The command replaces
-/// this process, so signals and the exit status are its own. With --json, prints the command and
-/// those variables instead of running it.
+/// an error, and NCCL_NET_PLUGIN_REF_COUNT=1 so that the library stays loaded. Unless
+/// NCCL_DEBUG is set, NCCL_DEBUG=WARN shows warnings. The command replaces this process, so signals
+/// and the exit status are its own. With --json, prints the command and those variables instead of
+/// running it.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -62,11 +63,14 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
              move it, or set NCCL_NET_PLUGIN=weft and add its directory to LD_LIBRARY_PATH"
         )));
     }
-    let variables: [(&str, OsString); 3] = [
+    let mut variables: Vec<(&str, OsString)> = vec![
         ("NCCL_NET_PLUGIN", library.into()),
         ("NCCL_NET", "weft".into()),
         ("NCCL_NET_PLUGIN_REF_COUNT", "1".into()),
     ];
+    if !crate::doctor::is_set_for_nccl("NCCL_DEBUG") {
+        variables.push(("NCCL_DEBUG", "WARN".into()));
+    }
     if output.json {
         let command: Vec<_> = args.command.iter().map(|word| word.to_string_lossy()).collect();
         let environment: BTreeMap<_, _> =

@@ -8,11 +8,12 @@ use crate::job::{Launch, Member};
 use crate::mesh::{Mesh, Route};
 use crate::schedule::{Limits, Schedule};
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 use weft_core::transport::Transport;
-use weft_core::{Context, Error, ErrorKind, Result, error};
+use weft_core::{Context, Error, ErrorKind, Process, Result, error};
 
 /// Idle polls before the first yield: about the time that a small message takes.
 const SPINS: u32 = 16;
@@ -37,11 +38,26 @@ pub enum Location<'a> {
 /// Every rank must make the same collective calls in the same order. A call returns when this
 /// rank's part is done. After any error but a bad argument the job is over: every rank's calls
 /// fail, with the same cause.
+///
+/// In a forked child its calls fail, and dropping it does nothing.
 pub struct Communicator {
-    // The connections in `core` use the memory of `host` and `cuda`, so they are dropped first.
-    pub(crate) core: Core,
+    pub(crate) core: ManuallyDrop<Core>,
     host: Host,
     cuda: Option<Cuda>,
+    process: Process,
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            // SAFETY: this is the field's last use. Its connections use the memory of `host` and
+            // `cuda`, which are dropped later.
+            unsafe { ManuallyDrop::drop(&mut self.core) };
+        } else {
+            // CUDA does not survive a fork.
+            std::mem::forget(self.cuda.take());
+        }
+    }
 }
 
 const _: () = {
@@ -90,7 +106,7 @@ impl Communicator {
             failure: None,
             route: None,
         };
-        Ok(Self { core, host, cuda: None })
+        Ok(Self { core: ManuallyDrop::new(core), host, cuda: None, process: Process::current() })
     }
 
     /// This rank's number, from 0.
@@ -134,6 +150,7 @@ impl Communicator {
         output: *mut u8,
         location: Location<'_>,
     ) -> Result<()> {
+        self.process.check()?;
         let lent = self.core.validate(&call, input, output)?;
         let Location::Cuda(gpu, stream) = location else {
             // SAFETY: the caller's promise.

@@ -296,3 +296,30 @@ fn the_example_runs() {
         assert_eq!(output.stdout, b"the average of 3 ranks is 1\n", "{output:?}");
     });
 }
+
+#[test]
+fn a_forked_child_can_neither_use_nor_end_its_parents_job() {
+    isolated(|| {
+        job(2, |mut job| {
+            job.barrier().unwrap();
+            // SAFETY: the child leaves through `_exit`, and `status` is valid.
+            unsafe {
+                let child = libc::fork();
+                if child == 0 {
+                    let is_refused =
+                        job.barrier().is_err_and(|it| it.to_string().contains("forked"));
+                    drop(job);
+                    libc::_exit(i32::from(!is_refused));
+                }
+                let mut status = -1;
+                libc::waitpid(child, &mut status, 0);
+                assert_eq!(status, 0);
+            }
+            // Long enough for the other rank to listen for news of a departure.
+            thread::sleep(Duration::from_millis(200) * job.rank() as u32);
+            let mut data = vec![1; LARGE];
+            job.all_reduce(&mut data, Operator::Sum).unwrap();
+            assert!(data.iter().all(|&sum| sum == 2));
+        });
+    });
+}

@@ -38,14 +38,6 @@ pub fn executable(version: usize) -> &'static Path {
     })
 }
 
-/// A plugin of `tests/plugins`, which Cargo builds as an example.
-pub fn test_plugin(name: &str) -> PathBuf {
-    let profile = env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
-    let path = profile.join(format!("examples/lib{name}.so"));
-    assert!(path.exists(), "{} is missing: run cargo build --examples", path.display());
-    path
-}
-
 /// One case, with no setting but that traffic stays on loopback.
 pub fn case(plugin: &Path, version: usize, name: &str) -> Command {
     let mut driver = Command::new(executable(version));

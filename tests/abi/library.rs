@@ -20,7 +20,7 @@ fn it_exports_the_seven_tables_and_the_tuner_and_nothing_else() {
         .map(|(_, symbol)| symbol.to_owned())
         .collect();
     let tables = VERSIONS.map(|version| format!("D ncclNetPlugin_v{version}"));
-    assert_eq!(exported, tables.chain(["D ncclTunerPlugin_v5".into()]).collect());
+    assert_eq!(exported, tables.chain(["i ncclTunerPlugin_v5".into()]).collect());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 fn case(version: usize, name: &str) -> Command {
-    driver::case(&driver::test_plugin("scripted"), version, name)
+    driver::case(&weft_testing::example_plugin("scripted"), version, name)
 }
 
 /// The calls that failed in a run of every call, as `name code`.

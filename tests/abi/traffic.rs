@@ -50,7 +50,7 @@ impl Plugin {
     }
 
     fn in_memory() -> Self {
-        Self { path: driver::test_plugin("sim"), name: "sim", workers: None }
+        Self { path: weft_testing::example_plugin("sim"), name: "sim", workers: None }
     }
 
     fn case(&self, version: usize, name: &str) -> Command {

@@ -1,7 +1,6 @@
 //! The whole conformance suite, through the shipped file.
 
 use crate::{Settings, configure, for_each, succeed};
-use std::path::Path;
 use std::process::Command;
 use weft_testing::in_guest;
 use weft_testing::{library, program};
@@ -15,23 +14,13 @@ for_each!(passes:
     rxm = crate::RXM,
     net = crate::NET,
     net_rma = crate::NET_RMA,
-    shm = crate::SHM,
     ucx = crate::UCX
 );
 
-/// With these segments UCX cuts messages within a word, as it does on RDMA cards.
 #[test]
-fn no_flag_overtakes_its_data_where_ucx_cuts_a_word() {
-    let memcpy = Path::new(env!("CARGO_TARGET_TMPDIR")).join("tail_first.so");
-    let source = weft_testing::root().join("tests/fabrics/stand-ins/tail_first.c");
-    weft_testing::build_library(&source, &memcpy, &["-fno-builtin"]);
-    let odd = [("UCX_TCP_TX_SEG_SIZE", "8195"), ("UCX_TCP_RX_SEG_SIZE", "8195")];
-    for threshold in ["0", "inf"] {
-        let mut check = Command::new(program());
-        check.args(["check", "--case", "polled-buffer", "--plugin"]).arg(library());
-        let settings = [crate::UCX, &odd, &[("UCX_RNDV_THRESH", threshold)]].concat();
-        succeed(configure(&mut check, &settings).env("LD_PRELOAD", &memcpy));
-    }
+#[ignore = "it needs libfabric 2.5; `make test-conda` runs it"]
+fn passes_on_shm() {
+    passes(crate::SHM);
 }
 
 fn passes_between_two_soft_roce_devices(settings: Settings, options: &[&str]) {

@@ -1,17 +1,18 @@
 //! The rule on CUDA pointers, and the arguments with which GPU memory is registered. Stand-ins
 //! play the hardware's part on top of the system's libraries; their headers say how.
 
-use crate::choosing::{assert_says, refusal};
-use crate::stream::{End, Stream, connect, deliver};
+use crate::choosing::refusal;
 use crate::{LIBFABRIC, UCX, alone, open};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs};
+use weft_conformance::traffic::{DEPTH, Plan, Sink, Source};
 use weft_core::transport::{Buffer, Transport};
 use weft_core::{DmaBuf, Memory, MemoryKind};
-use weft_testing::hosts::role;
-use weft_testing::traffic::finish;
+use weft_testing::assert_says;
+use weft_testing::hosts::{Host, role};
+use weft_testing::traffic::{Place, Traffic, connect, finish, until};
 
 const SIMPLE: (&str, &str) = ("NCCL_PROTO", "Simple");
 const NAMES_SIMPLE: &str = "set NCCL_PROTO=Simple on every rank to turn GPUDirect on";
@@ -76,29 +77,30 @@ fn assert_claims(traits: &str, settings: &[(&str, &str)], claims: (bool, bool), 
     let (transport, report) = open(settings);
     let device = &transport.unwrap().devices()[0];
     assert_eq!((device.cuda, device.dmabuf), claims, "{traits}: {report}");
-    assert_says(&report, phrase);
+    assert_says(&report, &[phrase]);
     take_log();
 }
 
 /// Sends between buffers that pose as GPU memory, and flushes one.
-fn move_and_flush(transport: &dyn Transport) -> [Stream; 2] {
-    let ends = connect(transport, transport, 0);
-    let mut streams = ends.map(|end| Stream::over(end, &[8, 100_000], MemoryKind::Cuda));
-    deliver(&mut streams, 8).unwrap();
-    let (address, region) = (streams[1].memory().as_mut_ptr(), Some(streams[1].region));
-    let End::Receiver(receiver) = &streams[1].end else { unreachable!() };
+fn move_and_flush(transport: &dyn Transport) -> Traffic {
+    let place = Place(&Host::current(), transport, 0);
+    let mut traffic = Traffic::over(place, place, &[8, 100_000], MemoryKind::Cuda).unwrap();
+    traffic.deliver(8).unwrap();
     // SAFETY: the buffer is registered, and is never freed.
-    let flush = unsafe { receiver.flush(&[Buffer { address, len: 8, tag: 0, region }]) };
-    finish(&**receiver, flush.unwrap().unwrap()).unwrap();
-    streams
+    let flush = unsafe { traffic.receiver.flush(&[traffic.sink.arena.buffer(0, 8, 0)]) };
+    finish(&*traffic.receiver, flush.unwrap().unwrap()).unwrap();
+    traffic
 }
 
 #[test]
 fn old_libraries_are_named_with_what_is_needed() {
     with_stand_ins(&[], || {
         pretend("old");
-        assert_says(&refusal(&[LIBFABRIC]), "libfabric.so.1 is libfabric 1.11, and 1.15 or later");
-        assert_says(&refusal(&UCX[..1]), "libucp.so.0 is UCX 1.12.1, and 1.13 or later");
+        assert_says(
+            &refusal(&[LIBFABRIC]),
+            &["libfabric.so.1 is libfabric 1.11, and 1.15 or later"],
+        );
+        assert_says(&refusal(&UCX[..1]), &["libucp.so.0 is UCX 1.12.1, and 1.13 or later"]);
     });
 }
 
@@ -115,7 +117,7 @@ fn libfabric_claims_gpu_memory_only_under_the_rule() {
         assert_claims(&efa("write-lines"), &[tagged], none, NAMES_SIMPLE);
         assert_claims(&efa(""), &[], none, NAMES_SIMPLE);
         assert_claims(&efa(""), &[("NCCL_PROTO", "^LL128")], none, NAMES_SIMPLE);
-        assert_claims(&efa(""), &[("NCCL_PROTO", "LL128")], none, "lines may arrive torn");
+        assert_claims(&efa(""), &[("NCCL_PROTO", "LL128")], none, NAMES_SIMPLE);
         assert_claims(&efa(""), &[SIMPLE], (true, false), "under Simple alone");
         assert_claims(&efa("needs-cuda"), &[SIMPLE], none, "would copy with CUDA");
         assert_claims("hmem", &[SIMPLE], none, "would copy with CUDA");
@@ -131,11 +133,15 @@ fn libfabric_is_told_which_gpu_and_which_dma_buf() {
         pretend("cxi hmem p2p dmabuf");
         let transport = open(&[]).0.unwrap();
         take_log();
-        let mut streams = move_and_flush(&*transport);
-        let (start, log) = (streams[0].memory().as_mut_ptr(), take_log());
-        assert_says(&log, "setopt p2p required\nsetopt cuda-api 0\n");
-        assert_says(&log, &format!("gpu 3 at {start:p} len 400000 remote-write\nbound\nenabled\n"));
-        assert_says(&log, "flushed");
+        let traffic = move_and_flush(&*transport);
+        let (Memory { address: start, len, .. }, log) =
+            (traffic.source.arena.pages.memory(), take_log());
+        assert_says(&log, &["setopt p2p required\nsetopt cuda-api 0\n"]);
+        assert_says(
+            &log,
+            &[&format!("gpu 3 at {start:p} len {len} remote-write\nbound\nenabled\n")],
+        );
+        assert_says(&log, &["flushed"]);
 
         let file = fs::File::open(env::current_exe().unwrap()).unwrap();
         let inode = std::os::unix::fs::MetadataExt::ino(&file.metadata().unwrap());
@@ -143,33 +149,62 @@ fn libfabric_is_told_which_gpu_and_which_dma_buf() {
             (start.wrapping_add(8192), Some(DmaBuf { fd: file.as_fd(), offset: 8192 }));
         let memory = Memory { address, len: 4096, kind: MemoryKind::Cuda, dmabuf };
         // SAFETY: the memory is never freed.
-        unsafe { streams[0].end.connection().register(memory) }.unwrap();
+        unsafe { traffic.sender.register(memory) }.unwrap();
         let expected =
             format!("gpu 3 dma-buf {inode} base {start:p} offset 8192 len 4096 remote-write");
-        assert_says(&take_log(), &expected);
+        assert_says(&take_log(), &[&expected]);
     });
 }
 
 /// Delivers `count` checked messages through a provider with `traits`, and returns what it saw.
-fn log_of_delivery(traits: &str, sizes: &'static [usize], count: usize) -> String {
+fn log_of_delivery(traits: &str, sizes: &[usize], count: usize) -> String {
     pretend(traits);
     let transport = open(&[]).0.unwrap();
-    let ends = connect(&*transport, &*transport, 0);
-    deliver(&mut ends.map(|end| Stream::new(end, sizes)), count).unwrap();
+    Traffic::local(&*transport, &*transport, sizes).deliver(count).unwrap();
     take_log()
+}
+
+/// The link that brought the data cannot be asked, and the data must not be left unflushed.
+#[test]
+fn a_receive_is_flushed_although_its_link_has_gone_since() {
+    with_stand_ins(&[LIBFABRIC, SIMPLE], || {
+        pretend("cxi hmem p2p");
+        let transport = open(&[]).0.unwrap();
+        let place = Place(&Host::current(), &*transport, 0);
+        let (sender, receiver) = connect(place, place).unwrap();
+        let plan = Plan::cycling(&[100_000], 0);
+        let mut source = Source::new(&*sender, plan.clone(), MemoryKind::Cuda).unwrap();
+        let mut sink = Sink::new(&*receiver, plan, MemoryKind::Cuda).unwrap();
+        let mut step = || source.advance(&*sender).unwrap() + sink.advance(&*receiver).unwrap();
+        until(|| Ok((step() == 2 * DEPTH).then_some(()))).unwrap();
+        drop(sender);
+        // SAFETY: it is empty.
+        let next = unsafe { receiver.receive(&[Buffer::EMPTY]) };
+        // It fails once the close has come, and the link goes with that.
+        next.and_then(|request| finish(&*receiver, request.unwrap())).unwrap_err();
+        take_log();
+        // SAFETY: the buffer is registered, and is never freed.
+        if let Some(flush) = unsafe { receiver.flush(&[sink.arena.buffer(0, 8, 0)]) }.unwrap() {
+            finish(&*receiver, flush).unwrap();
+        }
+        assert_says(&take_log(), &["flushed"]);
+    });
 }
 
 #[test]
 fn messages_that_a_provider_reorders_arrive_in_order() {
     with_stand_ins(&[LIBFABRIC], || {
-        assert_says(&log_of_delivery("efa reorders", &[8, 1, 3000, 0, 70_000], 200), "reordered");
+        assert_says(
+            &log_of_delivery("efa reorders", &[8, 1, 3000, 0, 70_000], 200),
+            &["reordered"],
+        );
     });
 }
 
 #[test]
 fn a_put_that_a_provider_loses_in_silence_is_sent_again() {
     with_stand_ins(&[LIBFABRIC, ("WEFT_LIBFABRIC_PATIENCE", "1s")], || {
-        assert_says(&log_of_delivery("efa loses", &[70_000], 20), "lost");
+        assert_says(&log_of_delivery("efa loses", &[70_000], 20), &["lost"]);
     });
 }
 
@@ -177,25 +212,21 @@ fn a_put_that_a_provider_loses_in_silence_is_sent_again() {
 #[test]
 fn a_cancellation_that_finds_no_room_is_repeated() {
     with_stand_ins(&[LIBFABRIC], || {
-        assert_says(&log_of_delivery("efa busy", &[8, 70_000, 70_001], 900), "refused");
+        assert_says(&log_of_delivery("efa busy", &[8, 70_000, 70_001], 900), &["refused"]);
     });
 }
 
 #[test]
 fn ucx_claims_gpu_memory_only_under_the_rule() {
     with_stand_ins(UCX, || {
-        let (none, cuda, opt_in) = ((false, false), (true, false), ("WEFT_UCX_CUDA_COPY", "on"));
-        let names_opt_in = "set WEFT_UCX_CUDA_COPY=on and NCCL_PROTO=Simple";
-        assert_claims("", &[SIMPLE, opt_in], none, "no CUDA support");
-        assert_claims("cuda", &[SIMPLE], none, names_opt_in);
-        assert_claims("cuda", &[opt_in], none, NAMES_SIMPLE);
-        assert_claims("cuda", &[SIMPLE, opt_in], cuda, "can deadlock");
-        assert_claims("cuda", &[SIMPLE, opt_in], cuda, "unset WEFT_UCX_CUDA_COPY if the job hangs");
-        assert_claims("cuda rdma", &[SIMPLE], none, names_opt_in);
+        let (none, cuda, copies) = ((false, false), (true, false), "would copy with CUDA");
+        assert_claims("", &[SIMPLE], none, "no CUDA support");
+        assert_claims("cuda", &[SIMPLE], none, copies);
+        assert_claims("cuda rdma", &[SIMPLE], none, copies);
         assert_claims("cuda rdma peer-memory", &[], none, NAMES_SIMPLE);
         assert_claims("cuda rdma peer-memory", &[SIMPLE], cuda, "the NIC writes it");
         let eager = ("UCX_RNDV_THRESH", "8k");
-        assert_claims("cuda rdma peer-memory", &[SIMPLE, eager], none, names_opt_in);
+        assert_claims("cuda rdma peer-memory", &[SIMPLE, eager], none, copies);
     });
 }
 
@@ -204,12 +235,13 @@ fn ucx_is_told_of_gpu_memory_and_kept_from_copying_it() {
     with_stand_ins(&[UCX, &[SIMPLE]].concat(), || {
         pretend("cuda rdma peer-memory");
         let transport = open(&[]).0.unwrap();
-        let mut streams = move_and_flush(&*transport);
-        let (start, log) = (streams[0].memory().as_mut_ptr(), take_log());
-        assert_says(&log, "NET_DEVICES=mlx5_0:1\nRNDV_THRESH=0\nRNDV_SCHEME=get_zcopy\n");
-        assert_says(&log, &format!("mapped gpu at {start:p} len 400000"));
+        let traffic = move_and_flush(&*transport);
+        let (Memory { address: start, len, .. }, log) =
+            (traffic.source.arena.pages.memory(), take_log());
+        assert_says(&log, &["NET_DEVICES=mlx5_0:1\nRNDV_THRESH=0\nRNDV_SCHEME=get_zcopy\n"]);
+        assert_says(&log, &[&format!("mapped gpu at {start:p} len {len}")]);
         for phrase in ["gpu send of 8, mapped", "gpu receive of 100000, mapped", "flushed"] {
-            assert_says(&log, phrase);
+            assert_says(&log, &[phrase]);
         }
     });
 }

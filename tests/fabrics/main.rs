@@ -7,8 +7,6 @@ mod conformance;
 mod footprint;
 mod gpu;
 mod layout;
-mod peers;
-mod stream;
 
 use std::process::{Command, Output};
 use weft_core::transport::Transport;

@@ -2,17 +2,18 @@
 
 use crate::relay::Relay;
 use crate::{MIXED, NO_WORKERS, Node, WORKERS};
+use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 use weft_core::transport::{Buffer, Transport};
-use weft_testing::hosts::{Host, isolated};
+use weft_testing::hosts::{Host, isolated, rerun, role};
 use weft_testing::traffic::{PATIENCE, Traffic, connect, finish, until};
 
-pub fn is_long() -> bool {
+fn is_long() -> bool {
     std::env::var_os("TEST_LONG").is_some()
 }
 
 /// The length of an outage in a short run, or in a long one.
-pub fn outage(short: Duration, long: Duration) -> Duration {
+fn outage(short: Duration, long: Duration) -> Duration {
     if is_long() { long } else { short }
 }
 
@@ -84,22 +85,18 @@ fn a_fused_device_survives_flaps_and_fails_when_all_paths_stay_down() {
 }
 
 fn follow_speeds(fused: bool) {
-    let (a, _b, mut traffic) = two_rails(fused, ["400mbit", "40mbit"], &[1 << 20]);
+    // At these rates even a loaded machine keeps the fast rail full.
+    let (a, _b, mut traffic) = two_rails(fused, ["100mbit", "10mbit"], &[1 << 20]);
     for (fast, slow) in [("rail0", "rail1"), ("rail1", "rail0")] {
-        a.host.shape(fast, "400mbit");
-        a.host.shape(slow, "40mbit");
+        a.host.shape(fast, "100mbit");
+        a.host.shape(slow, "10mbit");
+        traffic.deliver(24).unwrap();
+        let before = [fast, slow].map(|rail| a.host.sent_bytes(rail));
         traffic.deliver(48).unwrap();
-        // While another process has the CPU, the fast rail is not as fast.
-        let mut share = 0.0;
-        let follows = (0..5).any(|_| {
-            let before = [fast, slow].map(|rail| a.host.sent_bytes(rail));
-            traffic.deliver(64).unwrap();
-            let [on_fast, on_slow] = [(fast, before[0]), (slow, before[1])]
-                .map(|(rail, before)| a.host.sent_bytes(rail) - before);
-            share = on_slow as f64 / (on_fast + on_slow) as f64;
-            (0.03..0.25).contains(&share)
-        });
-        assert!(follows, "{slow} has a tenth of the speed and carried {share:.2}");
+        let [on_fast, on_slow] = [(fast, before[0]), (slow, before[1])]
+            .map(|(rail, before)| a.host.sent_bytes(rail) - before);
+        let share = on_slow as f64 / (on_fast + on_slow) as f64;
+        assert!((0.06..0.12).contains(&share), "{slow} has 9% of the speed and carried {share:.3}");
     }
 }
 
@@ -176,7 +173,7 @@ fn one_stream_that_is_reset_or_dropped_behind_the_senders_back_is_replaced() {
                 "nft 'add table inet cut; add chain inet cut in {{ type filter hook input priority 0; }}; \
                  add rule inet cut in meta l4proto tcp meta length gt 1000 {verdict}'"
             ));
-            let limit = traffic.received + 1;
+            let limit = traffic.sink.done + 1;
             until(|| {
                 traffic.step_receiver(limit)?;
                 traffic.step_sender(limit)?;
@@ -211,14 +208,28 @@ fn a_rail_that_connects_but_carries_nothing_is_kept_out() {
                    add chain inet small in { type filter hook input priority 0; }; \
                    add rule inet small in iifname rail1 meta length > 1000 drop'");
         let losses = || a.engine.status()[0].rails[1].counters.losses;
-        // Each new link stalls the traffic and fails within about four seconds.
-        let kept_out = (0..8).any(|_| {
-            let before = losses();
-            traffic.run_for(Duration::from_secs(6)).unwrap();
-            before > 0 && losses() == before
-        });
-        assert!(kept_out, "it was let in and lost {} times", losses());
+        // The first loss might be an outage. The second, on a link that opened at once, bans the
+        // rail for ten seconds. A link that was let in would be lost again within four.
+        traffic.run_until(|| losses() >= 2).unwrap();
+        traffic.run_for(Duration::from_secs(8)).unwrap();
+        assert_eq!(losses(), 2);
         b.host.sh("nft delete table inet small");
         await_use(&mut traffic, &a.host, "rail1");
+    });
+}
+
+#[test]
+fn a_job_can_ask_to_be_aborted_on_failure() {
+    isolated(|| {
+        if role().as_deref() != Some("victim") {
+            let output = rerun(&["prlimit", "--core=0"], "victim").output().unwrap();
+            return assert_eq!(output.status.signal(), Some(libc::SIGABRT));
+        }
+        let [a, b] = Node::pair(1, &[("WEFT_ABORT_ON_FAILURE", "on")]);
+        let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
+        // SAFETY: it is empty.
+        let request = unsafe { receiver.receive(&[Buffer::EMPTY]) }.unwrap().unwrap();
+        drop(sender);
+        let _ = finish(&*receiver, request);
     });
 }

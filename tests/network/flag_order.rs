@@ -1,9 +1,11 @@
 //! Under LL and LL128 the GPU spins on flags inside the receive buffer and never waits for `test`.
 //! Here a thread plays the GPU, against the shipped file.
 
-use crate::Pages;
+use crate::lend_pages;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::thread;
+use weft_conformance::Pages;
 use weft_testing::hosts::{Host, isolated_with};
 use weft_testing::traffic::{PATIENCE, Place, connect, lend};
 
@@ -47,7 +49,8 @@ fn spin_on_flags(rails: usize, messages: usize, mut before: impl FnMut(&Host, us
     let plugins = hosts.each_ref().map(Host::plugin);
     let (sender, receiver) =
         connect(Place(&hosts[0], &plugins[0], 0), Place(&hosts[1], &plugins[1], 0)).unwrap();
-    let (room, watched) = (Pages::guarded(600 << 10), AtomicUsize::new(0));
+    let pages = ManuallyDrop::new(Pages::new(600 << 10).unwrap());
+    let (room, watched) = (lend_pages(&pages, 600 << 10), AtomicUsize::new(0));
     // SAFETY: the pages are aligned and never unmapped.
     let words =
         unsafe { std::slice::from_raw_parts(room.address.cast::<AtomicU64>(), room.len / 8) };
@@ -68,7 +71,7 @@ fn spin_on_flags(rails: usize, messages: usize, mut before: impl FnMut(&Host, us
             };
             hosts[1].enter();
             // SAFETY: the pages are never unmapped.
-            let mut receive = unsafe { receiver.receive(&[lend(room.bytes())]) }.unwrap();
+            let mut receive = unsafe { receiver.receive(&[room]) }.unwrap();
             let (mut send, mut sent) = (None, false);
             before(&hosts[1], message);
             while !sent || receive.is_some() || watched.load(Ordering::Acquire) <= message {

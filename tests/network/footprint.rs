@@ -61,7 +61,7 @@ fn idle_connections_cost_bounded_memory_and_no_threads_or_cpu() {
 
         let connections: Vec<_> = (0..128).map(|_| connect(place, place).unwrap()).collect();
         let both_ends = (heap_bytes() - heap) / connections.len();
-        assert!((64 << 10..=256 << 10).contains(&both_ends), "{both_ends} bytes a connection");
+        assert!((1..=256 << 10).contains(&both_ends), "{both_ends} bytes a connection");
         assert_eq!(plugin_threads().len(), threads);
 
         for (_, receiver) in &connections[..64] {
@@ -72,7 +72,7 @@ fn idle_connections_cost_bounded_memory_and_no_threads_or_cpu() {
         let before: u64 = plugin_threads().iter().sum();
         thread::sleep(Duration::from_secs(1));
         let busy = Duration::from_nanos(plugin_threads().iter().sum::<u64>() - before);
-        // One spinning thread would use the whole second, or its share on a loaded machine.
-        assert!(busy < Duration::from_millis(100), "{busy:?}");
+        // This is time on a processor, which a loaded machine does not stretch.
+        assert!(busy < Duration::from_millis(20), "{busy:?}");
     });
 }

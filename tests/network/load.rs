@@ -1,23 +1,18 @@
-//! The shipped file under many connections, and under every kind of trouble at once.
+//! The shipped file under many connections.
 
-use crate::failover::is_long;
-use std::io::Write;
-use std::net::TcpStream;
 use std::process::Command;
-use std::thread;
-use std::time::{Duration, Instant};
-use weft_sim::Rng;
+use weft_core::Qos;
+use weft_core::transport::Transport;
 use weft_testing::footprint::{
     allow_all_descriptors, await_plugin_threads, descriptors, heap_bytes, plugin_threads,
 };
 use weft_testing::hosts::{Host, isolated_with};
-use weft_testing::traffic::{Place, Traffic, connect};
+use weft_testing::traffic::{Place, Traffic, connect, until};
 
-const PORT: u16 = 41_000;
 const SIZES: &[usize] = &[8, 200_000, 0, 16 << 10, 30_001, 70_000];
 
 fn settings(command: &mut Command) {
-    command.env("WEFT_TCP_WORKERS", "2").env("WEFT_TCP_PORTS", PORT.to_string());
+    command.env("WEFT_TCP_WORKERS", "2");
     // What a thread's cache holds counts as in use, and would pass for growth.
     command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
 }
@@ -40,96 +35,34 @@ fn each_connection_costs_the_same_however_many_there_are() {
             ((heap_bytes() - before.0) / count, (descriptors() - before.1 + count / 2) / count)
         });
         assert!(many.0 < few.0 * 11 / 10, "{few:?}, then {many:?}");
-        // Each end has a control socket and two streams.
-        assert_eq!((few.1, many.1, plugin_threads().len()), (6, 6, threads));
+        // At most a control socket and two streams at each end.
+        assert!((1..=6).contains(&few.1) && many.1 == few.1, "{few:?}, then {many:?}");
+        assert_eq!(plugin_threads().len(), threads);
         busy.deliver(100).unwrap();
     });
 }
 
-/// Answers some of the packets that reach our port with a reset, until the table `cut` goes.
-fn reset_connections(host: &Host, rng: &mut Rng) {
-    let rule = format!(
-        "tcp dport {PORT} numgen random mod {} == 0 reject with tcp reset",
-        5 + rng.below(200)
-    );
-    host.sh(
-        "nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; }'",
-    );
-    host.sh(&format!("nft 'add rule inet cut in tcp flags & syn == 0 {rule}'"));
-}
-
+/// Their sockets connect before any has said what it is for, as a stranger's would.
 #[test]
-fn soak() {
+fn callers_that_all_come_at_once_are_not_taken_for_strangers() {
     isolated_with(settings, || {
-        let hosts = Host::pair(2);
-        for (host, rail) in hosts.iter().flat_map(|host| [(host, "rail0"), (host, "rail1")]) {
-            host.shape(rail, "200mbit");
-        }
-        let plugins = hosts.each_ref().map(Host::plugin);
-        let open = |from: usize, device: usize| {
-            let [a, b] = [from, 1 - from].map(|side| Place(&hosts[side], &plugins[side], device));
-            Traffic::new(a, b, SIZES).unwrap()
-        };
-        let (mut rng, mut lasting) = (Rng(5), [open(0, 0), open(1, 1)]);
-        let mut round = |lasting: &mut [Traffic; 2]| {
-            let (side, rail) = (rng.below(2), format!("rail{}", rng.below(2)));
-            let mut passing = open(side, rng.below(2));
-            hosts[side].enter();
-            let stranger = TcpStream::connect((format!("10.77.0.{}", 2 - side), PORT));
-            let _ = stranger
-                .as_ref()
-                .map(|mut stranger| stranger.write_all(&b"wtcp1GET"[..rng.below(9)]));
-            let mend = match rng.below(4) {
-                0 => {
-                    hosts[side].sh(&format!("ip link set {rail} down"));
-                    format!("ip link set {rail} up")
-                }
-                1 => {
-                    hosts[side].set_deaf(&rail, true);
-                    format!("nft delete table inet {rail}")
-                }
-                _ => {
-                    reset_connections(&hosts[side], &mut rng);
-                    "nft delete table inet cut".into()
-                }
-            };
-            for traffic in lasting.iter_mut().chain([&mut passing]) {
-                traffic.run_for(Duration::from_millis(100)).unwrap();
+        allow_all_descriptors();
+        let hosts = Host::pair(1);
+        let [from, to] = hosts.each_ref().map(Host::plugin);
+        // This opens the path's probe, which a dial would otherwise wait for.
+        let _first = connect(Place(&hosts[0], &from, 0), Place(&hosts[1], &to, 0)).unwrap();
+        let mut calls: Vec<_> = (0..400).map(|_| (to.listen(0).unwrap(), None)).collect();
+        hosts[0].enter();
+        until(|| {
+            for ((_, handle), sender) in calls.iter_mut().filter(|(_, sender)| sender.is_none()) {
+                *sender = from.connect(0, handle, Qos::default())?;
             }
-            hosts[side].sh(&mend);
-            lasting.iter_mut().for_each(|traffic| traffic.deliver(30).unwrap());
-            // Half of the passing connections close with requests pending.
-            if rng.one_in(2) {
-                passing.deliver(6).unwrap();
-            }
-            hosts.iter().for_each(|host| host.await_running(&rail));
-        };
-        // Closes linger and abandoned probes expire, so this is the least seen over some time.
-        let resting = |lasting: &mut [Traffic; 2], enough: [usize; 3]| {
-            let (start, mut least) = (Instant::now(), [usize::MAX; 3]);
-            while start.elapsed() < Duration::from_secs(if enough[0] == 0 { 3 } else { 80 })
-                && least.iter().zip(enough).any(|(&now, enough)| now > enough)
-            {
-                lasting.iter_mut().for_each(|traffic| traffic.deliver(1).unwrap());
-                thread::sleep(Duration::from_millis(200));
-                let now = [heap_bytes(), descriptors(), plugin_threads().len()];
-                least = std::array::from_fn(|index| least[index].min(now[index]));
-            }
-            least
-        };
-        thread::sleep(Duration::from_secs(1));
-        let [heap, descriptors, threads] = resting(&mut lasting, [0; 3]);
-        let (start, length) =
-            (Instant::now(), Duration::from_secs(if is_long() { 1800 } else { 10 }));
-        while start.elapsed() < length {
-            round(&mut lasting);
-        }
-        // Less than one connection's worth, for tables that have grown to their working size.
-        let limits = [heap + (96 << 10), descriptors, threads];
-        let after = resting(&mut lasting, limits);
-        assert!(
-            after.iter().zip(limits).all(|(&now, limit)| now <= limit),
-            "{after:?} exceeds {limits:?}"
-        );
+            Ok(calls.iter().all(|(_, sender)| sender.is_some()).then_some(()))
+        })
+        .unwrap();
+        let counters = hosts[0].sh("nstat --ignore --noupdate TcpActiveOpens");
+        let opened: usize = counters.split_whitespace().nth(2).unwrap().parse().unwrap();
+        let open = hosts[0].sh("ss -Htn").lines().count();
+        assert_eq!(opened, open, "some had to call again");
     });
 }

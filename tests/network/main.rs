@@ -3,14 +3,14 @@
 mod failover;
 mod flag_order;
 mod footprint;
-mod leaving;
 mod load;
 mod messages;
 mod paths;
 mod relay;
 mod strangers;
 
-use weft_core::transport::Transport;
+use weft_conformance::Pages;
+use weft_core::transport::{Buffer, Transport};
 use weft_core::{Env, Report, Result};
 use weft_engine::Engine;
 use weft_tcp::Tcp;
@@ -69,28 +69,7 @@ impl Node {
     }
 }
 
-/// Pages that any thread or the kernel faults on once they are protected.
-struct Pages {
-    address: *mut u8,
-    len: usize,
-}
-
-impl Pages {
-    /// `len` zero bytes, followed by a page that cannot be touched.
-    fn guarded(len: usize) -> Self {
-        let (access, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: the mapping is new, and is never unmapped.
-        unsafe {
-            let address =
-                libc::mmap(std::ptr::null_mut(), len + 4096, libc::PROT_NONE, flags, -1, 0);
-            assert_eq!(libc::mprotect(address, len, access), 0);
-            Self { address: address.cast(), len }
-        }
-    }
-
-    fn bytes(&self) -> &'static mut [u8] {
-        // SAFETY: the pages stay mapped, and each test reads them only while nothing writes.
-        unsafe { std::slice::from_raw_parts_mut(self.address, self.len) }
-    }
+/// The first `len` bytes of `pages`, unregistered and with tag 0.
+fn lend_pages(pages: &Pages, len: usize) -> Buffer {
+    Buffer { address: pages.at(0, len), len, ..Buffer::EMPTY }
 }

@@ -1,6 +1,7 @@
 //! Sizes, from none to too many.
 
-use crate::{MIXED, Node, Pages, SHORT_PIECES, WORKERS};
+use crate::{MIXED, Node, SHORT_PIECES, WORKERS, lend_pages};
+use weft_conformance::Pages;
 use weft_core::transport::Buffer;
 use weft_core::{Env, ErrorKind, Report, fabric::Fabric};
 use weft_engine::{Engine, Simulation};
@@ -31,25 +32,24 @@ fn hosts_with_different_settings_agree() {
 #[test]
 fn a_message_of_one_gibibyte_arrives_whole() {
     isolated(|| {
-        let [a, b] = Node::pair(1, WORKERS);
+        const LEN: usize = 1 << 30;
+        let ([a, b], [source, room]) =
+            (Node::pair(1, WORKERS), [0; 2].map(|_| Pages::new(LEN).unwrap()));
         let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
-        let [source, room] = [0; 2].map(|_| Pages::guarded(1 << 30));
-        // Untouched pages cost no memory, so only some get a mark.
-        for at in (0..1usize << 30).step_by(1_000_003).chain([(1 << 30) - 1]) {
-            source.bytes()[at] = at as u8 | 1;
+        // SAFETY: the pages outlive the ends, and are touched only while no request is pending.
+        unsafe {
+            // Untouched pages cost no memory, so only some get a mark.
+            for at in (0..LEN).step_by(1_000_003).chain([LEN - 1]) {
+                source.at(at, 1).write(at as u8 | 1);
+            }
+            let receive = receiver.receive(&[lend_pages(&room, LEN)]).unwrap().unwrap();
+            let send = until(|| sender.send(&lend_pages(&source, LEN))).unwrap();
+            assert_eq!(
+                [finish(&*sender, send).unwrap(), finish(&*receiver, receive).unwrap()],
+                [LEN; 2]
+            );
+            assert!(source.bytes(0, LEN) == room.bytes(0, LEN));
         }
-        // SAFETY: the pages are never unmapped.
-        let (receive, send) = unsafe {
-            (
-                receiver.receive(&[lend(room.bytes())]).unwrap().unwrap(),
-                until(|| sender.send(&lend(source.bytes()))).unwrap(),
-            )
-        };
-        assert_eq!(
-            [finish(&*sender, send).unwrap(), finish(&*receiver, receive).unwrap()],
-            [1 << 30; 2]
-        );
-        assert!(source.bytes() == room.bytes());
     });
 }
 
@@ -58,13 +58,15 @@ fn an_oversize_send_names_both_sizes_and_the_peer_and_writes_nothing() {
     isolated(|| {
         let [a, b] = Node::pair(1, WORKERS);
         for (len, capacity) in [(1 << 20, 64 << 10), (8192, 4096)] {
+            let [source, room] = [0; 2].map(|_| Pages::new(len).unwrap());
             let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
-            let (source, room) = (Pages::guarded(len), Pages::guarded(capacity));
-            source.bytes().fill(1);
-            // SAFETY: the pages are never unmapped.
-            let receive = unsafe { receiver.receive(&[lend(room.bytes())]) }.unwrap().unwrap();
-            // SAFETY: as above.
-            let _ = until(|| unsafe { sender.send(&lend(source.bytes())) });
+            // SAFETY: the pages outlive the ends, and the source is filled before it is lent.
+            let receive = unsafe {
+                source.bytes(0, len).fill(1);
+                let receive = receiver.receive(&[lend_pages(&room, capacity)]).unwrap().unwrap();
+                let _ = until(|| sender.send(&lend_pages(&source, len)));
+                receive
+            };
             let error = finish(&*receiver, receive).unwrap_err();
             let parts =
                 [format!("of {len} bytes"), format!("of {capacity} bytes"), "10.77.0.1".into()];
@@ -73,7 +75,8 @@ fn an_oversize_send_names_both_sizes_and_the_peer_and_writes_nothing() {
                     && parts.iter().all(|part| error.to_string().contains(part)),
                 "{error:?}"
             );
-            assert!(!room.bytes().contains(&1));
+            // SAFETY: the receive has failed.
+            assert!(!unsafe { room.bytes(0, len) }.contains(&1));
         }
     });
 }

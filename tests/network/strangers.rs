@@ -30,7 +30,7 @@ fn a_port_scan_does_not_disturb_a_listener() {
         let mut rng = Rng(1);
         for _ in 0..50 {
             let noise: Vec<u8> =
-                b"wtcp1".iter().copied().chain((0..60).map(|_| rng.below(3) as u8)).collect();
+                b"wtcp2".iter().copied().chain((0..60).map(|_| rng.below(3) as u8)).collect();
             call().write_all(&noise).unwrap();
             assert!(listener.accept().unwrap().is_none());
         }
@@ -65,12 +65,15 @@ fn probes_that_no_link_follows_cannot_use_up_the_descriptors() {
         let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
         let (before, mut callers) = (descriptors(), Vec::new());
         for id in 0..420u64 {
-            let preamble = [&b"wtcp1\xff\0"[..], &id.to_le_bytes(), &[0; 16]].concat();
+            let preamble = [&b"wtcp2\xff\0"[..], &id.to_le_bytes(), &[0; 24]].concat();
             callers.push_mut(call()).write_all(&preamble).unwrap();
             assert!(listener.accept().unwrap().is_none());
         }
+        // The listener drops the surplus in its next sweep, well before the probes' deadline.
+        std::thread::sleep(std::time::Duration::from_millis(1500));
+        assert!(listener.accept().unwrap().is_none());
         let held = descriptors() - before - callers.len();
-        assert!(held < 390, "{held}");
+        assert!((200..=256).contains(&held), "{held}");
         connect(a.on(0), b.on(0)).unwrap();
     });
 }

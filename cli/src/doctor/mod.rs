@@ -98,3 +98,8 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     output.document(&Report { ready, plugin, transports, findings, settings, paths })?;
     Ok(Status::passed(ready))
 }
+
+/// Whether the environment or one of NCCL's configuration files gives `name` a value.
+pub fn is_set_for_nccl(name: &str) -> bool {
+    Config::read(&mut Findings::default()).raw(name).is_some()
+}

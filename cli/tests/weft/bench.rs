@@ -53,7 +53,7 @@ fn wrong_messages_are_counted_and_fail_the_run() {
         let arguments = format!("{QUICK} --json -b {bytes} -e {bytes}");
         let ran = run(&mut weft_on(fault, &arguments)).exits(1);
         assert!(ran.json()["results"][0]["wrong"].as_u64().unwrap() > 0, "{fault}");
-        assert_has(&ran.stderr, &["were wrong"]);
+        assert_says(&ran.stderr, &["were wrong"]);
     }
     // NCCL needs no sizes from a plugin for host memory, and some give none.
     run(&mut weft_on("no-sizes", &format!("{QUICK} -e 8"))).exits(0);
@@ -76,9 +76,9 @@ fn names_stay_text_in_every_format() {
 
     let csv = fs::read_to_string(csv).unwrap();
     assert!(csv.starts_with("subject,bytes,") && csv.lines().count() == 5, "{csv}");
-    assert_has(&csv, &["\n\"'=1+2,\"\"<i>.so\",8,"]);
+    assert_says(&csv, &["\n\"'=1+2,\"\"<i>.so\",8,"]);
     let html = fs::read_to_string(html).unwrap();
-    assert_has(&html, &["&lt;script&gt;", "&lt;i&gt;.so"]);
+    assert_says(&html, &["&lt;script&gt;", "&lt;i&gt;.so"]);
     assert!(!html.contains("<script") && !html.contains("<i>") && !html.contains("src="));
     assert_eq!(html.matches("<svg").count(), 4);
 }
@@ -98,7 +98,7 @@ fn a_plugin_that_stalls_or_blocks_ends_the_run_with_a_reason() {
     for (fault, cause) in [("loses-empty", "nothing moved for"), ("hang", "has not returned")] {
         let ran =
             run(&mut weft_on(fault, &format!("{QUICK} --json -b 0 -e 0 --timeout 4s"))).exits(1);
-        assert_has(ran.json()["error"].as_str().unwrap(), &[cause]);
+        assert_says(ran.json()["error"].as_str().unwrap(), &[cause]);
     }
 }
 
@@ -108,7 +108,7 @@ fn the_end_that_gave_up_first_is_quoted_by_the_other() {
     let (listener, port) = Running::listening(&mut hasty);
     let arguments = format!("{QUICK} --json -b 0 -e 0 --connect 127.0.0.1:{port}");
     let ran = run(&mut weft_on("loses-empty", &arguments)).exits(1);
-    assert_has(ran.json()["error"].as_str().unwrap(), &["the other end failed", "nothing moved"]);
+    assert_says(ran.json()["error"].as_str().unwrap(), &["the other end failed", "nothing moved"]);
     listener.finish().exits(1);
 }
 
@@ -145,11 +145,11 @@ fn strangers_do_not_keep_the_real_peer_waiting() {
 fn both_ends_say_when_they_measure_different_things() {
     let (listener, port) = Running::listening(&mut weft_on("", "bench --listen 127.0.0.1:0"));
     let mut two = weft_on("", &format!("{QUICK} --connect 127.0.0.1:{port}"));
-    assert_has(
+    assert_says(
         &run(two.arg("--plugin").arg(faulty())).exits(2).stderr,
         &["give both the same --plugin"],
     );
-    assert_has(&listener.finish().exits(2).stderr, &["give both the same --plugin"]);
+    assert_says(&listener.finish().exits(2).stderr, &["give both the same --plugin"]);
 }
 
 #[test]

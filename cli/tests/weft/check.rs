@@ -92,8 +92,8 @@ fn each_fault_is_named_by_its_case_and_only_required_ones_fail_the_run() {
         let report = run(&mut weft_on(fault, &arguments)).exits(status).json();
         let [case] = list(&report["cases"]) else { panic!("{report}") };
         assert_eq!(case["result"], "fail", "{fault}");
-        assert_has(case["reason"].as_str().unwrap(), &[words]);
-        assert_has(case["rerun"].as_str().unwrap(), &["--timeout 4s", &format!("--case {name}")]);
+        assert_says(case["reason"].as_str().unwrap(), &[words]);
+        assert_says(case["rerun"].as_str().unwrap(), &["--timeout 4s", &format!("--case {name}")]);
         assert!(case["consequence"].is_string());
     };
     // Most of the time goes to waiting for deadlines, so the faults share it.
@@ -121,7 +121,7 @@ fn a_plugin_that_cannot_connect_is_not_blamed_for_everything_else() {
 #[test]
 fn strict_makes_a_robust_case_count() {
     let ran = run(&mut weft_on("no-sizes", "check --strict --case sizes-present")).exits(1);
-    assert_has(&ran.stdout, &["--case sizes-present --strict"]);
+    assert_says(&ran.stdout, &["--case sizes-present --strict"]);
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn junit_is_well_formed_and_tells_failures_from_weaknesses() {
     let mut check = weft("check --case message,reload,thread-leaks --timeout 4s --junit");
     let ran =
         run(check.arg(&junit).arg("--plugin").arg(&plugin).env("FAULT", "thread-leak")).exits(1);
-    assert_has(
+    assert_says(
         &ran.stdout,
         &["FAIL  required  reload", "weak  robust    thread-leaks", "in NCCL:"],
     );
@@ -141,11 +141,11 @@ fn junit_is_well_formed_and_tells_failures_from_weaknesses() {
     let xml = roxmltree::Document::parse(&xml).unwrap();
     let tagged = |tag| xml.descendants().filter(|node| node.has_tag_name(tag)).collect::<Vec<_>>();
     assert_eq!(["testcase", "failure", "skipped"].map(|tag| tagged(tag).len()), [3, 1, 1]);
-    assert_has(tagged("testsuite")[0].attribute("name").unwrap(), &[plugin.to_str().unwrap()]);
+    assert_says(tagged("testsuite")[0].attribute("name").unwrap(), &[plugin.to_str().unwrap()]);
 
     // The line for running the case again works in a shell.
     let rerun = ran.stdout.lines().find_map(|line| line.split_once("rerun: weft")).unwrap().1;
     let script = format!("'{}' {rerun}", weft_testing::program().display());
     let again = run(clean("sh").args(["-c", &script]).env("FAULT", "thread-leak")).exits(1);
-    assert_has(&again.stdout, &["0 passed, 1 failed"]);
+    assert_says(&again.stdout, &["0 passed, 1 failed"]);
 }

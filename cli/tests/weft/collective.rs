@@ -1,6 +1,6 @@
 //! `weft collective`, under each way of launching it, and through faults.
 
-use crate::support::{Ran, Running, assert_has, list, run, weft, weft_on};
+use crate::support::{Ran, Running, assert_says, list, run, weft, weft_on};
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader};
 use std::process::Command;
@@ -47,7 +47,7 @@ fn every_operation_is_right_and_sizes_round_down_to_whole_blocks() {
 fn the_table_has_the_columns_of_nccl_tests() {
     let arguments = format!("collective all-reduce --ranks 4 -b 0 -e 1M -f 1024 {QUICK}");
     let text = run(&mut weft(&arguments)).exits(0).stdout;
-    assert_has(&text, &["algbw", "busbw", "#wrong", "Out of bounds values : 0 OK"]);
+    assert_says(&text, &["algbw", "busbw", "#wrong", "Out of bounds values : 0 OK"]);
     let rows: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
     let last: Vec<_> = rows[3].split_whitespace().collect();
     assert_eq!((rows.len(), last.len()), (4, 13), "{text}");
@@ -76,7 +76,7 @@ fn it_runs_under_mpirun_over_soft_roce() {
     guest.args(mpirun.get_args()).arg(weft_testing::program());
     let arguments = "collective all-reduce --transport verbs -b 1000 -e 1M -f 1000 -n 1 -w 0";
     let ran = run(guest.args(arguments.split_whitespace())).exits(0);
-    assert_has(&ran.stdout, &["verbs", "1000000", "Out of bounds values : 0 OK"]);
+    assert_says(&ran.stdout, &["verbs", "1000000", "Out of bounds values : 0 OK"]);
 }
 
 #[test]
@@ -86,7 +86,7 @@ fn it_runs_over_plugins_and_a_wrong_element_fails_it() {
     assert_right(run(&mut weft_on("", &arguments)), 3);
     let ran = run(&mut weft_on("wrong-bytes", &arguments)).exits(1);
     assert!(ran.json()["results"][0]["wrong"].as_u64().unwrap() > 0);
-    assert_has(&ran.stderr, &["were wrong"]);
+    assert_says(&ran.stderr, &["were wrong"]);
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn every_survivor_names_a_rank_that_was_killed_or_stopped() {
             // SAFETY: it takes no pointer, and the process is our child.
             unsafe { libc::kill(victim_process.child().id() as i32, signal) };
             for survivor in ranks {
-                assert_has(&survivor.finish().exits(1).stderr, &[&format!("rank {victim}")]);
+                assert_says(&survivor.finish().exits(1).stderr, &[&format!("rank {victim}")]);
             }
         }
     });

@@ -32,7 +32,7 @@ fn with_no_settings_a_job_could_run_and_the_report_says_how_to_select_weft() {
     assert_eq!(named(&report["transports"], "tcp")["usable"], true);
     assert!(list(&report["transports"]).iter().all(|entry| entry["reason"] != ""));
     assert_finding(&report, "warning", &["NCCL_NET_PLUGIN is unset", "weft run"]);
-    assert_has(
+    assert_says(
         &run(&mut weft("doctor")).exits(0).stdout,
         &["memlock", "GPUDirect", "WEFT_TRANSPORT"],
     );

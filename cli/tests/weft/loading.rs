@@ -22,8 +22,8 @@ fn a_file_that_cannot_be_used_is_a_loading_error_that_says_why() {
     ] {
         for command in ["check --json --plugin", "bench --json --plugin"] {
             let ran = run(weft(command).arg(&plugin)).exits(2);
-            assert_has(&ran.stderr, &[cause]);
-            assert_has(ran.json()["error"].as_str().unwrap(), &[cause]);
+            assert_says(&ran.stderr, &[cause]);
+            assert_says(ran.json()["error"].as_str().unwrap(), &[cause]);
         }
     }
 }
@@ -31,10 +31,10 @@ fn a_file_that_cannot_be_used_is_a_loading_error_that_says_why() {
 #[test]
 fn a_failed_init_shows_the_plugins_warning_and_a_crashed_one_its_signal() {
     let failed = run(&mut weft_on("init-fails", "check")).exits(2);
-    assert_has(&failed.stderr, &["init returned ncclSystemError", "no card in slot 7"]);
+    assert_says(&failed.stderr, &["init returned ncclSystemError", "no card in slot 7"]);
     for command in ["check --json", "bench --json", "collective all-reduce --json"] {
         let crashed = run(&mut weft_on("init-crashes", command)).exits(2);
-        assert_has(crashed.json()["error"].as_str().unwrap(), &["signal 6", "calling init"]);
+        assert_says(crashed.json()["error"].as_str().unwrap(), &["signal 6", "calling init"]);
     }
 }
 
@@ -46,7 +46,7 @@ fn a_plugin_that_never_finishes_loading_is_given_up() {
     let start =
         |command| Running::start(weft(command).args(["--timeout=1s", "--plugin"]).arg(&stuck));
     for running in ["check", "bench", "collective all-reduce"].map(start) {
-        assert_has(&running.finish().exits(2).stderr, &["hung", "while loading"]);
+        assert_says(&running.finish().exits(2).stderr, &["hung", "while loading"]);
     }
 }
 
@@ -97,13 +97,13 @@ fn wrong_arguments_are_usage_errors_that_name_the_choices() {
         ("bench -e 1G -f 2 --connections 256", "of this host's memory"),
         ("bench --transport pigeon", "tcp"),
     ] {
-        assert_has(&run(&mut weft_on("", arguments)).exits(2).stderr, &[cause]);
+        assert_says(&run(&mut weft_on("", arguments)).exits(2).stderr, &[cause]);
     }
 }
 
 #[test]
 fn an_argument_that_does_not_parse_still_gets_its_json_document() {
     let ran = run(&mut weft("bench --json -e x")).exits(2);
-    assert_has(ran.json()["error"].as_str().unwrap(), &["invalid value 'x'", "a size"]);
+    assert_says(ran.json()["error"].as_str().unwrap(), &["invalid value 'x'", "a size"]);
     assert_eq!(run(&mut weft("bench -e x")).exits(2).stdout, "");
 }

@@ -21,7 +21,7 @@ fn a_report_on_stdout_replaces_the_answer_and_spares_the_log() {
         assert!(logged(weft(&format!("check --case message --junit {name}"))).starts_with('<'));
         for rival in ["--json", "--html -"] {
             let refused = run(&mut bench(&format!("--csv {name} {rival}"))).exits(2);
-            assert_has(&refused.stderr, &["only one of"]);
+            assert_says(&refused.stderr, &["only one of"]);
         }
     }
     logged(bench("--csv /dev/stderr"));
@@ -39,7 +39,7 @@ fn a_report_reaches_a_descriptor_that_the_shell_has_redirected() {
     ] {
         let mut shell = clean("sh");
         shell.args(["-c", &script]).arg(weft_testing::program()).current_dir(&folder);
-        assert_has(&run(&mut shell).exits(0).stdout, &["Latency is half a round trip", ",wrong"]);
+        assert_says(&run(&mut shell).exits(0).stdout, &["Latency is half a round trip", ",wrong"]);
     }
 }
 
@@ -57,8 +57,8 @@ fn a_report_reaches_the_reader_of_a_named_pipe() {
 fn one_report_never_costs_another() {
     let folder = tempfile::tempdir().unwrap();
     let within = |more| run(bench(more).current_dir(&folder)).exits(2).stderr;
-    assert_has(&within("--csv report --html ./report"), &["the same file"]);
+    assert_says(&within("--csv report --html ./report"), &["the same file"]);
     assert!(!folder.path().join("report").exists());
-    assert_has(&within("--csv /dev/full --html report"), &["cannot write /dev/full"]);
-    assert_has(&fs::read_to_string(folder.path().join("report")).unwrap(), &["<svg"]);
+    assert_says(&within("--csv /dev/full --html report"), &["cannot write /dev/full"]);
+    assert_says(&fs::read_to_string(folder.path().join("report")).unwrap(), &["<svg"]);
 }

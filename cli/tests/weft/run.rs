@@ -9,8 +9,21 @@ fn the_command_gets_the_variables_and_gives_its_status() {
     let script = "echo $NCCL_NET_PLUGIN $NCCL_NET $NCCL_NET_PLUGIN_REF_COUNT $0; exit 7";
     let ran = run(weft("run sh -c").args([script, "--json"]).env("NCCL_NET", "IB")).exits(7);
     assert_eq!(ran.stdout, format!("{} weft 1 --json\n", weft_testing::library().display()));
-    assert_has(&run(&mut weft("run -- no-such-command")).exits(127).stderr, &["no-such-command"]);
+    assert_says(&run(&mut weft("run -- no-such-command")).exits(127).stderr, &["no-such-command"]);
     run(&mut weft("run -- /")).exits(126);
+}
+
+#[test]
+fn warnings_are_shown_unless_the_user_chose_a_level() {
+    let level = |name: &str, value: &std::ffi::OsStr| {
+        run(weft("run sh -c").arg("echo $NCCL_DEBUG").env(name, value)).exits(0).stdout
+    };
+    let file = tempfile::NamedTempFile::new().unwrap();
+    assert_eq!(level("NCCL_CONF_FILE", file.path().as_ref()), "WARN\n");
+    assert_eq!(level("NCCL_DEBUG", "INFO".as_ref()), "INFO\n");
+    // The environment would override the file.
+    fs::write(&file, "# Ours\r\nNCCL_DEBUG=INFO\r\n").unwrap();
+    assert_eq!(level("NCCL_CONF_FILE", file.path().as_ref()), "\n");
 }
 
 #[test]
@@ -31,7 +44,7 @@ fn the_library_is_found_wherever_the_program_is_installed() {
     weft_testing::copy_program(&weft_testing::program(), &bin);
     std::os::unix::fs::symlink(bin.join("weft"), &link).unwrap();
     let show = || run(clean(&link).args(["run", "--json", "--", "false"]));
-    assert_has(&show().exits(2).stderr, &["libnccl-net-weft.so is not in", "pip install"]);
+    assert_says(&show().exits(2).stderr, &["libnccl-net-weft.so is not in", "pip install"]);
 
     let library = lib64.join("libnccl-net-weft.so");
     fs::write(&library, "").unwrap();
@@ -52,9 +65,9 @@ fn each_command_gets_a_man_page() {
     let directory = scratch.path().join("man/man1");
     run(weft("man").arg(&directory)).exits(0);
     let page = |name| fs::read_to_string(directory.join(name)).unwrap();
-    assert_has(&page("weft.1"), &["weft\\-bench(1)"]);
-    assert_has(&page("weft-run.1"), &["NCCL_NET_PLUGIN", "torchrun"]);
-    assert_has(&run(weft("man").arg(directory.join("weft.1"))).exits(2).stderr, &["cannot write"]);
+    assert_says(&page("weft.1"), &["weft\\-bench(1)"]);
+    assert_says(&page("weft-run.1"), &["NCCL_NET_PLUGIN", "torchrun"]);
+    assert_says(&run(weft("man").arg(directory.join("weft.1"))).exits(2).stderr, &["cannot write"]);
 }
 
 #[test]

@@ -73,12 +73,7 @@ pub fn run(command: &mut Command) -> Ran {
     command.output().unwrap().into()
 }
 
-#[track_caller]
-pub fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "{part:?} is not in: {text}");
-    }
-}
+pub use weft_testing::assert_says;
 
 pub fn list(value: &Value) -> &[Value] {
     value.as_array().unwrap()

@@ -7,6 +7,7 @@ use socket2::{Domain, Socket, Type};
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::LazyLock;
 use std::time::Duration;
+use weft_core::CloseOnFork;
 
 const RANKS: usize = 3;
 const CALLERS: usize = 4;
@@ -22,9 +23,10 @@ fn pair() -> (Socket, Socket) {
 /// Has the hub of job 0 hear `writes`: each names a caller, says whether its bytes get a true
 /// length before them, and hangs up if there are none. The bytes are read as a label too.
 pub fn rendezvous(writes: &[(u8, bool, &[u8])]) {
+    let line = |socket: Socket| Line::open(|| Ok(socket)).unwrap();
     let (own, hubs) = pair();
-    let (mut own, listener) = (Line::new(own), LISTENER.try_clone().unwrap());
-    let mut hub = Hub::new(0, RANKS, listener, Line::new(hubs), Duration::ZERO);
+    let (mut own, listener) = (line(own), CloseOnFork::open(|| LISTENER.try_clone()).unwrap());
+    let mut hub = Hub::new(0, RANKS, listener, line(hubs), Duration::ZERO);
     let (ranks, handles) = (RANKS as u32, vec![[0; _]; RANKS]);
     own.send(&Message::Join { job: 0, rank: 0, ranks, transport: String::new(), handles });
     let mut callers = [const { None }; CALLERS];
@@ -33,7 +35,7 @@ pub fn rendezvous(writes: &[(u8, bool, &[u8])]) {
         let (caller, mut new_line) = (&mut callers[usize::from(caller) % CALLERS], None);
         let socket = caller.get_or_insert_with(|| {
             let (near, far) = pair();
-            new_line = Some(Line::new(far));
+            new_line = Some(line(far));
             near
         });
         // Zeros complete the handles of a join, which a fuzzer would be slow to spell out.

@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 use weft_core::transport::Handle;
-use weft_core::{Context, Error, error};
+use weft_core::{CloseOnFork, Context, Error, error};
 
 /// The callers that may be silent at once, beyond one for each rank. The oldest makes room.
 const STRANGERS: usize = 16;
@@ -24,7 +24,7 @@ struct Seat {
 pub struct Hub {
     job: u64,
     /// Closed once every rank has arrived.
-    listener: Option<TcpListener>,
+    listener: Option<CloseOnFork<TcpListener>>,
     callers: VecDeque<Line>,
     seats: Vec<Seat>,
     /// How long a roll call lasts, and how long latecomers may still hear of a failure.
@@ -37,7 +37,13 @@ pub struct Hub {
 
 impl Hub {
     /// `listener` must not block, and `own` is rank 0's line.
-    pub fn new(job: u64, ranks: usize, listener: TcpListener, own: Line, grace: Duration) -> Self {
+    pub fn new(
+        job: u64,
+        ranks: usize,
+        listener: CloseOnFork<TcpListener>,
+        own: Line,
+        grace: Duration,
+    ) -> Self {
         let mut seats: Vec<_> = (0..ranks).map(|_| Seat::default()).collect();
         seats[0].line = Some(own);
         Self {
@@ -65,7 +71,7 @@ impl Hub {
             }
             let lines =
                 self.seats.iter().filter_map(|seat| seat.line.as_ref()).chain(&self.callers);
-            let listener = self.listener.as_ref().map(AsRawFd::as_raw_fd);
+            let listener = self.listener.as_deref().map(AsRawFd::as_raw_fd);
             let limit = deadline.map(|end| end.saturating_duration_since(Instant::now()));
             line::wait(lines.map(Line::as_raw_fd).chain(listener), limit);
         }
@@ -86,9 +92,8 @@ impl Hub {
 
     fn accept(&mut self) {
         while let Some(listener) = &self.listener {
-            match listener.accept() {
-                Ok((stream, _)) => {
-                    let caller = Line::new(stream);
+            match Line::open(|| Ok(listener.accept()?.0)) {
+                Ok(caller) => {
                     caller.send(&Message::Banner { job: self.job, version: VERSION });
                     self.callers.push_back(caller);
                     if self.callers.len() > self.seats.len() + STRANGERS {

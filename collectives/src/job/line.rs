@@ -1,13 +1,14 @@
 //! The messages between a member and the hub. Each is a 32-bit length, a tag and its fields.
 
 use super::MAX_RANKS;
-use socket2::Socket;
+use socket2::{Domain, Socket, Type};
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 use weft_core::transport::Handle;
 use weft_core::wire::Reader;
-use weft_core::{Error, ErrorKind, Result, error};
+use weft_core::{CloseOnFork, Error, ErrorKind, Result, error};
 
 /// Rises with any change to these messages, to labels, or to a schedule or its limits.
 pub const VERSION: u32 = 1;
@@ -105,17 +106,35 @@ pub enum Ending {
 }
 
 pub struct Line {
-    socket: Socket,
+    socket: CloseOnFork<Socket>,
     inbox: Vec<u8>,
 }
 
 impl Line {
-    pub fn new(socket: impl Into<Socket>) -> Self {
-        let socket = socket.into();
+    /// Takes the socket that `open` returns, which must not block.
+    pub fn open<S: Into<Socket>>(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
+        let socket = CloseOnFork::open(|| open().map(S::into))?;
         // Rank 0's own line has no such option, and neither is essential.
         let _ = socket.set_tcp_nodelay(true);
         let _ = socket.set_write_timeout(Some(Duration::from_secs(5)));
-        Self { socket, inbox: Vec::new() }
+        Ok(Self { socket, inbox: Vec::new() })
+    }
+
+    /// Calls `address`, and waits up to `limit` for an answer.
+    pub fn connect(address: SocketAddr, limit: Duration) -> io::Result<Self> {
+        let line = Self::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))?;
+        line.socket.connect_timeout(&address.into(), limit)?;
+        // A call to a free port on one's own host can connect to itself.
+        if line.socket.local_addr()?.as_socket() == Some(address) {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        Ok(line)
+    }
+
+    /// Both ends of a line within this process.
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        Ok((Self::open(|| Ok(near))?, Self::open(|| Ok(far))?))
     }
 
     /// A failure shows when the line is next read.
@@ -159,7 +178,7 @@ impl Line {
         }
     }
 
-    /// Ends the line, even if a forked child holds its descriptor too.
+    /// Ends the line after what has been sent.
     pub fn hang_up(&self) {
         // It fails only on a line that has ended already.
         let _ = self.socket.shutdown(std::net::Shutdown::Write);

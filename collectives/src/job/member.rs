@@ -4,13 +4,12 @@ use super::hub::{self, Hub};
 use super::line::{self, Ending, Line, Message, VERSION};
 use super::{Launch, inquest};
 use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use weft_core::transport::Handle;
-use weft_core::{Context, Error, Result, error};
+use weft_core::{CloseOnFork, Context, Error, Result, error};
 
 /// How long a port may take to show the hub's banner, before the next one is tried as well.
 const BANNER_TIME: Duration = Duration::from_millis(500);
@@ -60,11 +59,12 @@ impl Member {
         }
         let line = if rank == 0 {
             let listener = launch.listen()?;
+            let listener = CloseOnFork::open(|| Ok(listener))?;
             listener.set_nonblocking(true)?;
-            let (ours, theirs) = UnixStream::pair().context(|| "cannot open a socket")?;
-            let hub = Hub::new(job, ranks, listener, Line::new(theirs), inquest(timeout) / 2);
+            let (ours, theirs) = Line::pair().context(|| "cannot open a socket")?;
+            let hub = Hub::new(job, ranks, listener, theirs, inquest(timeout) / 2);
             member.hub = Some(weft_core::spawn("weft-hub", || hub.serve())?);
-            Line::new(ours)
+            ours
         } else {
             dial(&launch, start)?
         };
@@ -197,21 +197,17 @@ fn dial(launch: &Launch, start: Instant) -> Result<Line> {
                 let open = calls.iter().position(|(called, ..)| *called == address);
                 let (_, mut line, since) = match open {
                     Some(open) => calls.swap_remove(open),
-                    None => {
-                        match TcpStream::connect_timeout(&address, left.clamp(REDIAL, DIAL_TIME)) {
-                            // A call to a free port on one's own host can connect to itself.
-                            Ok(stream) if stream.local_addr().ok() == Some(address) => break,
-                            Ok(stream) => (address, Line::new(stream), Instant::now()),
-                            Err(cause) => {
-                                let refused = cause.kind() == ErrorKind::ConnectionRefused;
-                                obstacle = cause.into();
-                                if refused && (explores || !calls.is_empty()) {
-                                    continue;
-                                }
-                                break;
+                    None => match Line::connect(address, left.clamp(REDIAL, DIAL_TIME)) {
+                        Ok(line) => (address, line, Instant::now()),
+                        Err(cause) => {
+                            let refused = cause.kind() == ErrorKind::ConnectionRefused;
+                            obstacle = cause.into();
+                            if refused && (explores || !calls.is_empty()) {
+                                continue;
                             }
+                            break;
                         }
-                    }
+                    },
                 };
                 obstacle = error!(Remote, "something else holds port {}", address.port());
                 match line.receive() {

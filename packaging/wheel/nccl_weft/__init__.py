@@ -1,6 +1,7 @@
 """Weft, a network plugin for NCCL."""
 
 import os
+import re
 from pathlib import Path
 
 __all__ = ["enable"]
@@ -15,7 +16,8 @@ def enable() -> None:
 
     Call this before `torch.distributed.init_process_group`: NCCL chooses its network once. It sets
     the variables that `weft run` sets, so a Weft that cannot start is an error, not a silent
-    fallback to sockets. It needs NCCL 2.21 or later.
+    fallback to sockets, and warnings are shown unless `NCCL_DEBUG` is set. It needs NCCL 2.21 or
+    later.
 
     Raises:
         RuntimeError: the library is missing, or lies at a path that NCCL cannot take.
@@ -29,3 +31,14 @@ def enable() -> None:
             "move it, or set NCCL_NET_PLUGIN=weft and add its directory to LD_LIBRARY_PATH"
         )
     os.environ.update(NCCL_NET_PLUGIN=path, NCCL_NET="weft", NCCL_NET_PLUGIN_REF_COUNT="1")
+    if not _has_debug_level():
+        os.environ["NCCL_DEBUG"] = "WARN"
+
+
+def _has_debug_level() -> bool:
+    """Whether the user has set NCCL_DEBUG, here or in a file that the environment overrides."""
+    own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+    files = [Path(name) for name in (own, "/etc/nccl.conf") if os.path.isfile(name)]
+    texts = [file.read_bytes() for file in files if os.access(file, os.R_OK)]
+    in_file = any(re.search(rb"^NCCL_DEBUG=\S", text, re.MULTILINE) for text in texts)
+    return in_file or bool(os.environ.get("NCCL_DEBUG"))

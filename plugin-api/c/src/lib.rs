@@ -7,6 +7,7 @@
 mod fabric;
 mod link;
 pub mod services;
+mod sockets;
 mod status;
 pub mod table;
 

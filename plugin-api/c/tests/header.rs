@@ -54,9 +54,10 @@ fn declarations(prefix: &str, item_types: Vec<ItemType>) -> String {
     config.export.item_types = item_types;
     config.export.include = vec!["Fabric".into()];
     let source = weft_testing::root().join("plugin-api/c/src");
-    let builder = Builder::new().with_config(config).with_src(source.join("table.rs"));
+    let files = ["table.rs", "services.rs", "sockets.rs"].map(|file| source.join(file));
+    let builder = files.into_iter().fold(Builder::new().with_config(config), Builder::with_src);
     let mut text = Vec::new();
-    builder.with_src(source.join("services.rs")).generate().unwrap().write(&mut text);
+    builder.generate().unwrap().write(&mut text);
     String::from_utf8(text).unwrap()
 }
 

@@ -21,6 +21,7 @@ mod flow;
 mod pages;
 mod pattern;
 mod rig;
+pub mod traffic;
 
 pub use cases::cases;
 pub use pages::Pages;

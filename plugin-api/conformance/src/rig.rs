@@ -2,6 +2,7 @@
 //!
 //! Nothing here closes on drop. After a failure, a close could crash or hang and hide the cause.
 
+use crate::traffic::Failure;
 use crate::{Options, Source};
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
@@ -27,6 +28,15 @@ pub enum Stop {
 impl From<Error> for Stop {
     fn from(error: Error) -> Self {
         Self::Error(error)
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Wrong(fault) => Self::Fault(fault),
+            Failure::Call(error) => Self::Error(error),
+        }
     }
 }
 

@@ -117,7 +117,22 @@ pub trait Fabric: Send + Sync + Sized + 'static {
     /// [`Refused`](crate::ErrorKind::Refused) means that the listener no longer exists.
     fn poll_dial(&self, dial: &mut Self::Dial) -> Result<Option<Self::Link>>;
 
-    /// Registers `memory` with `device`. The engine caches the result.
+    /// Whether the peer's host has taken the call, and only its process has yet to answer. That
+    /// process may be stopped, so the engine then sets no deadline, and
+    /// [`poll_dial`](Self::poll_dial) must fail if the host stops answering.
+    fn awaits_peer(&self, _dial: &Self::Dial) -> bool {
+        false
+    }
+
+    /// Makes what links that have since been closed wrote to GPU memory visible to the GPU. It
+    /// runs on the caller's thread, where a [`Link::flush`] would have had one of them to ask.
+    fn flush_closed_links(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Registers `memory` with `device`. The engine caches the result. An error of the kind
+    /// [`Remote`](crate::ErrorKind::Remote) says that this device is out of service, and that the
+    /// others may be used without it.
     ///
     /// # Safety
     /// The memory must stay mapped until the key is dropped.
@@ -206,7 +221,7 @@ pub enum Event<'a> {
 }
 
 /// One reliable path. The engine makes one call at a time, from any thread. After an error it only
-/// drops the link.
+/// closes and drops the link.
 ///
 /// # Safety
 /// A link depends on a put's source only until it has reported [`Event::Sent`] and the put has
@@ -262,6 +277,19 @@ pub unsafe trait Link: Send + 'static {
     /// path has stopped answering. A peer that merely makes no calls must not fail it.
     fn tend(&mut self, _now: Duration) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether the peer's host is known to hold every note so far, so that they would be read even
+    /// if this process exited now. Without that, a close waits for the peer's process to say so.
+    fn is_delivered(&self) -> bool {
+        false
+    }
+
+    /// For a link whose drop would have to wait: starts or advances the closing, and returns
+    /// whether nothing touches the caller's memory any more. From the first call the engine makes
+    /// no other, completes no request and ends no registration, until it returns true.
+    fn poll_close(&mut self) -> bool {
+        true
     }
 
     /// How many packets the link has sent again, if it knows.

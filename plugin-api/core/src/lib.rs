@@ -30,6 +30,7 @@
 mod device;
 mod error;
 pub mod fabric;
+mod fork;
 pub mod log;
 mod memory;
 mod queue;
@@ -42,6 +43,7 @@ pub mod wire;
 
 pub use device::{Device, DeviceId, Qos, pci_function};
 pub use error::{Context, Error, ErrorKind, Result};
+pub use fork::{CloseOnFork, PerProcess, Process};
 pub use memory::{DmaBuf, LINE, Memory, MemoryKind, copy_in_order};
 pub use queue::ByteQueue;
 pub use random::random_bytes;

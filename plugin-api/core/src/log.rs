@@ -5,26 +5,25 @@
 //! call that logs nothing pays nothing. With no destination named, events go to the program's own
 //! subscriber.
 
-use crate::lock;
-use std::sync::Mutex;
+use std::sync::OnceLock;
 use tracing::Dispatch;
 
 #[doc(hidden)]
 pub use tracing;
 
-static DESTINATION: Mutex<Option<Dispatch>> = Mutex::new(None);
+// No lock guards it, since a forked child could inherit one that is held.
+static DESTINATION: OnceLock<Dispatch> = OnceLock::new();
 
-/// Sends this library's later events to `destination`.
+/// Sends this library's later events to `destination`. Only the first call counts.
 pub fn route_to(destination: Dispatch) {
-    *lock(&DESTINATION) = Some(destination);
+    let _ = DESTINATION.set(destination);
 }
 
 #[doc(hidden)]
 #[cold]
 pub fn routed(emit: impl FnOnce()) {
-    let destination = lock(&DESTINATION).clone();
-    match destination {
-        Some(destination) => tracing::dispatcher::with_default(&destination, emit),
+    match DESTINATION.get() {
+        Some(destination) => tracing::dispatcher::with_default(destination, emit),
         None => emit(),
     }
 }

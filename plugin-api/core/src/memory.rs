@@ -60,6 +60,7 @@ pub unsafe fn copy_in_order(source: &[u8], destination: *mut u8) {
     // the word stores. Volatile stores are neither merged nor reordered by the compiler.
     unsafe {
         for &byte in head {
+            fence(Ordering::Release);
             next.write_volatile(byte);
             next = next.add(1);
         }

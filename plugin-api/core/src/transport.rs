@@ -1,4 +1,5 @@
-//! A network with NCCL's semantics. No call waits for a peer.
+//! A network with NCCL's semantics. No call waits for a peer, except to end its access to memory
+//! or to deliver a send that has completed.
 //!
 //! A connection carries messages one way. The k-th send with some tag fills the k-th posted buffer
 //! with that tag. Another implementation may decline a send whose tag is not in the oldest
@@ -78,8 +79,12 @@ pub trait Transport: Send + Sync {
         qos: Qos,
     ) -> Result<Option<Box<dyn Sender>>>;
 
-    /// Says that the last user has left: abandons unfinished connects, gives closed connections a
-    /// moment to deliver, and stops idle threads. The transport stays usable.
+    /// Gives up an unfinished [`connect`](Self::connect) to the listener of `handle`.
+    fn abandon(&self, _handle: &Handle) {}
+
+    /// Says that the last user has left: abandons unfinished connects, waits until closed
+    /// connections have delivered their completed sends, and stops idle threads. The transport
+    /// stays usable.
     fn settle(&self) {}
 }
 

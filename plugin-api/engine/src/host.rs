@@ -8,15 +8,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
+use weft_core::Process;
 use weft_core::fabric::{Fabric, Tuning};
 use weft_core::settings::{Count, Protocols};
 use weft_core::{DeviceId, Env, lock, settings};
 
 settings! {
     pub struct Settings {
-        /// How long every path to a peer may stay dead, or a first connect go unanswered, before
-        /// requests fail. Under NCCL, a peer that is alive and merely late never times out. Weft's
-        /// own collectives also wait this long for a late rank.
+        /// How long every path to a peer may stay dead before requests fail, and how long a rank
+        /// that is leaving waits to deliver its completed sends. Under NCCL, a peer that is alive
+        /// and merely late never times out. Weft's own collectives wait this long for a late rank.
         timeout: Duration = ("WEFT_TIMEOUT", "60s"),
         /// The most NICs that one connection uses, spares included. 1 keeps each connection on the
         /// NIC that NCCL chose.
@@ -41,10 +42,12 @@ const HURRY: Duration = Duration::from_secs(1);
 /// Every connection on a failed NIC reports it, and one warning in this time is enough.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Warnings on one topic never crowd out those on the other.
+/// Warnings on one topic never crowd out those on another.
 pub enum Topic {
     Trouble,
     Ban,
+    Waiting,
+    Undelivered,
 }
 
 pub struct Host<F: Fabric> {
@@ -56,12 +59,13 @@ pub struct Host<F: Fabric> {
     pub simulation: Simulation,
     /// The host's name and our process id.
     pub name: String,
+    pub process: Process,
     pub ledger: Ledger,
     pub service_thread: Mutex<Option<Thread>>,
     topology: Topology,
     started: Instant,
     hurry_until: Mutex<Duration>,
-    next_warning: Mutex<[Duration; 2]>,
+    next_warning: Mutex<[Duration; 4]>,
 }
 
 impl<F: Fabric> Host<F> {
@@ -80,6 +84,7 @@ impl<F: Fabric> Host<F> {
             tuning,
             simulation,
             name: format!("{}:{}", host_name(), std::process::id()),
+            process: Process::current(),
             service_thread: Mutex::default(),
             started: Instant::now(),
             hurry_until: Mutex::default(),
@@ -91,6 +96,14 @@ impl<F: Fabric> Host<F> {
         match &self.simulation.clock {
             Some(micros) => Duration::from_micros(micros.load(Relaxed)),
             None => self.started.elapsed(),
+        }
+    }
+
+    /// Lets `time` pass.
+    pub fn sleep(&self, time: Duration) {
+        match &self.simulation.clock {
+            Some(micros) => _ = micros.fetch_add(time.as_micros() as u64, Relaxed),
+            None => std::thread::sleep(time),
         }
     }
 

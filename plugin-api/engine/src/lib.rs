@@ -14,6 +14,7 @@
 //! ```
 
 mod connection;
+mod exit;
 mod flow;
 mod host;
 mod ledger;
@@ -30,10 +31,8 @@ pub use {
     status::{ConnectionStatus, Counters, RailCounters, RailStatus},
 };
 
-use connection::{Opened, Sending};
 use host::{Host, Settings};
 use service::Service;
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use weft_core::fabric::Fabric;
 use weft_core::settings::Declaration;
@@ -52,8 +51,6 @@ const MAX_DEVICES: usize = 128;
 pub struct Engine<F: Fabric> {
     service: Arc<Service<F>>,
     devices: Mutex<Vec<Device>>,
-    /// The connects that have not finished, by the listener's token.
-    connecting: Mutex<HashMap<Secret, Opened<Sending<F>>>>,
 }
 
 impl<F: Fabric> Engine<F> {
@@ -94,10 +91,12 @@ impl<F: Fabric> Engine<F> {
             return Err(error!(System, "the {} transport found no device", host.fabric.name()));
         }
         let service = Arc::new(Service::new(host));
-        Ok(Self { service, devices: devices.into(), connecting: Mutex::default() })
+        exit::register(Arc::downgrade(&service) as _);
+        Ok(Self { service, devices: devices.into() })
     }
 
     fn members(&self, device: DeviceId) -> Result<Vec<DeviceId>> {
+        self.service.host.process.check()?;
         let devices = lock(&self.devices);
         let missing = || error!(Argument, "there is no device {device} among {}", devices.len());
         devices.get(device).map(|device| device.members.clone()).ok_or_else(missing)
@@ -161,30 +160,29 @@ impl<F: Fabric> Transport for Engine<F> {
         qos: Qos,
     ) -> Result<Option<Box<dyn Sender>>> {
         let invitation = Invitation::decode(handle, self.name())?;
-        let token = invitation.token;
-        let begun = lock(&self.connecting).remove(&token);
-        let end = match begun {
-            Some(end) => end,
-            None => self.service.call(&self.members(device)?, invitation, qos)?,
-        };
-        if end.cell().with(Sending::poll_open)? {
-            end.cell().open_account();
-            return Ok(Some(Box::new(end)));
+        let end = self.service.connect(&self.members(device)?, invitation, qos)?;
+        Ok(end.map(|end| Box::new(end) as _))
+    }
+
+    fn abandon(&self, handle: &Handle) {
+        if let Ok(invitation) = Invitation::decode(handle, self.name())
+            && self.service.host.process.is_current()
+        {
+            self.service.abandon(|token| token == invitation.token);
         }
-        lock(&self.connecting).insert(token, end);
-        Ok(None)
     }
 
     fn settle(&self) {
-        let abandoned = std::mem::take(&mut *lock(&self.connecting));
-        drop(abandoned);
-        self.service.settle();
+        if self.service.host.process.is_current() {
+            self.service.settle();
+        }
     }
 }
 
 impl<F: Fabric> Drop for Engine<F> {
     fn drop(&mut self) {
         self.settle();
+        self.service.keep_if_inherited();
     }
 }
 
@@ -196,12 +194,15 @@ struct Invited<F: Fabric> {
 
 impl<F: Fabric> Listener for Invited<F> {
     fn accept(&mut self) -> Result<Option<Box<dyn Receiver>>> {
+        self.service.host.process.check()?;
         Ok(self.service.accept(self.token)?.map(|end| Box::new(end) as _))
     }
 }
 
 impl<F: Fabric> Drop for Invited<F> {
     fn drop(&mut self) {
-        self.service.revoke(self.token);
+        if !self.service.keep_if_inherited() {
+            self.service.revoke(self.token);
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 use weft_core::fabric::{Fabric, Span};
 use weft_core::transport::{Buffer, Region};
-use weft_core::{Context, DeviceId, DmaBuf, Memory, MemoryKind, Result, error, lock};
+use weft_core::{Context, DeviceId, DmaBuf, ErrorKind, Memory, MemoryKind, Result, error, lock};
 
 /// Whether it is GPU memory, its first address and its end.
 type Range = (bool, usize, usize);
@@ -124,7 +124,11 @@ impl<K> Registry<K> {
             }
         };
         for &device in devices.iter().filter(|_| memory.len > 0) {
-            registration.key(fabric, device)?;
+            match registration.key(fabric, device) {
+                // It is out of service, and is asked again if a link ever opens on it.
+                Err(error) if error.kind() == ErrorKind::Remote => {}
+                key => _ = key?,
+            }
         }
         entries.insert(registration.range, Arc::clone(&registration));
         Ok(Box::new(Lease { registration }))

@@ -2,12 +2,14 @@
 //! late acknowledgements, finishes closes and publishes the counters. It runs only while there is
 //! something to serve.
 
-use crate::connection::{Opened, Receiving, Role, Sending, Tended};
+use crate::connection::{LONG_WAIT, Opened, Receiving, Role, Sending, Tended};
+use crate::exit::{Exiting, lock_at_exit};
 use crate::host::{Host, Topic};
 use crate::status::ConnectionStatus;
 use crate::switchboard::Switchboard;
 use crate::wire::Secret;
 use crate::wire::handle::Invitation;
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -19,12 +21,27 @@ use weft_core::{DeviceId, Qos, Result, lock, random_bytes, warn};
 pub const TICK: Duration = Duration::from_millis(100);
 /// A connection that is opening, recovering or closing is visited this often.
 const HURRIED_TICK: Duration = Duration::from_millis(2);
-/// How long the last user waits for peers to acknowledge its closes.
-const SETTLE_DEADLINE: Duration = Duration::from_secs(1);
+/// NCCL asks about a set-up without pause until it ends, and before 2.28 never says that it has
+/// given one up. One that goes unasked for this many timeouts is taken to be abandoned.
+const ABANDONED_AFTER: u32 = 10;
+
+/// A connect that has not finished.
+struct Connecting<F: Fabric> {
+    end: Opened<Sending<F>>,
+    asked_at: Ticks,
+}
+
+/// Time counted in the service's rounds, which stands still while the process is stopped.
+type Ticks = u64;
 
 struct Desk<F: Fabric> {
     connections: Vec<Arc<dyn Tended>>,
     switchboard: Switchboard<F>,
+    /// By the listener's token.
+    connecting: HashMap<Secret, Connecting<F>>,
+    /// When each invitation whose accept has begun was last asked about.
+    accepting: HashMap<Secret, Ticks>,
+    ticks: Ticks,
     /// The thread, and whether it is still serving.
     thread: Option<JoinHandle<()>>,
     running: bool,
@@ -57,8 +74,26 @@ impl<F: Fabric> Desk<F> {
 impl<F: Fabric> Service<F> {
     pub fn new(host: Host<F>) -> Self {
         let switchboard = Switchboard::new(host.fabric.devices().len());
-        let desk = Desk { connections: Vec::new(), switchboard, thread: None, running: false };
+        let desk = Desk {
+            connections: Vec::new(),
+            switchboard,
+            connecting: HashMap::new(),
+            accepting: HashMap::new(),
+            ticks: 0,
+            thread: None,
+            running: false,
+        };
         Self { desk: desk.into(), host: Arc::new(host) }
+    }
+
+    /// In a forked child, makes sure that this is never dropped, since its devices and links are
+    /// the parent's. Returns whether this is one.
+    pub fn keep_if_inherited(self: &Arc<Self>) -> bool {
+        let is_inherited = !self.host.process.is_current();
+        if is_inherited {
+            std::mem::forget(Arc::clone(self));
+        }
+        is_inherited
     }
 
     pub fn invite(self: &Arc<Self>, chosen: &[DeviceId]) -> Result<Invitation> {
@@ -71,7 +106,8 @@ impl<F: Fabric> Service<F> {
     }
 
     pub fn accept(&self, token: Secret) -> Result<Option<Opened<Receiving<F>>>> {
-        let mut desk = lock(&self.desk);
+        let desk = &mut *lock(&self.desk);
+        desk.accepting.insert(token, desk.ticks);
         if let Some(end) = desk.switchboard.claim(token)? {
             return Ok(Some(end));
         }
@@ -82,12 +118,36 @@ impl<F: Fabric> Service<F> {
     }
 
     pub fn revoke(&self, token: Secret) {
-        let unclaimed = lock(&self.desk).switchboard.revoke(token);
+        let mut desk = lock(&self.desk);
+        desk.accepting.remove(&token);
+        let unclaimed = desk.switchboard.revoke(token);
+        drop(desk);
         drop(unclaimed);
     }
 
-    /// Begins a connection.
-    pub fn call(
+    /// Begins or advances a connection, and returns it once the receiver has answered.
+    pub fn connect(
+        self: &Arc<Self>,
+        chosen: &[DeviceId],
+        invitation: Invitation,
+        qos: Qos,
+    ) -> Result<Option<Opened<Sending<F>>>> {
+        let token = invitation.token;
+        let begun = lock(&self.desk).connecting.remove(&token);
+        let end = match begun {
+            Some(Connecting { end, .. }) => end,
+            None => self.call(chosen, invitation, qos)?,
+        };
+        if end.cell().with(Sending::poll_open)? {
+            end.cell().open_account();
+            return Ok(Some(end));
+        }
+        let desk = &mut *lock(&self.desk);
+        desk.connecting.insert(token, Connecting { end, asked_at: desk.ticks });
+        Ok(None)
+    }
+
+    fn call(
         self: &Arc<Self>,
         chosen: &[DeviceId],
         invitation: Invitation,
@@ -102,15 +162,41 @@ impl<F: Fabric> Service<F> {
         Ok(end)
     }
 
+    /// Gives up the unfinished connects whose tokens are `unwanted`.
+    pub fn abandon(&self, unwanted: impl Fn(Secret) -> bool) {
+        let abandoned: Vec<_> =
+            lock(&self.desk).connecting.extract_if(|&token, _| unwanted(token)).collect();
+        drop(abandoned);
+    }
+
+    /// Counts a tick, and ends the set-ups that nobody has asked about for a long time.
+    fn reap_abandoned(&self) {
+        let patience = self.host.settings.timeout.saturating_mul(ABANDONED_AFTER);
+        let mut desk = lock(&self.desk);
+        desk.ticks += 1;
+        let oldest = desk.ticks.saturating_sub(patience.div_duration_f64(TICK) as Ticks);
+        let connects: Vec<_> = desk.connecting.extract_if(|_, it| it.asked_at < oldest).collect();
+        let tokens: Vec<_> = desk.accepting.extract_if(|_, &mut at| at < oldest).collect();
+        drop(desk);
+        drop(connects);
+        tokens.into_iter().for_each(|(token, _)| self.revoke(token));
+    }
+
     pub fn status(&self) -> Vec<ConnectionStatus> {
         let connections = lock(&self.desk).connections.clone();
         connections.iter().map(|connection| connection.status()).collect()
     }
 
-    /// Gives closed connections a moment to finish, and joins the thread if nothing else is left.
+    /// Waits until closed connections have delivered what they owe, and joins the thread if nothing
+    /// else is left.
+    ///
+    /// The wait is long enough for a failover and no longer, since an abort after a host has died
+    /// comes here too. What is still owed then has been warned of, and holds back the exit instead.
     pub fn settle(&self) {
-        let deadline = self.host.now() + SETTLE_DEADLINE;
-        while self.host.now() < deadline {
+        self.abandon(|_| true);
+        let start = self.host.now();
+        loop {
+            let is_last_try = self.host.now() > start + LONG_WAIT;
             let mut desk = lock(&self.desk);
             if !desk.running {
                 let finished = desk.thread.take();
@@ -119,10 +205,16 @@ impl<F: Fabric> Service<F> {
                 finished.map(JoinHandle::join);
                 return;
             }
-            if !desk.is_idle() && !desk.connections.iter().any(|end| end.is_closed()) {
+            let closed: Vec<_> =
+                desk.connections.iter().filter(|end| end.is_closed()).cloned().collect();
+            if !desk.is_idle() && closed.is_empty() {
                 return;
             }
             drop(desk);
+            closed.iter().for_each(|end| end.finish_early());
+            if is_last_try {
+                return;
+            }
             self.host.hurry();
             thread::sleep(HURRIED_TICK);
         }
@@ -173,6 +265,9 @@ impl<F: Fabric> Service<F> {
 
     /// Visits the unsettled connections, or `everyone`. `visiting` is empty scratch space.
     pub fn round(&self, visiting: &mut Vec<Arc<dyn Tended>>, everyone: bool) {
+        if everyone {
+            self.reap_abandoned();
+        }
         let mut desk = lock(&self.desk);
         if let Err(error) = desk.answer_calls(&self.host, |_| true)
             && self.host.may_warn(Topic::Trouble)
@@ -188,5 +283,13 @@ impl<F: Fabric> Service<F> {
             desk.connections.retain(|end| !end.retire());
             desk.switchboard.forget_closed();
         }
+    }
+}
+
+impl<F: Fabric> Exiting for Service<F> {
+    fn connections(&self) -> Vec<Arc<dyn Tended>> {
+        // With no thread, as in a simulation, nothing would deliver.
+        let desk = lock_at_exit(&self.desk).filter(|desk| desk.running);
+        desk.map_or_else(Vec::new, |desk| desk.connections.clone())
     }
 }

@@ -1,7 +1,7 @@
 //! One listener a device, shared by all connections. Each caller's greeting says whose it is.
 
 use crate::connection::{Arrival, Mailbox, Opened, Receiving, Role};
-use crate::host::Host;
+use crate::host::{Host, Topic};
 use crate::rails::dialer::read_greeting;
 use crate::rails::topology::Candidate;
 use crate::wire::Secret;
@@ -10,7 +10,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 use weft_core::fabric::{Address, Fabric, Link, Posted};
-use weft_core::{Context, DeviceId, Result, error, info, lock};
+use weft_core::{Context, DeviceId, Result, error, info, lock, warn};
 
 /// With more links than this waiting to greet, the oldest is dropped. A real peer dials again.
 const MAX_CALLERS: usize = 512;
@@ -53,9 +53,9 @@ impl<F: Fabric> Switchboard<F> {
         }
     }
 
-    /// Listens on the devices that a connection on `chosen` may use.
+    /// Listens on the devices that a connection on `chosen` may use. One that works is enough.
     pub fn seat(&mut self, host: &Host<F>, chosen: &[DeviceId]) -> Result<Seat> {
-        let (mut candidates, mut doors) = (Vec::new(), Vec::new());
+        let (mut candidates, mut doors, mut first_failure) = (Vec::new(), Vec::new(), None);
         for candidate in host.candidates(chosen) {
             let listener = &mut self.listeners[candidate.device];
             if listener.is_none() {
@@ -66,13 +66,19 @@ impl<F: Fabric> Switchboard<F> {
                     .context(|| format!("cannot listen on {name}"))
                 {
                     Ok(opened) => *listener = Some(opened),
-                    Err(error) if candidates.is_empty() => return Err(error),
+                    Err(error) if candidates.is_empty() => _ = first_failure.get_or_insert(error),
                     Err(error) => info!("{error}; going on without it"),
                 }
             }
             if let Some((_, address)) = listener {
                 candidates.push(candidate);
                 doors.push(Door { address: address.clone(), near: candidate.near });
+            }
+        }
+        if let Some(error) = first_failure {
+            let Some(other) = candidates.first() else { return Err(error) };
+            if host.may_warn(Topic::Trouble) {
+                warn!("{error}; new connections use {} instead", host.device_name(other.device));
             }
         }
         let eager_limit = host.tuning.eager_limit;
@@ -91,7 +97,10 @@ impl<F: Fabric> Switchboard<F> {
         match self.invitations.get(&token) {
             Some(Invitation::Open(_)) => Ok(None),
             Some(Invitation::Taken(_)) => Ok(self.revoke(token)),
-            None => Err(error!(Usage, "a listener accepts only one connection; listen again")),
+            None => Err(error!(
+                Usage,
+                "this listener has had its one connection, or was left unasked for too long; listen again"
+            )),
         }
     }
 

@@ -6,18 +6,19 @@ use std::sync::{Mutex, Once};
 use tracing::field::Field;
 use tracing::{Dispatch, Event, Level, Metadata, Subscriber, span};
 use weft_abi::{LOG_INFO, LOG_WARN, Logger, SUBSYSTEM_ALL, SUBSYSTEM_INIT, SUBSYSTEM_NET};
+use weft_core::PerProcess;
 use weft_core::lock;
 
 /// NCCL cuts lines near 1024 bytes, its own prefix included, and the remedy comes last.
 const LINE_BYTES: usize = 800;
 
 /// The logger and the net name. Held during a call, so that none is running once `detach` returns.
-static OUTPUT: Mutex<(Logger, &CStr)> = Mutex::new((None, c""));
+static OUTPUT: PerProcess<Mutex<(Logger, &CStr)>> = PerProcess::new(Mutex::default);
 
 /// Sends everything that this library logs to `logger`, each line marked `NET/name`.
 pub fn attach(logger: Logger, name: &'static CStr) {
     static ROUTE: Once = Once::new();
-    *lock(&OUTPUT) = (logger, name);
+    *lock(OUTPUT.get()) = (logger, name);
     ROUTE.call_once(|| {
         weft_core::log::route_to(Dispatch::new(NcclSubscriber));
         // A cdylib has its own copy of the standard library, so a Rust host keeps its own hook.
@@ -32,11 +33,11 @@ pub fn attach(logger: Logger, name: &'static CStr) {
 
 /// Forgets the logger, whose library may be unloaded once it has no communicator.
 pub fn detach() {
-    lock(&OUTPUT).0 = None;
+    lock(OUTPUT.get()).0 = None;
 }
 
 fn write(level: c_int, file: &str, line: u32, text: &str) {
-    let output = lock(&OUTPUT);
+    let output = lock(OUTPUT.get());
     let (Some(logger), name) = *output else { return };
     // NCCL's default mask hides a line that is flagged only NET.
     let flags = if level == LOG_WARN { SUBSYSTEM_ALL } else { SUBSYSTEM_INIT | SUBSYSTEM_NET };

@@ -3,22 +3,27 @@
 use crate::devices::Devices;
 use crate::guard::Guard;
 use crate::{Plugin, logger};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use weft_abi::Logger;
-use weft_core::transport::{Listener, Transport};
+use weft_core::transport::{Handle, Listener, Transport};
 use weft_core::{Context as _, Env, Qos, Report, Result, Verdict, error, info, lock, warn};
+use weft_core::{PerProcess, Process};
 
-static STATE: Mutex<Option<State>> = Mutex::new(None);
+/// A forked child starts afresh, so what it finalizes or opens is never its parent's.
+static STATE: PerProcess<Mutex<Option<State>>> = PerProcess::new(Mutex::default);
 
 /// Names a context or a listener to C. Unlike a pointer, a stale one is harmless.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key(usize);
 
 impl Key {
+    /// The context of callers before v11, which names none.
+    pub const NONE: Self = Self(0);
+
     pub fn of(pointer: *mut c_void) -> Self {
         Self(pointer.addr())
     }
@@ -40,6 +45,14 @@ pub struct Communicator {
     /// The same on all of its ranks.
     pub id: u64,
     pub qos: Qos,
+    /// The handles of its unfinished connects, for which NCCL has no call to give up.
+    connecting: BTreeSet<Handle>,
+}
+
+impl Communicator {
+    pub fn new(id: u64, qos: Qos) -> Self {
+        Self { id, qos, connecting: BTreeSet::new() }
+    }
 }
 
 /// What the first successful `init` creates. No data call touches it.
@@ -63,12 +76,21 @@ impl State {
     pub fn qos(&self, context: Key) -> Qos {
         self.contexts.get(&context).map(|communicator| communicator.qos).unwrap_or_default()
     }
+
+    /// Records how a connect of `context` to the listener of `handle` stands.
+    pub fn track_connect(&mut self, context: Key, handle: &Handle, is_unfinished: bool) {
+        match self.contexts.get_mut(&context) {
+            Some(communicator) if is_unfinished => _ = communicator.connecting.insert(*handle),
+            Some(communicator) => _ = communicator.connecting.remove(handle),
+            None => {}
+        }
+    }
 }
 
 /// Lends the state to `body`, which should be brief: every communicator's set-up shares the lock.
 pub fn with<T>(body: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
     let uninitialised = || error!(Usage, "the plugin was called before a successful init");
-    body(lock(&STATE).as_mut().ok_or_else(uninitialised)?)
+    body(lock(STATE.get()).as_mut().ok_or_else(uninitialised)?)
 }
 
 /// Whether the communicator with this `id` has initialised the plugin, and not finalised it.
@@ -78,7 +100,7 @@ pub fn serves(id: u64) -> bool {
 
 /// Opens the transport if need be, and adds a user: one with a context if it names itself.
 pub fn init<P: Plugin>(logger: Logger, communicator: Option<Communicator>) -> Result<Key> {
-    let mut state = lock(&STATE);
+    let mut state = lock(STATE.get());
     // SAFETY: `Plugin` promises a constant C string.
     logger::attach(logger, unsafe { CStr::from_ptr(P::NAME) });
     let state = match &mut *state {
@@ -115,7 +137,8 @@ fn open<P: Plugin>() -> Result<State> {
         listeners: BTreeMap::new(),
         contexts: BTreeMap::new(),
         used_without_context: false,
-        last_key: 0,
+        // Keys that a child has inherited must name nothing here.
+        last_key: (Process::current().generation() as usize) << 32,
     })
 }
 
@@ -134,12 +157,11 @@ fn stay_loaded() {
 
 /// Ends `context`. NCCL also calls this after a failed `init`, so an unknown one is no error.
 pub fn finalize(context: Key) {
-    let mut state = lock(&STATE);
+    let mut state = lock(STATE.get());
     let Some(state) = &mut *state else { return };
-    if state.contexts.remove(&context).is_none() {
-        return;
-    }
-    // NCCL never closes the listeners of connections that were still being set up.
+    let Some(communicator) = state.contexts.remove(&context) else { return };
+    // NCCL closes neither end of a connection that was still being set up.
+    communicator.connecting.iter().for_each(|handle| state.transport.abandon(handle));
     state.listeners.retain(|_, listening| listening.context != context);
     if state.contexts.is_empty() && !state.used_without_context {
         state.devices.uncount_fused();

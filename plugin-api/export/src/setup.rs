@@ -38,7 +38,7 @@ pub unsafe extern "C" fn init_v11<P: Plugin>(
         // SAFETY: the caller's pointers are valid or null.
         let (context, config) =
             unsafe { (output(context, null_mut(), "init's context")?, config.as_ref()) };
-        let communicator = Communicator { id, qos: qos(config) };
+        let communicator = Communicator::new(id, qos(config));
         *context = plugin::init::<P>(logger, Some(communicator))?.pointer();
         Ok(())
     })
@@ -199,7 +199,7 @@ pub unsafe extern "C" fn connect_v6(
     comm: *mut *mut c_void,
 ) -> Code {
     // SAFETY: the same contract.
-    guarded(|| unsafe { connect(device, Qos::default(), handle, comm) })
+    guarded(|| unsafe { connect(Key::NONE, device, Qos::default(), handle, comm) })
 }
 
 pub unsafe extern "C" fn connect_v7(
@@ -220,7 +220,7 @@ pub unsafe extern "C" fn connect_v10(
     _: *mut *mut DeviceHandle,
 ) -> Code {
     // SAFETY: the caller's pointers are valid or null.
-    guarded(|| unsafe { connect(device, qos(config.as_ref()), handle, comm) })
+    guarded(|| unsafe { connect(Key::NONE, device, qos(config.as_ref()), handle, comm) })
 }
 
 pub unsafe extern "C" fn connect_v11(
@@ -233,11 +233,12 @@ pub unsafe extern "C" fn connect_v11(
     guarded(|| {
         let qos = plugin::with(|state| Ok(state.qos(Key::of(context)))).unwrap_or_default();
         // SAFETY: the same contract.
-        unsafe { connect(device, qos, handle, comm) }
+        unsafe { connect(Key::of(context), device, qos, handle, comm) }
     })
 }
 
 unsafe fn connect(
+    context: Key,
     device: c_int,
     qos: Qos,
     handle: *mut c_void,
@@ -249,7 +250,12 @@ unsafe fn connect(
     };
     let handle = handle.ok_or_else(|| null("connect's handle"))?;
     let (transport, id) = plugin::with(|state| Ok((state.transport, state.devices.id(device)?)))?;
-    if let Some(sender) = transport.connect(id, handle, qos)? {
+    let outcome = transport.connect(id, handle, qos);
+    plugin::with(|state| {
+        state.track_connect(context, handle, matches!(outcome, Ok(None)));
+        Ok(())
+    })?;
+    if let Some(sender) = outcome? {
         *comm = Comm::create(End::Sender(sender));
     }
     Ok(())

@@ -85,9 +85,9 @@ pub use weft_core::fabric::{
 };
 #[doc(inline)]
 pub use weft_core::{
-    Context, Device, DeviceId, DmaBuf, Env, Error, ErrorKind, Finding, LINE, Memory, MemoryKind,
-    Qos, Report, Result, Verdict, copy_in_order, error, info, pci_function, settings, spawn, warn,
-    wire,
+    CloseOnFork, Context, Device, DeviceId, DmaBuf, Env, Error, ErrorKind, Finding, LINE, Memory,
+    MemoryKind, Qos, Report, Result, Verdict, copy_in_order, error, info, pci_function, settings,
+    spawn, warn, wire,
 };
 #[doc(inline)]
 pub use weft_export::export_plugin;

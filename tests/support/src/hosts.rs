@@ -90,6 +90,14 @@ pub struct Host(Arc<File>);
 thread_local!(static ENTERED: Cell<Option<Host>> = const { Cell::new(None) });
 
 impl Host {
+    /// The one that this thread is in.
+    pub fn current() -> Self {
+        let open = || Self(Arc::new(File::open("/proc/thread-self/ns/net").expect("opening it")));
+        let here = ENTERED.take().unwrap_or_else(open);
+        ENTERED.set(Some(here.clone()));
+        here
+    }
+
     /// A host with only its loopback interface.
     pub fn alone() -> Self {
         let create = || {
@@ -146,11 +154,15 @@ impl Host {
         shell(script)
     }
 
+    /// Names it to `ip`.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
     /// Joins this host to `other` by a veth pair named `name` at both ends. An empty address
     /// leaves only the link-local one.
     pub fn cable(&self, name: &str, address: &str, other: &Self, other_address: &str) {
-        let there = format!("/proc/{}/fd/{}", std::process::id(), other.0.as_raw_fd());
-        self.sh(&format!("ip link add {name} type veth peer name {name} netns {there}"));
+        self.sh(&format!("ip link add {name} type veth peer name {name} netns {}", other.path()));
         for (host, address) in [(self, address), (other, other_address)] {
             host.sh(&format!(
                 "echo 0 >/proc/sys/net/ipv6/conf/{name}/accept_dad; ip link set {name} up"

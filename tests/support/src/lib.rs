@@ -2,6 +2,7 @@
 
 pub mod footprint;
 pub mod hosts;
+pub mod simulation;
 pub mod traffic;
 
 mod guest;
@@ -18,9 +19,9 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is two levels down")
 }
 
-/// A file under `dist/`.
+/// A file under `dist/`, or under the folder of another build that `TEST_DIST` names.
 pub fn shipped(relative: &str) -> PathBuf {
-    let path = root().join("dist").join(relative);
+    let path = env::var_os("TEST_DIST").map_or(root().join("dist"), PathBuf::from).join(relative);
     assert!(path.exists(), "{} is missing: run make", path.display());
     path
 }
@@ -35,6 +36,14 @@ pub fn program() -> PathBuf {
     shipped("bin/weft")
 }
 
+/// One of the plugins that Cargo builds as examples.
+pub fn example_plugin(name: &str) -> PathBuf {
+    let test = env::current_exe().expect("the test's own path");
+    let path = test.with_file_name(format!("../examples/lib{name}.so"));
+    assert!(path.exists(), "{} is missing: run cargo build --examples", path.display());
+    path
+}
+
 /// Fails unless the checked-in file at `relative` holds `expected`. Under `make generate`, writes it.
 pub fn assert_generated(relative: &str, expected: &str) {
     let path = root().join(relative);
@@ -43,6 +52,14 @@ pub fn assert_generated(relative: &str, expected: &str) {
     }
     let found = fs::read_to_string(&path).unwrap_or_default();
     assert!(found == expected, "{relative} is stale: run make generate");
+}
+
+/// Fails unless `text` holds each of `phrases`.
+#[track_caller]
+pub fn assert_says(text: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(text.contains(phrase), "no {phrase:?} in:\n{text}");
+    }
 }
 
 /// Builds the C file `source` into the shared `library`. The compiler runs in the source's folder.

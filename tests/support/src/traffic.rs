@@ -1,11 +1,11 @@
 //! Checked traffic between two test hosts, driven from one thread.
 
 use crate::hosts::Host;
-use std::collections::VecDeque;
 use std::thread;
 use std::time::{Duration, Instant};
+use weft_conformance::traffic::{Failure, Plan, Sink, Source};
 use weft_core::transport::{Buffer, Connection, Receiver, Request, Sender, Transport};
-use weft_core::{DeviceId, Qos, Result};
+use weft_core::{DeviceId, MemoryKind, Qos, Result};
 
 /// Long enough for a loaded machine. Only a hang reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -47,112 +47,79 @@ pub fn connect(from: Place<'_>, to: Place<'_>) -> Result<(Box<dyn Sender>, Box<d
     Ok((sender, until(|| listener.accept())?))
 }
 
-const DEPTH: usize = 8;
-/// Message `n` starts `n` bytes into the pattern, modulo this prime.
-const PHASES: usize = 4093;
+/// A wrong byte is never an outcome that a test expects.
+fn unless_wrong<T>(outcome: Result<T, Failure>) -> Result<T> {
+    outcome.map_err(|failure| match failure {
+        Failure::Wrong(fault) => panic!("{fault}"),
+        Failure::Call(error) => error,
+    })
+}
 
-/// A stream of messages, each checked on arrival. The transport must need no registration.
+/// An endless stream of checked messages, with both ends in this process.
 pub struct Traffic {
-    // The ends go first, since they use the buffers.
     /// The sending end.
     pub sender: Box<dyn Sender>,
     /// The receiving end.
     pub receiver: Box<dyn Receiver>,
+    /// What it sends.
+    pub source: Source,
+    /// What it receives.
+    pub sink: Sink,
     hosts: [Host; 2],
-    sizes: Vec<usize>,
-    pattern: Vec<u8>,
-    rooms: Vec<Vec<u8>>,
-    sends: VecDeque<Request>,
-    receives: VecDeque<Request>,
-    sent: usize,
-    /// The messages that have arrived.
-    pub received: usize,
-    /// Their bytes.
-    pub bytes: u64,
 }
 
 impl Traffic {
     /// Connects, to send messages of each of `sizes` in turn.
     pub fn new(from: Place<'_>, to: Place<'_>, sizes: &[usize]) -> Result<Self> {
-        let (sender, receiver) = connect(from, to)?;
-        let largest = sizes.iter().copied().max().unwrap_or(0);
-        let period: Vec<u8> = (0..65_521u32)
-            .map(|at| (at.wrapping_mul(at).wrapping_mul(0x9e37_79b1) >> 24) as u8)
-            .collect();
-        Ok(Self {
-            sender,
-            receiver,
-            hosts: [from.0.clone(), to.0.clone()],
-            sizes: sizes.into(),
-            pattern: period.repeat((largest + PHASES).div_ceil(period.len())),
-            rooms: (0..DEPTH).map(|_| vec![0; largest]).collect(),
-            sends: VecDeque::with_capacity(DEPTH),
-            receives: VecDeque::with_capacity(DEPTH),
-            sent: 0,
-            received: 0,
-            bytes: 0,
-        })
+        Self::over(from, to, sizes, MemoryKind::Host)
     }
 
-    fn place_in_pattern(&self, message: usize) -> std::ops::Range<usize> {
-        message % PHASES..message % PHASES + self.sizes[message % self.sizes.len()]
+    /// The same, between the first devices of two transports on this host.
+    pub fn local(from: &dyn Transport, to: &dyn Transport, sizes: &[usize]) -> Self {
+        let host = Host::current();
+        Self::new(Place(&host, from, 0), Place(&host, to, 0), sizes).expect("connecting")
+    }
+
+    /// Any `kind` but the host's is a pretence, for a stand-in library.
+    pub fn over(from: Place<'_>, to: Place<'_>, sizes: &[usize], kind: MemoryKind) -> Result<Self> {
+        let ((sender, receiver), plan) = (connect(from, to)?, Plan::cycling(sizes, 0));
+        let source = Source::new(&*sender, plan.clone(), kind)?;
+        let sink = Sink::new(&*receiver, plan, kind)?;
+        Ok(Self { sender, receiver, source, sink, hosts: [from.0.clone(), to.0.clone()] })
     }
 
     /// Gives the sender a turn, to send the messages before `limit`.
     pub fn step_sender(&mut self, limit: usize) -> Result<()> {
         self.hosts[0].enter();
-        while self.sends.len() < DEPTH && self.sent < limit {
-            let range = self.place_in_pattern(self.sent);
-            // SAFETY: the pattern never changes, and outlives the sender.
-            let Some(request) = (unsafe { self.sender.send(&lend(&mut self.pattern[range])) })?
-            else {
-                break;
-            };
-            self.sends.push_back(request);
-            self.sent += 1;
-        }
-        while let Some(&oldest) = self.sends.front()
-            && self.sender.test(oldest, &mut [0; _])?.is_some()
-        {
-            self.sends.pop_front();
-        }
-        Ok(())
+        self.source.limit = limit;
+        unless_wrong(self.source.advance(&*self.sender)).map(drop)
     }
 
     /// Gives the receiver a turn, to receive the messages before `limit`.
     pub fn step_receiver(&mut self, limit: usize) -> Result<()> {
         self.hosts[1].enter();
-        while self.receives.len() < DEPTH && self.received + self.receives.len() < limit {
-            let room = lend(&mut self.rooms[(self.received + self.receives.len()) % DEPTH]);
-            // SAFETY: a room serves one receive at a time, and outlives the receiver.
-            let Some(request) = (unsafe { self.receiver.receive(&[room]) })? else { break };
-            self.receives.push_back(request);
-        }
-        let mut sizes = [0; _];
-        while let Some(&oldest) = self.receives.front()
-            && self.receiver.test(oldest, &mut sizes)?.is_some()
-        {
-            let expected = &self.pattern[self.place_in_pattern(self.received)];
-            assert!(
-                self.rooms[self.received % DEPTH][..sizes[0]] == *expected,
-                "message {} is wrong",
-                self.received
-            );
-            self.receives.pop_front();
-            self.received += 1;
-            self.bytes += sizes[0] as u64;
+        self.sink.limit = limit;
+        unless_wrong(self.sink.advance(&*self.receiver)).map(drop)
+    }
+
+    fn step(&mut self, limit: usize) -> Result<()> {
+        let before = self.sink.done;
+        self.step_sender(limit)?;
+        self.step_receiver(limit)?;
+        if self.sink.done == before {
+            thread::yield_now();
         }
         Ok(())
     }
 
-    fn step(&mut self, limit: usize) -> Result<()> {
-        let before = self.received;
-        self.step_sender(limit)?;
-        self.step_receiver(limit)?;
-        if self.received == before {
-            thread::yield_now();
+    /// Keeps the messages flowing until `is_enough`, and returns how long that took.
+    pub fn run_until(&mut self, mut is_enough: impl FnMut() -> bool) -> Result<Duration> {
+        let start = Instant::now();
+        while !is_enough() {
+            assert!(start.elapsed() < PATIENCE, "stuck after {} messages", self.sink.done);
+            self.step(usize::MAX)?;
         }
-        Ok(())
+        Ok(start.elapsed())
     }
 
     /// Keeps the messages flowing for `time`.
@@ -166,14 +133,9 @@ impl Traffic {
 
     /// Finishes the messages under way and `more`, leaving nothing pending.
     pub fn deliver(&mut self, more: usize) -> Result<()> {
-        let (start, limit) =
-            (Instant::now(), self.sent.max(self.received + self.receives.len()) + more);
-        while self.received < limit || !self.sends.is_empty() {
-            assert!(
-                start.elapsed() < PATIENCE,
-                "only {} of {limit} messages arrived",
-                self.received
-            );
+        let (start, limit) = (Instant::now(), self.source.posted.max(self.sink.posted) + more);
+        while self.sink.done.min(self.source.done) < limit {
+            assert!(start.elapsed() < PATIENCE, "{} of {limit} messages arrived", self.sink.done);
             self.step(limit)?;
         }
         Ok(())

@@ -1,10 +1,16 @@
 //! The transports that ship with Weft, and the choice among them.
 
+mod cards;
+
+use std::path::Path;
 use weft_core::fabric::Fabric;
 use weft_core::settings::{Declaration, Value};
 use weft_core::transport::Transport;
 use weft_core::{Context, Env, Report, Result, Verdict, error, settings};
 use weft_engine::Engine;
+use weft_loader::{Library, Wanted};
+
+const TCP: &str = weft_tcp::Tcp::NAME;
 
 /// One transport that ships with Weft.
 #[non_exhaustive]
@@ -55,8 +61,9 @@ settings! {
         /// never becomes another.
         transport: Option<Named> = ("WEFT_TRANSPORT", "auto"),
         /// Over TCP, steer NCCL's choice of algorithm, protocol and channels. That includes telling
-        /// it that this host's interfaces have at least 240 Gbit/s in all. Setting
-        /// `NCCL_TUNER_PLUGIN` turns it off too. It must be the same on every rank.
+        /// it that this host's interfaces have at least 240 Gbit/s in all. Another
+        /// tuner or `NCCL_CTA_POLICY=EFFICIENCY` turns it off too; for that policy in an
+        /// `ncclConfig_t`, turn it off here. It must be the same on every rank.
         tuner: bool = ("WEFT_TUNER", "on"),
     }
 }
@@ -73,10 +80,26 @@ pub fn settings() -> Vec<&'static Declaration> {
     all
 }
 
+/// Whether the settings leave room for Weft's tuner. They are the same on every rank.
+pub fn may_want_tuning(env: &Env) -> bool {
+    let Ok(Settings { transport, tuner }) = Settings::read(env) else { return false };
+    // NCCL ignores this policy under any tuner. It reads either a digit or a list of names.
+    let asks_for_efficiency = env.get("NCCL_CTA_POLICY").is_some_and(|policy| {
+        policy.starts_with('1') || policy.to_uppercase().contains("EFFICIENCY")
+    });
+    tuner
+        && transport.is_none_or(|Named(chosen)| chosen.name == TCP)
+        && env.get("NCCL_NET").is_none_or(|net| net.eq_ignore_ascii_case("weft"))
+        && env.get("NCCL_TUNER_PLUGIN").is_none()
+        && !asks_for_efficiency
+}
+
 /// Whether NCCL's cost model should be corrected for `transport`.
-pub fn wants_tuning(env: &Env, transport: &dyn Transport) -> Result<bool> {
-    let has_other_tuner = env.get("NCCL_TUNER_PLUGIN").is_some();
-    Ok(Settings::read(env)?.tuner && !has_other_tuner && transport.name() == weft_tcp::Tcp::NAME)
+pub fn wants_tuning(env: &Env, transport: &dyn Transport) -> bool {
+    const USERS_TUNER: Wanted = Wanted::new("libnccl-tuner.so", "a tuner");
+    // SAFETY: NCCL is about to load the same library.
+    let has_other_tuner = || unsafe { Library::open(&USERS_TUNER, None) }.is_ok();
+    transport.name() == TCP && may_want_tuning(env) && !has_other_tuner()
 }
 
 /// Opens the transport that `WEFT_TRANSPORT` selects.
@@ -95,7 +118,12 @@ pub fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
         let reason = match (bundled.passed_over)(env) {
             Some(reason) => reason,
             None => match (bundled.open)(env, report) {
-                Ok(transport) => return Ok(transport),
+                Ok(transport) => {
+                    if bundled.name == TCP {
+                        cards::warn_of_unused(Path::new("/sys"), env, &reasons, report);
+                    }
+                    return Ok(transport);
+                }
                 // So must a list of devices that matches nothing.
                 Err(error) if error.kind() == weft_core::ErrorKind::Usage => return Err(error),
                 Err(error) => error.to_string(),

@@ -3,9 +3,11 @@
 //! cudarc panics when the driver or one of its functions is missing, so everything that uses it
 //! starts from [`Driver::probe`].
 
+mod flush;
 mod scratch;
 
 pub use cudarc;
+pub use flush::flush_writes;
 pub use scratch::Scratch;
 
 use cudarc::driver::sys::{self, CUresult};

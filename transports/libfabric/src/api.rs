@@ -19,6 +19,8 @@ impl Version {
     const OLDEST: Self = Self(1 << 16 | 15);
     /// The first whose socket provider can be closed in the middle of a read.
     pub const SOUND_READS: Self = Self(1 << 16 | 18);
+    /// The first whose shared-memory provider takes no lock in a peer's memory to send.
+    pub const LOCK_FREE_SHM: Self = Self(2 << 16 | 5);
     /// The first with dma-buf, and the newest whose rules this crate follows.
     pub const DMABUF: Self = Self(1 << 16 | 20);
 }
@@ -35,7 +37,7 @@ type GetInfo =
 
 #[derive(Clone, Copy)]
 pub struct Api {
-    /// The release whose behaviour we ask for.
+    /// The release that is loaded.
     pub version: Version,
     pub getinfo: GetInfo,
     pub freeinfo: unsafe extern "C" fn(*mut fi_info),
@@ -72,7 +74,7 @@ impl Api {
             }
             report.add(Verdict::Note, "libfabric", format!("version {version}, from {path}"));
             Ok(Self {
-                version: version.min(Version::DMABUF),
+                version,
                 getinfo: library.required(Symbol::versioned(c"fi_getinfo", c"FABRIC_1.3"))?,
                 freeinfo: library.required(Symbol::versioned(c"fi_freeinfo", c"FABRIC_1.3"))?,
                 dupinfo: library.required(Symbol::versioned(c"fi_dupinfo", c"FABRIC_1.3"))?,

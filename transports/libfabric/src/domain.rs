@@ -1,6 +1,7 @@
 //! An open domain, and the memory that is registered with it.
 
 use crate::api::{Object, call};
+use crate::endpoint::Endpoint;
 use crate::later::{FI_MR_DMABUF, Grown, fi_mr_dmabuf};
 use crate::offer::Offer;
 use crate::sys::*;
@@ -15,7 +16,7 @@ use weft_mux::{Buffer, Region, Slab, Transfer};
 
 /// A range of memory, with all that it takes to register it again with a new endpoint.
 struct Range {
-    /// `None` if the provider needs no registration, or while there is no endpoint to bind it to.
+    /// `None` if the provider needs no registration, or while there is no endpoint.
     mr: Option<Object<fid_mr>>,
     address: usize,
     len: usize,
@@ -24,36 +25,55 @@ struct Range {
     dmabuf: Option<(OwnedFd, u64)>,
 }
 
+/// The domain goes before its fabric.
+type Objects = (Object<fid_domain>, Object<fid_fabric>);
+
 pub struct Domain {
     // Each field depends on those after it.
     ranges: Slab<Range>,
-    pub object: Object<fid_domain>,
-    _fabric: Object<fid_fabric>,
+    /// `None` from a [`close`](Self::close) until the next endpoint needs them.
+    objects: Option<Objects>,
     pub offer: Offer,
     pub transfer: Transfer,
 }
 
 impl Domain {
-    pub fn open(offer: &Offer, transfer: Transfer) -> Result<Self> {
-        let (api, offer, none) = (offer.api, offer.duplicate()?, ptr::null_mut());
-        // SAFETY: the offer is the library's own, and both objects start with a `fid`. A provider
-        // may load its device's library here.
-        keeping_signals(|| unsafe {
-            let attributes = offer.info().fabric_attr;
-            let fabric = api.open("fi_fabric", |new| (api.fabric)(attributes, new, none))?;
-            let object = api.open("fi_domain", |new| {
-                call!(fabric.raw(), ops.domain(fabric.raw(), offer.raw(), new, none))
-            })?;
-            Ok(Self { ranges: Slab::with_capacity(0), object, _fabric: fabric, offer, transfer })
+    pub fn new(offer: &Offer, transfer: Transfer) -> Result<Self> {
+        Ok(Self {
+            ranges: Slab::with_capacity(0),
+            objects: None,
+            offer: offer.duplicate()?,
+            transfer,
         })
     }
 
+    /// Opens the library's domain, if it is closed.
+    pub fn open(&mut self) -> Result<*mut fid_domain> {
+        if let Some((domain, _)) = &self.objects {
+            return Ok(domain.raw());
+        }
+        let (api, offer, none) = (self.offer.api, &self.offer, ptr::null_mut());
+        // SAFETY: the offer is the library's own, and both objects start with a `fid`. A provider
+        // may load its device's library here.
+        let objects: Result<Objects> = keeping_signals(|| unsafe {
+            let attributes = offer.info().fabric_attr;
+            let fabric = api.open("fi_fabric", |new| (api.fabric)(attributes, new, none))?;
+            let domain = api.open("fi_domain", |new| {
+                call!(fabric.raw(), ops.domain(fabric.raw(), offer.raw(), new, none))
+            })?;
+            Ok((domain, fabric))
+        });
+        Ok(self.objects.insert(objects?).0.raw())
+    }
+
+    /// With no `endpoint`, the provider hears of the memory at the next [`bind`](Self::bind).
+    ///
     /// # Safety
     /// The memory must stay mapped until it is deregistered.
     pub unsafe fn register(
         &mut self,
         memory: Memory<'_>,
-        endpoint: &Object<fid_ep>,
+        endpoint: Option<&Object<fid_ep>>,
     ) -> Result<Region> {
         let keep = |fd: std::os::fd::BorrowedFd<'_>| fd.try_clone_to_owned();
         let dmabuf = memory.dmabuf.map(|dmabuf| keep(dmabuf.fd).map(|fd| (fd, dmabuf.offset)));
@@ -64,7 +84,9 @@ impl Domain {
             gpu: (memory.kind == MemoryKind::Cuda).then(|| gpu_of(memory.address)).transpose()?,
             dmabuf: dmabuf.transpose().context(|| "cannot keep a dma-buf")?,
         };
-        range.mr = self.open_mr(&range, endpoint)?;
+        if let Some(endpoint) = endpoint {
+            range.mr = self.open_mr(&range, endpoint)?;
+        }
         Ok(Region(self.ranges.insert(range)))
     }
 
@@ -72,14 +94,20 @@ impl Domain {
         self.ranges.remove(region.0);
     }
 
-    /// Closes the registrations that would keep the endpoint from closing.
-    pub fn unbind(&mut self) {
-        if self.offer.has_mr_mode(FI_MR_ENDPOINT) {
-            self.ranges.iter_mut().for_each(|(_, range)| range.mr = None);
-        }
+    /// Closes `endpoint`, and all that it was opened on.
+    ///
+    /// With the remote keys gone, no write from before can land through a later endpoint that
+    /// happens to get the same address. The domain must go because the socket providers leave
+    /// half-accepted connections in it, which point to the closed endpoint and crash the next poll.
+    pub fn close(&mut self, endpoint: Endpoint) {
+        // Registrations that are bound to it would keep it from closing.
+        let still_open = self.offer.has_mr_mode(FI_MR_ENDPOINT).then_some(endpoint);
+        self.ranges.iter_mut().for_each(|(_, range)| range.mr = None);
+        drop(still_open);
+        self.objects = None;
     }
 
-    /// Undoes [`unbind`](Self::unbind).
+    /// Registers what [`close`](Self::close) has closed, and what has come since.
     pub fn bind(&mut self, endpoint: &Object<fid_ep>) -> Result<()> {
         let closed = self.ranges.iter_mut().filter(|(_, range)| range.mr.is_none());
         for index in closed.map(|(index, _)| index).collect::<Vec<_>>() {
@@ -119,7 +147,8 @@ impl Domain {
                 attributes.0.requested_key =
                     u64::from_le_bytes(random_bytes()?) >> (65 - 8 * key_bytes);
             }
-            let (domain, flags) = (&self.object, if dmabuf.is_some() { FI_MR_DMABUF } else { 0 });
+            let (domain, _) = self.objects.as_ref().expect("an endpoint is open on it");
+            let flags = if dmabuf.is_some() { FI_MR_DMABUF } else { 0 };
             let mr = api.open("fi_mr_regattr", |new| {
                 call!(domain.raw(), mr.regattr(domain.fid(), attributes.as_mut_ptr(), flags, new))
             })?;

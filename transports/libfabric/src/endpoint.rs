@@ -44,8 +44,8 @@ impl Endpoint {
     ///
     /// # Safety
     /// The domain must outlive it.
-    pub unsafe fn open(domain: &Domain) -> Result<Self> {
-        let (offer, raw, none) = (&domain.offer, domain.object.raw(), ptr::null_mut());
+    pub unsafe fn open(domain: &mut Domain) -> Result<Self> {
+        let (raw, offer, none) = (domain.open()?, &domain.offer, ptr::null_mut());
         let (api, (sends, receives)) = (offer.api, offer.depths());
         // SAFETY: all zeros are valid attributes, and each object starts with a `fid`. The
         // shared-memory provider, which EFA also uses, installs signal handlers here.

@@ -28,9 +28,9 @@ impl Trial {
 
     /// `offer` has `FI_HMEM`, which says only that GPU pointers are understood.
     pub fn run(offer: &Offer, transfer: Transfer, driver: Driver) -> Result<Self> {
-        let mut domain = Domain::open(offer, transfer)?;
+        let mut domain = Domain::new(offer, transfer)?;
         // SAFETY: the domain is dropped last.
-        let endpoint = unsafe { Endpoint::open(&domain) }?;
+        let endpoint = unsafe { Endpoint::open(&mut domain) }?;
         let mut settings = Vec::new();
         // `None` if the provider does not know the option.
         let mut ask = |setting| match -endpoint.set(setting) {
@@ -50,7 +50,7 @@ impl Trial {
         // The layers copy short tagged messages out of their own buffers.
         let layer_copies = transfer == Transfer::Tagged && offer.provider() != offer.core();
         if !peer_to_peer || !without_cuda || layer_copies {
-            return Ok(Self::failed(Path::Copied { opt_in: None }));
+            return Ok(Self::failed(Path::Copied));
         }
         let in_order = match transfer {
             Transfer::Tagged => FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES,
@@ -63,8 +63,9 @@ impl Trial {
         let (address, len, kind) = (scratch.address(), Scratch::LEN, MemoryKind::Cuda);
         let mut register = |dmabuf| {
             // SAFETY: the scratch memory outlives the registration.
-            let region =
-                unsafe { domain.register(Memory { address, len, kind, dmabuf }, &endpoint.object) };
+            let region = unsafe {
+                domain.register(Memory { address, len, kind, dmabuf }, Some(&endpoint.object))
+            };
             region.map(|region| domain.deregister(region))
         };
         let fd = (offer.api.version >= Version::DMABUF).then(|| scratch.export().ok()).flatten();

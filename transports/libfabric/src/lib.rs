@@ -11,7 +11,7 @@ mod port;
 #[rustfmt::skip]
 mod sys;
 
-use api::Api;
+use api::{Api, Version};
 use domain::Domain;
 use negotiate::{Agreement, name_of};
 use port::LibfabricPort;
@@ -19,7 +19,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use weft_core::settings::{Bytes, Declaration, Protocols, Value};
-use weft_core::{Device, DeviceId, Env, Report, Result, Verdict, settings};
+use weft_core::{Device, DeviceId, Env, Report, Result, error, settings};
 use weft_mux::{Mux, Plan, Stack, Transfer, longest_message};
 
 /// The libfabric fabric.
@@ -52,7 +52,7 @@ settings! {
         eager_limit: Bytes<0, 65536> = ("WEFT_LIBFABRIC_EAGER_LIMIT", "8KiB"),
         /// How long a running peer may go unheard before its path counts as dead and traffic moves
         /// to another.
-        patience: Duration = ("WEFT_LIBFABRIC_PATIENCE", "4s"),
+        patience: Duration = ("WEFT_LIBFABRIC_PATIENCE", "2.5s"),
     }
 }
 
@@ -76,17 +76,23 @@ impl Stack for Provider {
         let Agreement { provider, transfer, devices, .. } = &agreement;
         let reads = *transfer == Transfer::Tagged || longest_message(eager_limit) > RXM_EAGER;
         if reads && negotiate::has_fragile_reads(api, provider) {
-            report
-                .add(Verdict::Warning, provider, "it can crash when a stalled transfer is aborted")
-                .remedy(
-                    "unset WEFT_LIBFABRIC_TRANSFER and WEFT_LIBFABRIC_EAGER_LIMIT, or use \
-                     libfabric 1.18 or later",
-                );
+            return Err(error!(
+                Usage,
+                "{provider} of libfabric {} crashes when a stalled tagged or long eager message is \
+                 aborted; install libfabric {} or later, or unset WEFT_LIBFABRIC_TRANSFER and \
+                 WEFT_LIBFABRIC_EAGER_LIMIT",
+                api.version,
+                Version::SOUND_READS
+            ));
         }
-        if let Some(prefetch) = tearing_prefetch(provider, env) {
-            report
-                .add(Verdict::Note, provider, "under LL, it can show a flag just before its data")
-                .remedy(format!("set {prefetch}=0"));
+        if provider == "shm" && api.version < Version::LOCK_FREE_SHM {
+            return Err(error!(
+                Usage,
+                "shm of libfabric {} hangs this process if a peer dies while it holds a lock; \
+                 install libfabric {} or later, or choose another FI_PROVIDER",
+                api.version,
+                Version::LOCK_FREE_SHM
+            ));
         }
         let plan = Plan {
             devices: devices.clone(),
@@ -95,26 +101,16 @@ impl Stack for Provider {
             eager_limit,
             patience,
             writes_gpu: devices.iter().any(Device::reaches_gpu),
+            polled_bytes: Protocols::longest_polled_receive(env),
         };
         Ok((Self { agreement, eager_limit }, plan))
     }
 
     fn open_port(&self, device: DeviceId) -> Result<LibfabricPort> {
         let Agreement { offers, transfer, settings, .. } = &self.agreement;
-        let domain = Domain::open(&offers[device], *transfer)?;
+        let domain = Domain::new(&offers[device], *transfer)?;
         LibfabricPort::open(domain, settings, longest_message(self.eager_limit))
     }
-}
-
-/// The setting that would stop a socket provider from reading ahead, where that matters. It places
-/// what it has read with `memcpy`, in no order, and a packet may have ended within a word.
-fn tearing_prefetch(provider: &str, env: &Env) -> Option<&'static str> {
-    let setting = match provider.split(';').next()? {
-        "tcp" => "FI_TCP_PREFETCH_RBUF_SIZE",
-        "net" => "FI_NET_PREFETCH_RBUF_SIZE",
-        _ => return None,
-    };
-    (Protocols::read(env).ll && env.get(setting) != Some("0")).then_some(setting)
 }
 
 /// Why `auto` should not even load libfabric, which takes a while, if this host has no card for it.
@@ -136,16 +132,6 @@ fn has_native_card(classes: &Path) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn reading_ahead_matters_only_on_sockets_under_ll() {
-        let under =
-            |provider, name, value| tearing_prefetch(provider, &Env::default().with(name, value));
-        assert_eq!(under("tcp;ofi_rxm", "NCCL_PROTO", "LL"), Some("FI_TCP_PREFETCH_RBUF_SIZE"));
-        assert_eq!(under("tcp", "NCCL_PROTO", "Simple"), None);
-        assert_eq!(under("net", "FI_NET_PREFETCH_RBUF_SIZE", "0"), None);
-        assert_eq!(under("efa", "NCCL_PROTO", "LL"), None);
-    }
 
     #[test]
     fn only_cards_that_verbs_cannot_drive_count() {

@@ -1,6 +1,6 @@
 //! Asks the library what it offers.
 
-use crate::api::{Api, text};
+use crate::api::{Api, Version, text};
 use crate::sys::*;
 use std::ffi::CString;
 use std::ptr::{self, NonNull};
@@ -74,7 +74,14 @@ impl Offer {
         let (hints, mut list) = (Self::hints(api, request)?, ptr::null_mut());
         // SAFETY: the hints are whole. The first call loads the providers.
         let status = keeping_signals(|| unsafe {
-            (api.getinfo)(api.version.0, ptr::null(), ptr::null(), 0, hints.raw(), &mut list)
+            (api.getinfo)(
+                api.version.min(Version::DMABUF).0,
+                ptr::null(),
+                ptr::null(),
+                0,
+                hints.raw(),
+                &mut list,
+            )
         });
         if status != -libc::ENODATA {
             api.check("fi_getinfo", status)?;

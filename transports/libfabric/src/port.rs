@@ -97,7 +97,7 @@ impl LibfabricPort {
             return Ok(());
         }
         // SAFETY: the order of the fields.
-        let endpoint = unsafe { Endpoint::open(&self.domain) }?;
+        let endpoint = unsafe { Endpoint::open(&mut self.domain) }?;
         for &setting in &self.settings {
             self.domain.offer.api.check("fi_setopt", endpoint.set(setting))?;
         }
@@ -106,7 +106,8 @@ impl LibfabricPort {
             if self.mail_region.is_none() {
                 let mail = Memory::host(self.mail.at(0), self.mail.0.len());
                 // SAFETY: the order of the fields.
-                self.mail_region = Some(unsafe { self.domain.register(mail, &endpoint.object) }?);
+                self.mail_region =
+                    Some(unsafe { self.domain.register(mail, Some(&endpoint.object)) }?);
             }
             Ok(())
         });
@@ -176,10 +177,11 @@ unsafe impl Port for LibfabricPort {
     }
 
     unsafe fn register(&mut self, memory: Memory<'_>) -> Result<Region> {
-        self.reopen()?;
-        let endpoint = self.endpoint.as_ref().expect("it has just been opened");
-        // SAFETY: the caller's promise.
-        unsafe { self.domain.register(memory, &endpoint.object) }
+        // A device that has lost its address cannot reopen, and must not fail the registration.
+        let _ = self.reopen();
+        let endpoint = self.endpoint.as_ref().map(|endpoint| &endpoint.object);
+        // SAFETY: the memory stays mapped until it is deregistered or the domain is dropped.
+        unsafe { self.domain.register(memory, endpoint) }
     }
 
     fn deregister(&mut self, region: Region) {
@@ -301,8 +303,9 @@ unsafe impl Port for LibfabricPort {
     }
 
     fn reset(&mut self) {
-        self.domain.unbind();
-        self.endpoint = None;
+        if let Some(endpoint) = self.endpoint.take() {
+            self.domain.close(endpoint);
+        }
         self.unposted.clear();
         self.uncancelled.clear();
     }

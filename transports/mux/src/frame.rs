@@ -1,6 +1,6 @@
 //! The messages of a link: a [`Header`], and then a [`Frame`].
 
-use weft_core::fabric::NOTE_BYTES;
+use weft_core::fabric::{NOTE_BYTES, Target};
 use weft_core::wire::{Reader, Writer};
 use weft_core::{Result, error};
 
@@ -76,6 +76,8 @@ pub enum Control {
     Landed {
         stamp: u32,
         len: u32,
+        /// Where its first byte went.
+        target: Target,
     },
     /// This end has started `puts` puts in all, and starts no more.
     Close {
@@ -94,7 +96,9 @@ impl<'a> Frame<'a> {
             Self::Control(Announce { tag, offset, len }) => {
                 writer.put(3u8).put(tag).put(offset).put(len)
             }
-            Self::Control(Landed { stamp, len }) => writer.put(4u8).put(stamp).put(len),
+            Self::Control(Landed { stamp, len, target }) => {
+                writer.put(4u8).put(stamp).put(len).put(target.address).put(target.key)
+            }
             Self::Control(Close { puts }) => writer.put(5u8).put(puts),
         };
     }
@@ -109,12 +113,19 @@ impl<'a> Frame<'a> {
             3 => {
                 Control::Announce { tag: reader.get()?, offset: reader.get()?, len: reader.get()? }
             }
-            4 => Control::Landed { stamp: reader.get()?, len: reader.get()? },
+            4 => Control::Landed {
+                stamp: reader.get()?,
+                len: reader.get()?,
+                target: Target { address: reader.get()?, key: reader.get()? },
+            },
             5 => Control::Close { puts: reader.get()? },
             kind => return Err(error!(Remote, "the peer sent a frame of the unknown kind {kind}")),
         }))
     }
 }
+
+/// A tag that no put has, since no link has the serial number 0. A port may use it for messages.
+pub const SPARE_TAG: u32 = 0;
 
 /// Matches one tagged put: the receiving link's serial number, the slot, and an ordinal. Ordinal 0
 /// is the receive that waits at the start of an exposed buffer. The sender numbers the other puts

@@ -2,16 +2,15 @@
 //! proves the real path with a ping.
 
 use crate::frame::Name;
-use crate::link::{MuxLink, Side, say};
+use crate::link::{MuxLink, say};
 use crate::{Plan, Port, SharedHub};
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use weft_core::fabric::{Address, Event, Fabric, Link, NOTE_BYTES};
 use weft_core::wire::{Reader, Writer};
-use weft_core::{DeviceId, Result, error, random_bytes};
-use weft_tcp::Tcp;
+use weft_core::{DeviceId, Result, error, lock, random_bytes};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// With more side channels than this waiting to show a card, the oldest is dropped.
 const MAX_CALLERS: usize = 512;
 const CARD_DEADLINE: Duration = Duration::from_secs(10);
@@ -45,7 +44,7 @@ impl<'a> Card<'a> {
         Self { secret, dialect: plan.dialect.as_bytes(), name, address }
     }
 
-    fn show(&self, side: &mut Side) -> Result<()> {
+    fn show(&self, side: &mut impl Link) -> Result<()> {
         let mut note = [0; NOTE_BYTES];
         let writer = &mut Writer::new(&mut note);
         self.name.write(writer.put(VERSION).put(self.secret).counted(self.dialect));
@@ -53,7 +52,8 @@ impl<'a> Card<'a> {
             let len = self.address.len();
             return Err(error!(Usage, "the endpoint's address is too long, at {len} bytes"));
         }
-        say(side, writer.bytes(self.address).written())
+        // A new link has room for its first note.
+        say(side, writer.bytes(self.address).written()).map(drop)
     }
 
     pub fn read(note: &'a [u8]) -> Result<Self> {
@@ -67,7 +67,7 @@ impl<'a> Card<'a> {
 }
 
 /// The first note on a side channel, even if the channel has closed since.
-fn first_note(side: &mut Side) -> Result<Option<Vec<u8>>> {
+fn first_note(side: &mut impl Link) -> Result<Option<Vec<u8>>> {
     let mut first = None;
     let polled = side.poll(&mut |event| {
         if let Event::Note(note) = event {
@@ -77,115 +77,148 @@ fn first_note(side: &mut Side) -> Result<Option<Vec<u8>>> {
     first.map_or(polled.map(|()| None), |note| Ok(Some(note)))
 }
 
-pub struct Listener<P: Port> {
+/// Accepts links on the port `P`, whose side channels are links of the fabric `S`.
+pub struct Listener<P: Port, S: Fabric> {
     hub: SharedHub<P>,
-    side: <Tcp as Fabric>::Listener,
+    side: S::Listener,
     secret: Secret,
-    callers: VecDeque<(Side, Instant)>,
+    callers: VecDeque<(S::Link, Duration)>,
 }
 
-impl<P: Port> Listener<P> {
+impl<P: Port, S: Fabric> Listener<P, S> {
     pub(crate) fn open(
         hub: SharedHub<P>,
-        tcp: &Tcp,
+        side: &S,
         interface: DeviceId,
     ) -> Result<(Self, Address)> {
-        let ((side, address), secret) = (tcp.listen(interface)?, random_bytes()?);
+        let ((side, address), secret) = (side.listen(interface)?, random_bytes()?);
         let door = Address::new(&[&secret[..], address.bytes()].concat())?;
         Ok((Self { hub, side, secret, callers: VecDeque::new() }, door))
     }
 
-    pub(crate) fn poll(&mut self, tcp: &Tcp, plan: &Plan) -> Result<Option<MuxLink<P>>> {
+    pub(crate) fn poll(&mut self, side: &S, plan: &Plan) -> Result<Option<MuxLink<P, S::Link>>> {
+        let mut hub = lock(&self.hub);
+        let (is_ready, now) = (hub.poll_ready(), hub.port.now());
+        drop(hub);
         for _ in 0..MAX_CALLERS / 16 {
-            let Some(side) = tcp.poll_accept(&mut self.side)? else { break };
+            let Some(caller) = side.poll_accept(&mut self.side)? else { break };
             if self.callers.len() == MAX_CALLERS {
                 self.callers.pop_front();
             }
-            self.callers.push_back((side, Instant::now()));
+            self.callers.push_back((caller, now));
         }
-        for _ in 0..self.callers.len() {
-            let Some((mut side, since)) = self.callers.pop_front() else { break };
-            match first_note(&mut side) {
-                Ok(None) if since.elapsed() < CARD_DEADLINE => {
-                    self.callers.push_back((side, since))
-                }
-                Ok(Some(note)) => {
-                    if let Some(link) = self.answer(side, &note, plan)? {
-                        return Ok(Some(link));
-                    }
-                }
+        for _ in 0..if is_ready { self.callers.len() } else { 0 } {
+            let Some((mut caller, since)) = self.callers.pop_front() else { break };
+            match first_note(&mut caller) {
+                Ok(None) if now < since + CARD_DEADLINE => self.callers.push_back((caller, since)),
+                // One caller's trouble, or this device's, must not fail an accept that another
+                // rail can serve. The caller dials again.
+                Ok(Some(note)) => match self.answer(caller, &note, plan) {
+                    Ok(None) => {}
+                    Ok(link) => return Ok(link),
+                    Err(error) => weft_core::info!("dropped a caller: {error}"),
+                },
                 _ => {}
             }
         }
         Ok(None)
     }
 
-    fn answer(&self, mut side: Side, note: &[u8], plan: &Plan) -> Result<Option<MuxLink<P>>> {
+    fn answer(
+        &self,
+        mut side: S::Link,
+        note: &[u8],
+        plan: &Plan,
+    ) -> Result<Option<MuxLink<P, S::Link>>> {
         let welcome =
             |card: &Card<'_>| card.secret == self.secret && card.dialect == plan.dialect.as_bytes();
         let Some(card) = Card::read(note).ok().filter(welcome) else {
             let _ = Card::new(Secret::default(), plan, Name::default(), &[]).show(&mut side);
             return Ok(None);
         };
-        let (mut link, address, name) = MuxLink::new(&self.hub, side, plan, true)?;
-        // A caller that cannot be reached, or has given up, is no fault of the listener's.
-        if let Err(error) = link.join(card.address, card.name) {
-            weft_core::warn!("dropped a caller: {error}");
-            return Ok(None);
-        }
-        let shown = Card::new(self.secret, plan, name, &address).show(link.side());
-        Ok(shown.is_ok().then_some(link))
+        let (mut link, address, name) = MuxLink::new(&self.hub, lock(&self.hub), side, plan, true)?;
+        link.join(card.address, card.name)?;
+        Card::new(self.secret, plan, name, &address).show(link.side()).map(|()| Some(link))
     }
 }
 
-enum Stage<P: Port> {
-    Calling(<Tcp as Fabric>::Dial),
-    CardShown(MuxLink<P>),
-    Pinged(MuxLink<P>),
+enum Stage<P: Port, S: Fabric> {
+    Calling(S::Dial),
+    /// The endpoint is being reopened.
+    Connected(S::Link),
+    CardShown(MuxLink<P, S::Link>),
+    Pinged {
+        link: MuxLink<P, S::Link>,
+        /// Since when nothing has come from the peer, and its count of transfers then.
+        since: Duration,
+        transfers: u64,
+    },
 }
 
-pub struct Dial<P: Port> {
+pub struct Dial<P: Port, S: Fabric> {
     hub: SharedHub<P>,
     secret: Secret,
     /// `None` once it has ended.
-    stage: Option<Stage<P>>,
+    stage: Option<Stage<P, S>>,
 }
 
-impl<P: Port> Dial<P> {
-    pub(crate) fn new(hub: SharedHub<P>, side: <Tcp as Fabric>::Dial, secret: Secret) -> Self {
+impl<P: Port, S: Fabric> Dial<P, S> {
+    pub(crate) fn new(hub: SharedHub<P>, side: S::Dial, secret: Secret) -> Self {
         Self { hub, secret, stage: Some(Stage::Calling(side)) }
     }
 
-    pub(crate) fn poll(&mut self, tcp: &Tcp, plan: &Plan) -> Result<Option<MuxLink<P>>> {
+    pub(crate) fn awaits_peer(&self) -> bool {
+        matches!(self.stage, Some(Stage::CardShown(_)))
+    }
+
+    pub(crate) fn poll(&mut self, side: &S, plan: &Plan) -> Result<Option<MuxLink<P, S::Link>>> {
         let stage = self.stage.take().ok_or_else(|| error!(Internal, "the dial has ended"))?;
+        let now = lock(&self.hub).port.now();
         self.stage = Some(match stage {
-            Stage::Calling(mut dial) => match tcp.poll_dial(&mut dial)? {
+            Stage::Calling(mut dial) => match side.poll_dial(&mut dial)? {
                 None => Stage::Calling(dial),
-                Some(side) => {
-                    let (mut link, address, name) = MuxLink::new(&self.hub, side, plan, false)?;
-                    Card::new(self.secret, plan, name, &address).show(link.side())?;
-                    Stage::CardShown(link)
-                }
+                Some(side) => self.show_card(side, plan)?,
             },
+            Stage::Connected(side) => self.show_card(side, plan)?,
             Stage::CardShown(mut link) => match first_note(link.side())? {
-                None => Stage::CardShown(link),
+                None => link.side().tend(now).map(|()| Stage::CardShown(link))?,
                 Some(note) => {
                     let card = Card::read(&note)?;
                     self.check(&card, plan)?;
                     link.join(card.address, card.name)?;
                     link.ping();
-                    Stage::Pinged(link)
+                    Stage::Pinged { link, since: now, transfers: 0 }
                 }
             },
-            Stage::Pinged(mut link) => {
-                if link.poll_heard()? {
+            Stage::Pinged { mut link, since, transfers } => {
+                let signs = link.poll_signs()?;
+                if signs.frames > 0 {
                     return Ok(Some(link));
                 }
                 first_note(link.side())?;
-                Stage::Pinged(link)
+                let since = if signs.transfers == transfers { since } else { now };
+                if now > since + plan.patience {
+                    link.replace_flow();
+                    let patience = plan.patience;
+                    return Err(error!(
+                        Remote,
+                        "the peer answers over TCP, but was not heard for {patience:.1?}"
+                    ));
+                }
+                Stage::Pinged { link, since, transfers: signs.transfers }
             }
         });
         Ok(None)
+    }
+
+    fn show_card(&self, side: S::Link, plan: &Plan) -> Result<Stage<P, S>> {
+        let mut hub = lock(&self.hub);
+        if !hub.poll_ready() {
+            return Ok(Stage::Connected(side));
+        }
+        let (mut link, address, name) = MuxLink::new(&self.hub, hub, side, plan, false)?;
+        Card::new(self.secret, plan, name, &address).show(link.side())?;
+        Ok(Stage::CardShown(link))
     }
 
     fn check(&self, card: &Card<'_>, plan: &Plan) -> Result<()> {

@@ -19,7 +19,7 @@ mod slab;
 mod stack;
 mod watch;
 
-pub use frame::longest_message;
+pub use frame::{SPARE_TAG, longest_message};
 pub use slab::Slab;
 pub use stack::{Buffer, Completion, Peer, Plan, Port, Region, Stack, Start, Transfer, Work};
 
@@ -32,18 +32,21 @@ use weft_core::settings::Declaration;
 use weft_core::{Context, Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict, lock};
 use weft_tcp::Tcp;
 
-/// The longest put: a 32nd of the longest message. The libraries cut it up better than we could.
+/// The longest put: a 32nd of the longest message.
 pub const LONGEST_PUT: usize = 64 << 20;
+/// The libraries cut a put up better than we could, but say nothing until all of it is done. One
+/// of this size shows within the patience that even a slow path is alive.
+const USUAL_PUT: usize = 4 << 20;
 
 type SharedHub<P> = Arc<Mutex<Hub<P>>>;
 
-/// The [`Fabric`] over the library `S`.
-pub struct Mux<S: Stack> {
+/// The [`Fabric`] over the library `S`, whose side channels are links of `T`.
+pub struct Mux<S: Stack, T: Fabric = Tcp> {
     /// One for each device, once it has been used.
     hubs: Mutex<Vec<Option<SharedHub<S::Port>>>>,
     stack: S,
     plan: Plan,
-    side: Tcp,
+    side: T,
 }
 
 /// Of the `offered` devices of an IP-based provider, keeps those that TCP would use. If there are
@@ -64,7 +67,12 @@ pub fn prefer_interfaces<T>(
     }
 }
 
-impl<S: Stack> Mux<S> {
+impl<S: Stack, T: Fabric> Mux<S, T> {
+    /// Joins parts that are open already.
+    pub fn new(stack: S, plan: Plan, side: T) -> Self {
+        Self { hubs: vec![None; plan.devices.len()].into(), stack, plan, side }
+    }
+
     fn hub(&self, device: DeviceId) -> Result<SharedHub<S::Port>> {
         let mut hubs = lock(&self.hubs);
         if let Some(hub) = &hubs[device] {
@@ -81,6 +89,12 @@ impl<S: Stack> Mux<S> {
         self.side.devices().iter().position(|interface| interface.name == *name)
     }
 
+    /// The interface on which `device` listens for side channels. Devices that are not interfaces
+    /// take turns, so that losing one interface does not put them all out of reach.
+    fn side_interface(&self, device: DeviceId) -> DeviceId {
+        self.interface(device).unwrap_or(device % self.side.devices().len())
+    }
+
     /// The interface for a side channel from `device` to `door`.
     fn interface_towards(&self, device: DeviceId, door: &Door) -> DeviceId {
         let nearest = || {
@@ -91,24 +105,24 @@ impl<S: Stack> Mux<S> {
     }
 }
 
-impl<S: Stack> Fabric for Mux<S> {
+impl<S: Stack, T: Fabric> Fabric for Mux<S, T> {
     const NAME: &'static str = S::NAME;
     const SETTINGS: &'static [Declaration] = S::SETTINGS;
 
     type Key = Key<S::Port>;
-    type Listener = Listener<S::Port>;
-    type Dial = Dial<S::Port>;
-    type Link = MuxLink<S::Port>;
+    type Listener = Listener<S::Port, T>;
+    type Dial = Dial<S::Port, T>;
+    type Link = MuxLink<S::Port, T::Link>;
 
     fn open(env: &Env, report: &mut Report) -> Result<Self> {
         let idle = ["WEFT_TCP_WORKERS", "WEFT_TCP_STREAMS", "WEFT_TCP_EAGER_LIMIT"];
         let bare = idle.iter().fold(env.clone(), |env, setting| env.with(setting, 0));
-        let side = Tcp::open(&bare, &mut Report::default())
+        let side = T::open(&bare, &mut Report::default())
             .context(|| format!("{} sets its links up over TCP", S::NAME))?;
         let (stack, plan) = S::discover(env, side.devices(), report)?;
         let names: Vec<_> = side.devices().iter().map(|interface| &*interface.name).collect();
         report.add(Verdict::Note, S::NAME, format!("links are set up over {}", names.join(", ")));
-        Ok(Self { hubs: vec![None; plan.devices.len()].into(), stack, plan, side })
+        Ok(Self::new(stack, plan, side))
     }
 
     fn devices(&self) -> &[Device] {
@@ -116,11 +130,11 @@ impl<S: Stack> Fabric for Mux<S> {
     }
 
     fn tuning(&self) -> Tuning {
-        Tuning::new(self.plan.eager_limit, LONGEST_PUT)
+        Tuning::new(self.plan.eager_limit, USUAL_PUT)
     }
 
     fn listen(&self, device: DeviceId) -> Result<(Self::Listener, Address)> {
-        Listener::open(self.hub(device)?, &self.side, self.interface(device).unwrap_or(0))
+        Listener::open(self.hub(device)?, &self.side, self.side_interface(device))
     }
 
     fn poll_accept(&self, listener: &mut Self::Listener) -> Result<Option<Self::Link>> {
@@ -135,6 +149,14 @@ impl<S: Stack> Fabric for Mux<S> {
 
     fn poll_dial(&self, dial: &mut Self::Dial) -> Result<Option<Self::Link>> {
         dial.poll(&self.side, &self.plan)
+    }
+
+    fn awaits_peer(&self, dial: &Self::Dial) -> bool {
+        dial.awaits_peer()
+    }
+
+    fn flush_closed_links(&self) -> Result<()> {
+        if self.plan.writes_gpu { weft_cuda::flush_writes() } else { Ok(()) }
     }
 
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Self::Key> {

@@ -2,24 +2,15 @@
 
 use crate::frame::{Frame, Name};
 use crate::hub::Hub;
-use crate::watch::{Step, Watch};
-use crate::{Buffer, Plan, Port, Region, SharedHub, gpu};
-use std::thread;
-use std::time::{Duration, Instant};
-use weft_core::fabric::{Event, Fabric, Link, Posted, Put, Span, Target};
+use crate::watch::{Signs, Step, Watch};
+use crate::{Buffer, Plan, Port, Region, SharedHub};
+use std::sync::MutexGuard;
+use std::time::Duration;
+use weft_core::fabric::{Event, Link, Posted, Put, Span, Target};
 use weft_core::{Memory, Result, error, lock};
-use weft_tcp::Tcp;
-
-pub type Side = <Tcp as Fabric>::Link;
 
 const ASK: &[u8] = b"?";
 const ANSWER: &[u8] = b"!";
-
-/// How long a dropped link waits for the transfers that are under way. An idle peer looks at its
-/// links ten times a second.
-const DRAIN: Duration = Duration::from_millis(500);
-/// How long it waits for anything that needs no answer.
-const MOMENT: Duration = Duration::from_millis(20);
 
 /// A registration with one hub.
 pub struct Key<P: Port> {
@@ -31,7 +22,7 @@ impl<P: Port> Key<P> {
     /// # Safety
     /// The memory must stay mapped until the key is dropped.
     pub(crate) unsafe fn new(hub: SharedHub<P>, memory: Memory<'_>) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory stays mapped until `drop` deregisters it.
         let region = unsafe { lock(&hub).port.register(memory) }?;
         Ok(Self { hub, region })
     }
@@ -48,24 +39,25 @@ fn buffer<P: Port>(span: Span<'_, Key<P>>) -> Buffer {
     Buffer { address: span.address, len: span.len, kind: span.kind, region: span.key.region }
 }
 
-pub struct MuxLink<P: Port> {
+/// A link on the port `P`, with a side channel `S`.
+pub struct MuxLink<P: Port, S: Link> {
     hub: SharedHub<P>,
     index: usize,
-    /// `None` once the peer has hung up. It closes only after this end is fenced.
-    side: Option<Side>,
+    /// `None` once the peer has hung up.
+    side: Option<S>,
     watch: Watch,
     writes_gpu: bool,
 }
 
-impl<P: Port> MuxLink<P> {
+impl<P: Port, S: Link> MuxLink<P, S> {
     /// Also returns what the other end needs: the port's address, and the link's name there.
     pub(crate) fn new(
         shared: &SharedHub<P>,
-        side: Side,
+        mut hub: MutexGuard<'_, Hub<P>>,
+        side: S,
         plan: &Plan,
         accepted: bool,
     ) -> Result<(Self, Vec<u8>, Name)> {
-        let mut hub = lock(shared);
         let (address, name) = (hub.port.address()?, hub.add(accepted)?);
         let link = Self {
             hub: SharedHub::clone(shared),
@@ -77,8 +69,8 @@ impl<P: Port> MuxLink<P> {
         Ok((link, address, name))
     }
 
-    pub(crate) fn side(&mut self) -> &mut Side {
-        self.side.as_mut().expect("only `tend` hangs up")
+    pub(crate) fn side(&mut self) -> &mut S {
+        self.side.as_mut().expect("only an open link serves its side channel")
     }
 
     pub(crate) fn join(&mut self, address: &[u8], remote: Name) -> Result<()> {
@@ -89,12 +81,16 @@ impl<P: Port> MuxLink<P> {
         lock(&self.hub).ping(self.index);
     }
 
-    /// Whether anything has come from the other end.
-    pub(crate) fn poll_heard(&mut self) -> Result<bool> {
+    pub(crate) fn replace_flow(&mut self) {
+        lock(&self.hub).replace_flow(self.index);
+    }
+
+    /// Advances the hub, for a link that the engine does not poll yet.
+    pub(crate) fn poll_signs(&mut self) -> Result<Signs> {
         let mut hub = lock(&self.hub);
         hub.progress();
-        let channel = &hub.channels[self.index];
-        channel.failure.clone().map_or(Ok(channel.heard > 0), Err)
+        hub.channels[self.index].failure.clone().map_or(Ok(()), Err)?;
+        Ok(hub.signs_of_life(self.index))
     }
 
     fn serve_side(&mut self) {
@@ -114,64 +110,48 @@ impl<P: Port> MuxLink<P> {
         }
     }
 
-    /// Advances the hub until `done`, for at most `limit`. Other links carry on meanwhile.
-    fn wait(&self, limit: Duration, done: impl Fn(&Hub<P>) -> bool) -> bool {
-        let start = Instant::now();
-        loop {
-            // The last look comes after the deadline, in case this thread was not running.
-            let (late, mut hub) = (start.elapsed() > limit, lock(&self.hub));
-            if !done(&hub) {
-                hub.progress();
-            }
-            if done(&hub) || late {
-                return done(&hub);
-            }
-            drop(hub);
-            // On a crowded host a yield would give up most of the wait.
-            thread::sleep(Duration::from_micros(50));
-        }
-    }
-}
-
-pub fn say(side: &mut Side, note: &[u8]) -> Result<()> {
-    side.tell(note).and_then(|_| side.push()).map(drop)
-}
-
-impl<P: Port> Drop for MuxLink<P> {
-    fn drop(&mut self) {
-        let link = self.index;
-        let mut hub = lock(&self.hub);
-        hub.close(link);
-        let patience =
-            if hub.stalled(link).is_some_and(|stalled| *stalled) { MOMENT } else { DRAIN };
-        drop(hub);
-        let drained = self.wait(patience, |hub| !hub.is_moving(link));
-        // A peer hangs up only when it has exited or is fenced, so it writes nothing more.
+    fn check(&mut self, now: Duration) -> Result<()> {
         self.serve_side();
-
-        let mut hub = lock(&self.hub);
-        if let Some(stalled) = hub.stalled(link) {
-            *stalled |= !drained;
+        let signs = lock(&self.hub).signs_of_life(self.index);
+        match (self.watch.look(now, signs), &mut self.side) {
+            (Step::Ping, _) => self.ping(),
+            (Step::Ask, Some(side)) => match say(side, ASK) {
+                Ok(Posted::Busy) => self.watch.ask_again(),
+                // A failure shows in the next poll.
+                Ok(Posted::Yes) | Err(_) => {}
+            },
+            (Step::Probe, Some(side)) => side.tend(now)?,
+            (Step::HungUp, _) => {
+                return Err(error!(Remote, "the peer has exited, or has dropped the link"));
+            }
+            (Step::Unheard(silence), _) => {
+                self.replace_flow();
+                return Err(error!(
+                    Remote,
+                    "the peer is running, but was not heard for {silence:.1?}"
+                ));
+            }
+            _ => {}
         }
-        let writable = self.side.is_some() && hub.is_writable(link);
-        hub.cancel(link);
-        drop(hub);
-        if writable || !self.wait(MOMENT, |hub| !hub.holds_buffers(link)) {
-            let cause = "the endpoint was reopened to abort a stalled transfer on another link";
-            lock(&self.hub).reset(&error!(System, "{cause}"));
-        }
-        // The last notes should leave, unless nobody is there to read them.
-        self.wait(MOMENT, |hub| {
-            let channel = &hub.channels[link];
-            channel.messages == 0 || channel.heard == 0 || self.side.is_none()
-        });
-        lock(&self.hub).remove(link);
+        Ok(())
     }
 }
 
-// SAFETY: `drop` returns only when the port holds none of the link's buffers and the peer can
-// write none. Devices claim GPU memory only under the rule in `gpu`, which covers the lines.
-unsafe impl<P: Port> Link for MuxLink<P> {
+pub fn say(side: &mut impl Link, note: &[u8]) -> Result<Posted> {
+    let posted = side.tell(note)?;
+    side.push().map(|_| posted)
+}
+
+impl<P: Port, S: Link> Drop for MuxLink<P, S> {
+    fn drop(&mut self) {
+        lock(&self.hub).remove(self.index);
+    }
+}
+
+// SAFETY: `Hub::remove` returns only when the port holds none of the link's buffers and the peer
+// can write none. The hub itself fills host buffers that the GPU may poll, and devices claim GPU
+// memory only under the rule in `gpu`.
+unsafe impl<P: Port, S: Link> Link for MuxLink<P, S> {
     type Key = Key<P>;
 
     #[inline]
@@ -186,8 +166,8 @@ unsafe impl<P: Port> Link for MuxLink<P> {
 
     #[inline]
     unsafe fn expose(&mut self, slot: u8, span: Span<'_, Key<P>>) -> Result<Target> {
-        // SAFETY: the caller's promise.
-        Ok(unsafe { lock(&self.hub).expose(self.index, slot, buffer(span)) })
+        // SAFETY: the buffer stays valid until the slot is withdrawn, or `drop` removes the link.
+        unsafe { lock(&self.hub).expose(self.index, slot, buffer(span)) }
     }
 
     #[inline]
@@ -202,14 +182,14 @@ unsafe impl<P: Port> Link for MuxLink<P> {
             return Ok(Posted::Busy);
         }
         let Put { op, source, target, offset, stamp } = put;
-        // SAFETY: the caller's promise.
+        // SAFETY: the source stays valid until it is reported sent, or `drop` removes the link.
         unsafe { hub.put(self.index, (op, stamp), buffer(source), (target, offset)) };
         Ok(Posted::Yes)
     }
 
     unsafe fn flush(&mut self, op: u32, _: Span<'_, Key<P>>) -> Result<Posted> {
         if self.writes_gpu {
-            gpu::flush()?;
+            weft_cuda::flush_writes()?;
         }
         lock(&self.hub).channels[self.index].events.push(Event::Flushed(op));
         Ok(Posted::Yes)
@@ -236,14 +216,10 @@ unsafe impl<P: Port> Link for MuxLink<P> {
     }
 
     fn tend(&mut self, now: Duration) -> Result<()> {
-        self.serve_side();
-        let signs = lock(&self.hub).signs_of_life(self.index, self.side.is_none());
-        match (self.watch.look(now, signs)?, &mut self.side) {
-            (Step::Ping, _) => self.ping(),
-            (Step::Ask, Some(side)) => _ = say(side, ASK),
-            (Step::Probe, Some(side)) => side.tend(now)?,
-            _ => {}
-        }
-        Ok(())
+        self.check(now).inspect_err(|_| lock(&self.hub).channels[self.index].is_unheard = true)
+    }
+
+    fn poll_close(&mut self) -> bool {
+        lock(&self.hub).poll_close(self.index)
     }
 }

@@ -1,6 +1,7 @@
 //! What a messaging library supplies: [`Stack`] to find devices, [`Port`] to move bytes.
 
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 use weft_core::fabric::Target;
 use weft_core::settings::Declaration;
 use weft_core::{Device, DeviceId, Env, Error, Memory, MemoryKind, Report, Result};
@@ -36,6 +37,8 @@ pub struct Plan {
     pub patience: Duration,
     /// NICs write GPU memory themselves, so their writes need flushing.
     pub writes_gpu: bool,
+    /// See [`longest_polled_receive`](weft_core::settings::Protocols::longest_polled_receive).
+    pub polled_bytes: usize,
 }
 
 /// How puts travel.
@@ -136,7 +139,7 @@ pub unsafe trait Port: Send + 'static {
     /// Learns of a peer. It is asked once for each address, until that peer is lost.
     fn connect(&mut self, address: &[u8]) -> Result<Peer>;
 
-    /// Registers memory. The registration outlasts resets.
+    /// Registers memory, even while no endpoint can be opened. The registration outlasts resets.
     ///
     /// # Safety
     /// The memory must stay mapped until it is deregistered or the port is dropped.
@@ -167,4 +170,10 @@ pub unsafe trait Port: Send + 'static {
 
     /// Closes the endpoint, and forgets every peer and all pending work.
     fn reset(&mut self);
+
+    /// A monotonic time, by which the hub sets all its deadlines.
+    fn now(&self) -> Duration {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        START.elapsed()
+    }
 }

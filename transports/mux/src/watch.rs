@@ -4,12 +4,24 @@
 //! silence goes on although the peer has answered on the side channel.
 
 use std::time::Duration;
-use weft_core::{Result, error};
 
 /// A longer gap between two looks is this process's own pause, and is not the peer's silence.
 const LONGEST_STEP: Duration = Duration::from_millis(200);
 /// After the side channel closes, the peer's last notes get this long to arrive.
-const LAST_WORDS: Duration = Duration::from_millis(150);
+const CLOSE_GRACE: Duration = Duration::from_millis(150);
+
+/// What shows that a link's path works.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Signs {
+    /// Counts the link's frames that arrived in order.
+    pub frames: u64,
+    /// Counts the puts that any link finished with this peer. A ping may be queued behind them.
+    pub transfers: u64,
+    /// A library that reconnects by itself can lose what was under way, and tell neither end. So
+    /// what gets through while a frame or a put is missing is no sign that it will come.
+    pub misses_frame: bool,
+    pub misses_put: bool,
+}
 
 /// What a link should do now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +32,10 @@ pub enum Step {
     Ask,
     /// Check that the peer's host still answers there.
     Probe,
+    /// Fail: the side channel has closed.
+    HungUp,
+    /// Fail: the peer is running, and has been silent for this long.
+    Unheard(Duration),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -36,8 +52,10 @@ enum Stage {
 pub struct Watch {
     patience: Duration,
     looked: Duration,
-    signs: u64,
+    signs: Signs,
     silence: Duration,
+    /// The time since the link's own last frame or ping.
+    since_frame: Duration,
     stage: Stage,
     hung_up: bool,
 }
@@ -53,35 +71,47 @@ impl Watch {
         }
     }
 
+    /// The last [`Step::Ask`] could not be taken.
+    pub fn ask_again(&mut self) {
+        self.stage = Stage::Pinged;
+    }
+
     pub fn on_hang_up(&mut self) {
         (self.hung_up, self.silence) = (true, Duration::ZERO);
     }
 
-    /// `signs` changes whenever the path shows life.
-    pub fn look(&mut self, now: Duration, signs: u64) -> Result<Step> {
-        self.silence +=
-            now.saturating_sub(std::mem::replace(&mut self.looked, now)).min(LONGEST_STEP);
-        if std::mem::replace(&mut self.signs, signs) != signs {
+    pub fn look(&mut self, now: Duration, signs: Signs) -> Step {
+        let step = now.saturating_sub(std::mem::replace(&mut self.looked, now)).min(LONGEST_STEP);
+        let before = std::mem::replace(&mut self.signs, signs);
+        let has_frames = signs.frames != before.frames;
+        let has_transfers = signs.transfers != before.transfers;
+        let shows_life = if self.hung_up || signs.misses_frame {
+            has_frames
+        } else {
+            has_transfers || (has_frames && !signs.misses_put)
+        };
+        self.silence += step;
+        self.since_frame = if has_frames { Duration::ZERO } else { self.since_frame + step };
+        if shows_life {
             (self.silence, self.stage) = (Duration::ZERO, Stage::Calm);
         }
         let (silence, patience) = (self.silence, self.patience);
-        let step;
-        (self.stage, step) = match self.stage {
-            _ if self.hung_up && silence > LAST_WORDS => {
-                return Err(error!(Remote, "the peer has exited, or has dropped the link"));
+        match self.stage {
+            _ if self.hung_up && silence > CLOSE_GRACE => Step::HungUp,
+            Stage::Answered(then) if silence > then + patience / 2 => Step::Unheard(silence),
+            // Other links' transfers must not keep this one from pinging: if its last frame was
+            // lost, only a later one shows the peer so.
+            Stage::Calm if silence.max(self.since_frame) > patience / 4 => {
+                (self.stage, self.since_frame) = (Stage::Pinged, Duration::ZERO);
+                Step::Ping
             }
-            Stage::Answered(then) if silence > then + patience / 2 => {
-                return Err(error!(
-                    Remote,
-                    "the peer is running, but was not heard for {silence:.1?}"
-                ));
+            Stage::Pinged if silence > patience / 2 => {
+                self.stage = Stage::Asked;
+                Step::Ask
             }
-            Stage::Calm if silence > patience / 4 => (Stage::Pinged, Step::Ping),
-            Stage::Pinged if silence > patience / 2 => (Stage::Asked, Step::Ask),
-            Stage::Asked => (Stage::Asked, Step::Probe),
-            stage => (stage, Step::Rest),
-        };
-        Ok(step)
+            Stage::Asked => Step::Probe,
+            _ => Step::Rest,
+        }
     }
 }
 
@@ -90,36 +120,47 @@ mod tests {
     use super::*;
 
     /// Looks every 100 ms for a minute, and returns the tick at which the link failed.
-    fn fails_at(mut each: impl FnMut(&mut Watch, u32, Step) -> u64) -> Option<u32> {
-        let (mut watch, mut signs) = (Watch::new(Duration::from_secs(2)), 0);
+    fn fails_at(mut each: impl FnMut(&mut Watch, u32, Step, &mut Signs)) -> Option<u32> {
+        let (mut watch, mut signs) = (Watch::new(Duration::from_secs(2)), Signs::default());
         (1..600).find(|&tick| {
             let step = watch.look(Duration::from_millis(100) * tick, signs);
-            step.map(|step| signs += each(&mut watch, tick, step)).is_err()
+            each(&mut watch, tick, step, &mut signs);
+            matches!(step, Step::HungUp | Step::Unheard(_))
         })
     }
 
     #[test]
     fn a_peer_that_answers_pings_or_is_stopped_never_fails() {
-        assert_eq!(fails_at(|_, _, step| (step == Step::Ping).into()), None);
-        assert_eq!(fails_at(|_, _, _| 0), None);
+        assert_eq!(
+            fails_at(|_, _, step, signs| signs.frames += u64::from(step == Step::Ping)),
+            None
+        );
+        assert_eq!(fails_at(|_, _, _, _| {}), None);
     }
 
     #[test]
     fn a_running_peer_that_is_not_heard_fails_after_the_patience() {
-        let answer = |watch: &mut Watch, _, _| {
+        assert_eq!(fails_at(|watch, _, _, _| watch.on_answer()), Some(22));
+    }
+
+    #[test]
+    fn other_links_transfers_keep_a_link_alive_and_do_not_stop_its_pings() {
+        let mut pings = 0;
+        let busy_neighbours = |watch: &mut Watch, _, step, signs: &mut Signs| {
             watch.on_answer();
-            0
+            signs.transfers += 1;
+            pings += u32::from(step == Step::Ping);
         };
-        assert_eq!(fails_at(answer), Some(22));
+        assert_eq!((fails_at(busy_neighbours), pings), (None, 99));
     }
 
     #[test]
     fn a_hang_up_waits_for_the_last_notes() {
-        let talk_until_10 = |watch: &mut Watch, tick, _| {
+        let talk_until_10 = |watch: &mut Watch, tick, _, signs: &mut Signs| {
             if tick == 5 {
                 watch.on_hang_up();
             }
-            u64::from(tick < 10)
+            signs.frames += u64::from(tick < 10);
         };
         assert_eq!(fails_at(talk_until_10), Some(12));
     }

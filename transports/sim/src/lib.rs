@@ -4,9 +4,11 @@
 //! behaves like unkind hardware: nothing moves until the test takes a step, puts land piecemeal
 //! and out of order with nobody polling, queues are full at random, and links die.
 
+mod key;
 mod link;
 mod network;
 
+pub use key::Key;
 pub use link::SimLink;
 pub use network::{Network, Rng};
 
@@ -20,12 +22,19 @@ pub struct Sim {
     network: Network,
     devices: Vec<Device>,
     tuning: Tuning,
+    universal_key: Option<Key>,
 }
 
 impl Sim {
     /// Joins `network` with `devices`.
     pub fn new(network: &Network, devices: Vec<Device>, tuning: Tuning) -> Self {
-        Self { network: network.clone(), devices, tuning }
+        Self { network: network.clone(), devices, tuning, universal_key: Some(Key::universal()) }
+    }
+
+    /// Like an RDMA card, it then takes only memory that is registered with the link's own device.
+    #[must_use]
+    pub fn with_keys(self) -> Self {
+        Self { universal_key: None, ..self }
     }
 }
 
@@ -50,7 +59,7 @@ fn decode(address: &Address) -> Result<(DeviceId, u64)> {
 impl Fabric for Sim {
     const NAME: &'static str = "sim";
 
-    type Key = ();
+    type Key = Key;
     type Listener = Listener;
     type Dial = (DeviceId, u64);
     type Link = SimLink;
@@ -88,12 +97,12 @@ impl Fabric for Sim {
         Ok(wire.map(|wire| SimLink::new(&self.network, wire, 0)))
     }
 
-    unsafe fn register(&self, _: DeviceId, _: Memory<'_>) -> Result<()> {
-        Ok(())
+    unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Key> {
+        Ok(Key::new(device, &memory))
     }
 
-    fn universal_key(&self) -> Option<&()> {
-        Some(&())
+    fn universal_key(&self) -> Option<&Key> {
+        self.universal_key.as_ref()
     }
 
     fn reach(&self, device: DeviceId, peer: &Address) -> Reach {

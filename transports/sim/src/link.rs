@@ -1,3 +1,4 @@
+use crate::key::{Key, Loan};
 use crate::network::{Arrived, Network, State, Transfer, Wire};
 use std::time::Duration;
 use weft_core::fabric::{Event, Link, Posted, Put, Span, Target};
@@ -61,24 +62,33 @@ impl SimLink {
 
 // SAFETY: memory is touched only under the network's lock, and never through a dropped end.
 unsafe impl Link for SimLink {
-    type Key = ();
+    type Key = Key;
 
     fn tell(&mut self, note: &[u8]) -> Result<Posted> {
         let may_refuse = std::mem::replace(&mut self.has_told, true);
         self.post(may_refuse, Work::Note(note.to_vec()))
     }
 
-    unsafe fn expose(&mut self, _: u8, buffer: Span<'_, ()>) -> Result<Target> {
-        Ok(Target { address: buffer.address.expose_provenance() as u64, key: self.wire })
+    unsafe fn expose(&mut self, slot: u8, buffer: Span<'_, Key>) -> Result<Target> {
+        let mut state = self.network.state();
+        let wire = self.wire(&mut state);
+        let earlier = wire.exposed.insert(slot, Loan::new(&buffer, wire.cable).unwrap());
+        assert!(earlier.is_none(), "slot {slot} was exposed again before it was withdrawn");
+        Ok(Target { address: buffer.address.addr() as u64, key: self.wire })
     }
 
-    unsafe fn put(&mut self, put: Put<'_, ()>) -> Result<Posted> {
+    fn withdraw(&mut self, slot: u8) {
+        self.wire(&mut self.network.state()).exposed.remove(&slot);
+    }
+
+    unsafe fn put(&mut self, put: Put<'_, Key>) -> Result<Posted> {
         if put.target.key != self.wire {
             return Err(error!(Internal, "a put used a target of another link"));
         }
+        let cable = self.wire(&mut self.network.state()).cable;
         let transfer = Transfer {
             op: put.op,
-            source: put.source.address.expose_provenance(),
+            source: Loan::new(&put.source, cable).unwrap(),
             destination: put.target.address as usize + put.offset,
             len: put.source.len,
             stamp: put.stamp,
@@ -88,7 +98,7 @@ unsafe impl Link for SimLink {
         self.post(true, Work::Put(transfer))
     }
 
-    unsafe fn flush(&mut self, op: u32, _: Span<'_, ()>) -> Result<Posted> {
+    unsafe fn flush(&mut self, op: u32, _: Span<'_, Key>) -> Result<Posted> {
         self.post(true, Work::Flush(op))
     }
 

@@ -1,5 +1,6 @@
 //! Ports, cables, and the wires that links are made of.
 
+use crate::key::Loan;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use weft_core::fabric::Event;
@@ -26,7 +27,7 @@ impl Rng {
 
 pub struct Transfer {
     pub op: u32,
-    pub source: usize,
+    pub source: Loan,
     pub destination: usize,
     pub len: usize,
     pub stamp: u32,
@@ -55,6 +56,8 @@ pub struct Wire {
     pub cable: usize,
     pub ends: [End; 2],
     pub transfers: Vec<Transfer>,
+    /// The buffers of end 1, by their slots.
+    pub exposed: BTreeMap<u8, Loan>,
     /// Nothing crosses any more. Each end finds out in its own time.
     pub broken: bool,
     /// One end has given up on it. What was under way still crosses, slowly, and ahead of the news.
@@ -75,7 +78,8 @@ impl Wire {
     fn advance(&mut self, index: usize, lines: usize) {
         let transfer = &mut self.transfers[index];
         if transfer.bytes.is_none() {
-            let source = std::ptr::with_exposed_provenance(transfer.source);
+            assert!(transfer.source.is_registered(), "a source lost its key before it was sent");
+            let source = std::ptr::with_exposed_provenance(transfer.source.range.start);
             // SAFETY: a put's source is readable until `Sent`, or until its link is dropped, which
             // removes the transfers that have not been read.
             transfer.bytes =
@@ -85,10 +89,15 @@ impl Wire {
         let rest = &transfer.bytes.as_deref().unwrap_or_default()[transfer.written..];
         let part = &rest[..rest.len().min(lines.saturating_mul(LINE))];
         if !self.ends[1].dropped {
-            let destination =
-                std::ptr::with_exposed_provenance_mut(transfer.destination + transfer.written);
-            // SAFETY: as on RDMA hardware, the sending engine is trusted to put only into what the
-            // receiver offered, which is writable while the receiver's link lives.
+            let start = transfer.destination + transfer.written;
+            let holds = |loan: &Loan| {
+                loan.is_registered()
+                    && loan.range.start <= start
+                    && start + part.len() <= loan.range.end
+            };
+            assert!(self.exposed.values().any(holds), "a put landed outside every exposed buffer");
+            let destination = std::ptr::with_exposed_provenance_mut(start);
+            // SAFETY: the range is exposed, and the receiver's link lives.
             unsafe { copy_in_order(part, destination) };
         }
         transfer.written += part.len();

@@ -1,12 +1,14 @@
 //! Opens the sockets of one link.
 
 use crate::Tcp;
+use crate::lending::{Location, Proof, Revocation};
 use crate::link::Sockets;
 use crate::preamble::Preamble;
 use crate::probe::Probe;
-use crate::socket::Connected;
-use socket2::{Domain, Socket, Type};
+use crate::socket::{self, Connected};
+use socket2::Domain;
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
@@ -62,6 +64,9 @@ pub struct Dial {
     sockets: Vec<Connected>,
     /// How many of them have connected and sent their preamble.
     ready: usize,
+    proof: Proof,
+    /// What the peer needs to find a shared page.
+    page: Option<(File, Location)>,
 }
 
 impl Dial {
@@ -91,9 +96,18 @@ impl Dial {
         };
         *shared = Arc::downgrade(&probe);
         drop(paths);
-        let sockets = (0..=tcp.streams).map(|_| open()).collect::<io::Result<_>>()?;
+        let sockets: Vec<_> = (0..=tcp.streams).map(|_| open()).collect::<io::Result<_>>()?;
         let link = u128::from_le_bytes(random_bytes()?);
-        Ok(Self { device, peer, pinned, since: Instant::now(), link, probe, sockets, ready: 0 })
+        let (proof, page) = match sockets.get(1).filter(|_| tcp.settings.zero_copy) {
+            None => (Proof::None, None),
+            Some(stream) if tcp.leaves_through_a_nic(stream, peer.ip()) => (Proof::Nic, None),
+            Some(_) => match Revocation::create(link) {
+                Ok((page, file, location)) => (Proof::SharedPage(page), Some((file, location))),
+                Err(_) => (Proof::None, None),
+            },
+        };
+        let since = Instant::now();
+        Ok(Self { device, peer, pinned, since, link, probe, sockets, ready: 0, proof, page })
     }
 
     pub fn poll(&mut self, tcp: &Tcp) -> Result<Option<Sockets>> {
@@ -107,16 +121,22 @@ impl Dial {
         }
         while let Some(socket) = self.sockets.get(self.ready) {
             let (position, sockets) = (self.ready as u8, self.sockets.len() as u8);
-            if !(Preamble::Member { probe: self.probe.id, link: self.link, position, sockets })
-                .send(socket)?
-            {
+            let (probe, link) = (self.probe.id, self.link);
+            let page = self.page.as_ref().map(|&(_, location)| location);
+            if !(Preamble::Member { probe, link, position, sockets, page }).send(socket)? {
                 return Ok(None);
             }
             self.ready += 1;
         }
         visit(&mut lock(&tcp.paths.0), key, Instant::now()).worked_pinned |= self.pinned;
         let mut streams = std::mem::take(&mut self.sockets);
-        Ok(Some(Sockets { control: streams.remove(0), streams, probe: Arc::clone(&self.probe) }))
+        Ok(Some(Sockets {
+            control: streams.remove(0),
+            streams,
+            probe: Arc::clone(&self.probe),
+            proof: std::mem::replace(&mut self.proof, Proof::None),
+            page_file: self.page.take().map(|(file, _)| file),
+        }))
     }
 }
 
@@ -124,7 +144,7 @@ impl Dial {
 /// when that interface does instead of wandering off along the default route.
 fn connect(tcp: &Tcp, device: DeviceId, peer: SocketAddr, pinned: bool) -> io::Result<Connected> {
     let interface = &tcp.interfaces[device];
-    let socket = Socket::new(Domain::for_address(peer), Type::STREAM, None)?;
+    let socket = socket::open(Domain::for_address(peer))?;
     tcp.settings.prepare(&socket)?;
     if pinned {
         match socket.bind_device(Some(interface.kernel_name().as_bytes())) {
@@ -148,7 +168,7 @@ fn connect(tcp: &Tcp, device: DeviceId, peer: SocketAddr, pinned: bool) -> io::R
     }
     match socket.connect(&interface.scoped(peer.ip(), peer.port())) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-        _ => Ok(Connected::new(socket)),
+        _ => Ok(socket),
     }
 }
 

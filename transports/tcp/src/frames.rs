@@ -2,7 +2,8 @@
 
 use socket2::Socket;
 use std::collections::VecDeque;
-use std::os::fd::AsRawFd;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, RawFd};
 use std::{io, ptr};
 use weft_core::wire::{Reader, Writer};
 use weft_core::{ByteQueue, Error, Result, copy_in_order, error};
@@ -15,7 +16,9 @@ const PUT: u8 = 2;
 pub const QUANTUM: usize = 512 << 10;
 
 /// What is read of a frame that may be a put. A short note fits whole.
-const GLANCE: usize = 512;
+const PEEK_BYTES: usize = 512;
+/// What is read at once of a put that the kernel may not place.
+const STAGED_BYTES: usize = 64 << 10;
 
 /// Where a put goes.
 #[derive(Clone, Copy, Debug)]
@@ -185,6 +188,15 @@ impl Outbox {
     }
 }
 
+/// Where a put lands.
+#[derive(Clone, Copy)]
+pub struct Destination {
+    pub address: usize,
+    /// The GPU may read it while it fills. No CPU promises the order of the kernel's copy, so
+    /// such a put is read aside and placed by `copy_in_order`.
+    pub is_polled: bool,
+}
+
 /// Takes the frames that an [`Inbox`] reads.
 ///
 /// # Safety
@@ -192,19 +204,87 @@ impl Outbox {
 /// inbox is dropped.
 pub unsafe trait Recipient {
     fn note(&mut self, note: &[u8]) -> Result<()>;
-    fn claim(&mut self, put: PutHeader) -> Result<usize>;
+    fn claim(&mut self, put: PutHeader) -> Result<Destination>;
     fn landed(&mut self, put: PutHeader) -> Result<()>;
 
     /// Whether the next frame is likelier to be a put than a long note.
     fn expects_put(&self) -> bool {
         false
     }
+
+    /// Fails once the sender has taken back the pages that the socket refers to.
+    fn check_source(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 struct Landing {
     put: PutHeader,
-    next: usize,
+    next: Destination,
     left: usize,
+}
+
+impl Landing {
+    /// How much of it one call may read.
+    #[inline]
+    fn next_read(&self) -> usize {
+        if self.next.is_polled { self.left.min(STAGED_BYTES) } else { self.left }
+    }
+}
+
+/// # Safety
+/// `first` must be writable.
+unsafe fn read_both(socket: RawFd, first: libc::iovec, spare: &mut [u8]) -> isize {
+    let mut vectors = [first, iovec(spare.as_mut_ptr().expose_provenance(), spare.len())];
+    // SAFETY: both ranges are writable.
+    unsafe { libc::recvmsg(socket, &mut message(&mut vectors), 0) }
+}
+
+/// Reads the rest of `landing` into its memory, and what follows into `spare`.
+///
+/// # Safety
+/// That memory must be writable.
+unsafe fn read_in_place(
+    socket: RawFd,
+    landing: &Landing,
+    spare: &mut [u8],
+    recipient: &impl Recipient,
+) -> Result<Option<usize>> {
+    recipient.check_source()?;
+    // SAFETY: the vector is the landing's memory.
+    let read =
+        moved(unsafe { read_both(socket, iovec(landing.next.address, landing.left), spare) })?;
+    recipient.check_source().map(|()| read).inspect_err(|_| {
+        // The pages were taken back during the read, so it may have seen what they hold now.
+        let start = ptr::with_exposed_provenance_mut::<u8>(landing.next.address);
+        // SAFETY: the kernel has just written this much of the landing's memory.
+        unsafe { start.write_bytes(0, read.unwrap_or(0).min(landing.left)) };
+    })
+}
+
+/// As [`read_in_place`], for a buffer that the GPU polls.
+///
+/// # Safety
+/// The landing's memory must be writable.
+#[inline(never)]
+unsafe fn read_in_order(
+    socket: RawFd,
+    landing: &Landing,
+    spare: &mut [u8],
+    recipient: &impl Recipient,
+) -> Result<Option<usize>> {
+    let mut staged = [MaybeUninit::<u8>::uninit(); STAGED_BYTES];
+    let staged = &mut staged[..landing.next_read()];
+    recipient.check_source()?;
+    let room = iovec(staged.as_mut_ptr().expose_provenance(), staged.len());
+    // SAFETY: the vector is `staged`.
+    let read = moved(unsafe { read_both(socket, room, spare) })?;
+    recipient.check_source()?;
+    let len = read.unwrap_or(0).min(staged.len());
+    let destination = ptr::with_exposed_provenance_mut(landing.next.address);
+    // SAFETY: the kernel has filled this much of `staged`, which is no more than the landing lacks.
+    unsafe { copy_in_order(staged[..len].assume_init_ref(), destination) };
+    Ok(read)
 }
 
 /// The frames that have partly arrived.
@@ -224,28 +304,28 @@ impl Inbox {
     pub fn read(&mut self, socket: &Socket, recipient: &mut impl Recipient) -> Result<bool> {
         let (fd, mut total) = (socket.as_raw_fd(), 0);
         while total < QUANTUM {
-            let direct = self.landing.as_ref().map_or(0, |landing| landing.left);
+            let direct = self.landing.as_ref().map_or(0, Landing::next_read);
             // A put's payload should not be copied twice, and what follows one is usually another.
             let ahead = match direct {
                 0 if recipient.expects_put() && self.bytes.is_empty() => {
-                    GLANCE.min(self.bytes.room())
+                    PEEK_BYTES.min(self.bytes.room())
                 }
                 0 => self.bytes.room(),
+                _ if self.landing.as_ref().is_some_and(|landing| landing.left > direct) => 0,
                 _ => HEADER,
             };
-            let spare = self.bytes.spare(ahead).as_mut_ptr();
-            // SAFETY: `spare` has `ahead` bytes, and a landing's memory is promised by `claim`.
-            let returned = unsafe {
+            let spare = self.bytes.spare(ahead);
+            // SAFETY: `claim` has promised the landing's memory.
+            let read = unsafe {
                 match &self.landing {
-                    None => libc::recv(fd, spare.cast(), ahead, 0),
-                    Some(landing) => {
-                        let mut vectors =
-                            [iovec(landing.next, direct), iovec(spare.expose_provenance(), ahead)];
-                        libc::recvmsg(fd, &mut message(&mut vectors), 0)
+                    None => moved(libc::recv(fd, spare.as_mut_ptr().cast(), ahead, 0)),
+                    Some(landing) if landing.next.is_polled => {
+                        read_in_order(fd, landing, spare, recipient)
                     }
+                    Some(landing) => read_in_place(fd, landing, spare, recipient),
                 }
             };
-            let len = match moved(returned)? {
+            let len = match read? {
                 None => break,
                 Some(0) => return Ok(false),
                 Some(len) => len,
@@ -264,7 +344,8 @@ impl Inbox {
     #[inline]
     fn advance(&mut self, len: usize, recipient: &mut impl Recipient) -> Result<()> {
         let Some(landing) = &mut self.landing else { return Ok(()) };
-        (landing.next, landing.left) = (landing.next + len, landing.left - len);
+        landing.next.address += len;
+        landing.left -= len;
         self.landing
             .take_if(|landing| landing.left == 0)
             .map_or(Ok(()), |done| recipient.landed(done.put))
@@ -289,7 +370,7 @@ impl Inbox {
                 PUT if len > 0 => {
                     let next = recipient.claim(put)?;
                     // SAFETY: `claim` promises `len` bytes, and `here` has no more.
-                    unsafe { copy_in_order(here, ptr::with_exposed_provenance_mut(next)) };
+                    unsafe { copy_in_order(here, ptr::with_exposed_provenance_mut(next.address)) };
                     self.landing = Some(Landing { put, next, left: len });
                     self.advance(consumed - HEADER, recipient)?;
                 }
@@ -325,8 +406,9 @@ mod tests {
             Ok(())
         }
 
-        fn claim(&mut self, put: PutHeader) -> Result<usize> {
-            Ok(self.memory.as_mut_ptr().expose_provenance() + put.offset as usize)
+        fn claim(&mut self, put: PutHeader) -> Result<Destination> {
+            let address = self.memory.as_mut_ptr().expose_provenance() + put.offset as usize;
+            Ok(Destination { address, is_polled: put.stamp.is_multiple_of(2) })
         }
 
         fn landed(&mut self, put: PutHeader) -> Result<()> {

@@ -1,9 +1,10 @@
 //! Entry points for `fuzz/`. Each panics if a parser misbehaves.
 
 use crate::address;
-use crate::frames::{HEADER, Inbox, PutHeader, Recipient};
+use crate::board::Board;
+use crate::frames::{Destination, HEADER, Inbox, PutHeader, Recipient};
+use crate::lending::Proof;
 use crate::preamble::{MAX_STREAMS, Preamble};
-use crate::streams::Board;
 use socket2::{Domain, Socket, Type};
 use weft_core::Result;
 use weft_core::fabric::Address;
@@ -37,7 +38,7 @@ unsafe impl Recipient for Listener<'_> {
         Ok(())
     }
 
-    fn claim(&mut self, put: PutHeader) -> Result<usize> {
+    fn claim(&mut self, put: PutHeader) -> Result<Destination> {
         self.board.claim(put)
     }
 
@@ -50,8 +51,8 @@ unsafe impl Recipient for Listener<'_> {
 /// What an inbox makes of `bytes`, read `step` at a time: its frames, its memory, and success.
 fn receive(bytes: &[u8], step: usize, capacity: usize) -> (Vec<Vec<u8>>, Vec<u8>, bool) {
     let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-    let (mut memory, board) = (vec![0; MARGIN + ROOM + MARGIN], Board::new(true));
-    board.expose(0, memory.as_mut_ptr().expose_provenance() + MARGIN, ROOM as u32);
+    let (mut memory, board) = (vec![0; MARGIN + ROOM + MARGIN], Board::new(true, Proof::None));
+    board.expose(0, memory.as_mut_ptr().expose_provenance() + MARGIN, ROOM as u32, step % 2 == 1);
     let (mut listener, mut inbox) =
         (Listener { board: &board, heard: vec![] }, Inbox::new(capacity));
     let sound = bytes.chunks(step).all(|chunk| {

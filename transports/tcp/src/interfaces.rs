@@ -2,9 +2,10 @@
 //! namespace; sysfs does not, so it is believed only where it agrees with them.
 
 use socket2::{Domain, SockAddr, Socket, Type};
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
 use std::{fs, io, ptr};
 use weft_core::{Context, Device, Result, pci_function};
 
@@ -64,7 +65,10 @@ impl Interface {
         if let SocketAddr::V6(v6) = &mut address
             && v6.ip().is_unicast_link_local()
         {
-            v6.set_scope_id(self.index);
+            // An interface that was deleted comes back under another index.
+            let name = CString::new(self.kernel_name()).unwrap_or_default();
+            // SAFETY: the name is terminated.
+            v6.set_scope_id(unsafe { libc::if_nametoindex(name.as_ptr()) });
         }
         address.into()
     }
@@ -73,12 +77,20 @@ impl Interface {
         let mut device = Device::new(&self.name);
         device.guid = position as u64;
         device.speed_mbps = self.speed().unwrap_or(device.speed_mbps);
-        let folder = format!("/sys/class/net/{}", self.kernel_name());
-        let index = fs::read_to_string(format!("{folder}/ifindex")).unwrap_or_default();
-        if index.trim().parse() == Ok(self.index) {
-            device.pci_path = pci_function(format!("{folder}/device"));
-        }
+        device.pci_path = self.folder().and_then(|folder| pci_function(folder.join("device")));
         device
+    }
+
+    /// Whether its packets count against their socket until a NIC has sent them.
+    pub fn is_nic(&self) -> bool {
+        self.folder().is_some_and(|folder| is_nic(&folder))
+    }
+
+    /// Its directory in sysfs, unless sysfs shows another namespace.
+    fn folder(&self) -> Option<PathBuf> {
+        let folder = Path::new("/sys/class/net").join(self.kernel_name());
+        let index = fs::read_to_string(folder.join("ifindex")).ok()?;
+        (index.trim().parse() == Ok(self.index)).then_some(folder)
     }
 
     fn speed(&self) -> Option<u32> {
@@ -99,6 +111,23 @@ impl Interface {
         let speed = command[7] << 16 | command[3] & 0xffff;
         (status == 0 && !matches!(speed, 0 | 0xffff | u32::MAX)).then_some(speed)
     }
+}
+
+fn is_nic(folder: &Path) -> bool {
+    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+    if let Ok(driver) = fs::read_link(folder.join("device/driver")) {
+        // Without this, virtio releases a packet from its socket before sending it.
+        let holds_packets = || read("/sys/module/virtio_net/parameters/napi_tx".as_ref()) == "Y\n";
+        return !driver.ends_with("virtio_net") || holds_packets();
+    }
+    // A bond or a VLAN passes every packet down. A bridge or a macvlan may deliver it on this host.
+    let passes_down = |line: &str| matches!(line, "DEVTYPE=bond" | "DEVTYPE=vlan");
+    let is_lower =
+        |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b"lower_");
+    let mut lower = folder.read_dir().into_iter().flatten().flatten().filter(is_lower).peekable();
+    read(&folder.join("uevent")).lines().any(passes_down)
+        && lower.peek().is_some()
+        && lower.all(|entry| is_nic(&entry.path()))
 }
 
 /// Every address of every interface.
@@ -152,5 +181,37 @@ unsafe fn ip_of(address: *const libc::sockaddr) -> Option<IpAddr> {
             }
             _ => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::fs::symlink;
+
+    #[test]
+    fn only_cards_and_what_passes_everything_down_to_them_are_nics() {
+        let root = std::env::temp_dir().join(format!("weft-nics-{}", std::process::id()));
+        for (name, kind, lower, expected) in [
+            ("eth0", "card", &[][..], true),
+            ("veth0", "", &[], false),
+            ("bond0", "bond", &["eth0"], true),
+            ("bond0.5", "vlan", &["bond0"], true),
+            ("bond1", "bond", &["eth0", "veth0"], false),
+            ("in-a-pod", "vlan", &[], false),
+            ("br0", "bridge", &["eth0"], false),
+        ] {
+            let folder = root.join(name);
+            fs::create_dir_all(folder.join("device")).unwrap();
+            fs::write(folder.join("uevent"), format!("DEVTYPE={kind}\n")).unwrap();
+            if kind == "card" {
+                symlink("../drivers/mlx5_core", folder.join("device/driver")).unwrap();
+            }
+            for lower in lower {
+                symlink(root.join(lower), folder.join(format!("lower_{lower}"))).unwrap();
+            }
+            assert_eq!(is_nic(&folder), expected, "{name}");
+        }
+        fs::remove_dir_all(root).unwrap();
     }
 }

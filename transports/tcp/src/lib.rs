@@ -6,6 +6,7 @@
 //! peer and interface, the *probe*, tells a dead path from a late peer.
 
 mod address;
+mod board;
 mod cores;
 mod dial;
 mod frames;
@@ -13,15 +14,18 @@ mod frames;
 pub mod fuzzing;
 mod inline;
 mod interfaces;
+mod lending;
 mod link;
 mod listener;
 mod pool;
 mod preamble;
 mod probe;
+mod route;
 mod selection;
 mod settings;
 mod socket;
 mod splice;
+mod stall;
 mod streams;
 
 #[doc(hidden)]
@@ -35,7 +39,7 @@ use pool::Pools;
 use settings::Settings;
 use std::net::IpAddr;
 use weft_core::fabric::{Address, Fabric, Reach, Tuning};
-use weft_core::settings::Declaration;
+use weft_core::settings::{Declaration, Protocols};
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict};
 
 /// Beyond this many streams, one connection gains nothing and only uses more descriptors.
@@ -49,9 +53,26 @@ pub struct Tcp {
     interfaces: Vec<Interface>,
     /// The address of every interface of this host, used or not.
     own_addresses: Vec<IpAddr>,
+    /// The index of every interface that is a NIC.
+    nics: Vec<u32>,
+    /// See [`Protocols::longest_polled_receive`].
+    polled_bytes: usize,
     streams: usize,
     pools: Pools,
     paths: Paths,
+}
+
+fn addresses(interface: &Interface) -> impl Iterator<Item = IpAddr> {
+    interface.subnets.iter().map(|subnet| subnet.address)
+}
+
+impl Tcp {
+    fn leaves_through_a_nic(&self, socket: &socket2::Socket, peer: IpAddr) -> bool {
+        let pinned = socket.device_index_v4().ok().flatten().map(u32::from);
+        let routed =
+            || route::outgoing_interface(socket.local_addr().ok()?.as_socket()?.ip(), peer);
+        !self.nics.is_empty() && pinned.or_else(routed).is_some_and(|it| self.nics.contains(&it))
+    }
 }
 
 impl Fabric for Tcp {
@@ -79,11 +100,9 @@ impl Fabric for Tcp {
         Ok(Self {
             devices: interfaces.iter().enumerate().map(|(index, nic)| nic.device(index)).collect(),
             interfaces,
-            own_addresses: found
-                .iter()
-                .flat_map(|nic| &nic.subnets)
-                .map(|net| net.address)
-                .collect(),
+            own_addresses: found.iter().flat_map(addresses).collect(),
+            nics: found.iter().filter(|it| it.is_nic()).map(|it| it.index).collect(),
+            polled_bytes: Protocols::longest_polled_receive(env),
             streams,
             pools: Pools::new(workers, settings.spin, settings.zero_copy),
             paths: Paths::default(),
@@ -118,7 +137,7 @@ impl Fabric for Tcp {
 
     fn poll_accept(&self, listener: &mut Listener) -> Result<Option<TcpLink>> {
         let assembled = listener.poll(&self.settings)?;
-        assembled.map(|sockets| TcpLink::accepted(sockets, &self.settings, &self.pools)).transpose()
+        assembled.map(|sockets| TcpLink::accepted(sockets, self)).transpose()
     }
 
     fn dial(&self, device: DeviceId, peer: &Address, _: Qos) -> Result<Dial> {
@@ -126,9 +145,7 @@ impl Fabric for Tcp {
     }
 
     fn poll_dial(&self, dial: &mut Dial) -> Result<Option<TcpLink>> {
-        dial.poll(self)?
-            .map(|sockets| TcpLink::dialled(sockets, &self.settings, &self.pools))
-            .transpose()
+        dial.poll(self)?.map(|sockets| TcpLink::dialled(sockets, self)).transpose()
     }
 
     unsafe fn register(&self, _: DeviceId, _: Memory<'_>) -> Result<()> {

@@ -1,13 +1,17 @@
 //! An open link.
 
-use crate::frames::{HEADER, Inbox, Outbox, Outgoing, PutHeader, Recipient};
+use crate::Tcp;
+use crate::board::{Board, EVENTS};
+use crate::frames::{Destination, HEADER, Inbox, Outbox, Outgoing, PutHeader, Recipient};
 use crate::inline::Inlining;
-use crate::pool::{Driver, Pools};
+use crate::lending::{Proof, Retraction};
+use crate::pool::Driver;
 use crate::probe::Probe;
-use crate::settings::Settings;
 use crate::socket::{self, Connected};
-use crate::streams::{Board, EVENTS, Streams};
-use std::os::fd::AsRawFd;
+use crate::stall::{SendWatch, watch_arrivals};
+use crate::streams::Streams;
+use std::fs::File;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use weft_core::fabric::{Event, Link, NOTE_BYTES, Posted, Put, Span, Target};
@@ -23,11 +27,24 @@ pub struct Sockets {
     pub control: Connected,
     pub streams: Vec<Connected>,
     pub probe: Arc<Probe>,
+    pub proof: Proof,
+    /// The file of the proof's shared page, through which the peer finds it.
+    pub page_file: Option<File>,
+}
+
+/// A call that the peer's process has yet to answer.
+struct Unanswered {
+    /// By its answer, the peer has looked for the shared page.
+    _page_file: Option<File>,
 }
 
 /// A control socket, data streams and a share in a probe.
 pub struct TcpLink {
     streams: Option<Streams>,
+    /// What is left of the streams while the link closes.
+    retraction: Option<Retraction>,
+    /// At the end that dialled, until the peer's first note.
+    unanswered: Option<Unanswered>,
     /// `None` once the link has fenced itself.
     inbox: Option<Inbox>,
     outbox: Outbox,
@@ -36,8 +53,14 @@ pub struct TcpLink {
     broken: Option<Error>,
     /// Some socket may hold bytes that the peer's kernel has not acknowledged.
     has_written: bool,
+    /// One for each socket.
+    send_watches: Vec<SendWatch>,
+    watches_arrivals: bool,
+    patience: Duration,
     /// How many buffers are exposed.
     exposed: usize,
+    /// The longest buffer that the GPU may read while it fills.
+    polled_bytes: usize,
     inlining: Inlining,
     board: Arc<Board>,
     events: Vec<Event<'static>>,
@@ -45,31 +68,39 @@ pub struct TcpLink {
 }
 
 impl TcpLink {
-    pub(crate) fn dialled(sockets: Sockets, settings: &Settings, pools: &Pools) -> Result<Self> {
-        Self::new(sockets, false, settings, pools)
+    pub(crate) fn dialled(sockets: Sockets, tcp: &Tcp) -> Result<Self> {
+        Self::new(sockets, false, tcp)
     }
 
-    pub(crate) fn accepted(sockets: Sockets, settings: &Settings, pools: &Pools) -> Result<Self> {
-        Self::new(sockets, true, settings, pools)
+    pub(crate) fn accepted(sockets: Sockets, tcp: &Tcp) -> Result<Self> {
+        Self::new(sockets, true, tcp)
     }
 
-    fn new(sockets: Sockets, receives: bool, settings: &Settings, pools: &Pools) -> Result<Self> {
-        let Sockets { control, streams, probe } = sockets;
+    fn new(sockets: Sockets, receives: bool, tcp: &Tcp) -> Result<Self> {
+        let Sockets { control, streams, probe, proof, page_file } = sockets;
+        let Tcp { settings, pools, .. } = tcp;
+        let send_watches = vec![SendWatch::default(); 1 + streams.len()];
         settings.suit_path(streams.iter().chain([&control]).map(|socket| &**socket));
         let short = HEADER + NOTE_BYTES + SLACK;
         let long = short + settings.eager_limit.0;
-        let board = Arc::new(Board::new(receives));
+        let board = Arc::new(Board::new(receives, proof));
         let driver = (!streams.is_empty()).then(|| pools.driver(streams.len())).transpose()?;
         let spin = matches!(driver, Some(Driver::Workers(_))).then_some(settings.spin);
         let streams = driver.map(|driver| Streams::new(streams, receives, &board, driver));
         Ok(Self {
             streams: streams.transpose()?,
+            retraction: None,
+            unanswered: (!receives).then_some(Unanswered { _page_file: page_file }),
             inbox: Some(Inbox::new(if receives { long } else { short })),
             outbox: if receives { Outbox::new(short, 0) } else { Outbox::new(long, INLINE_PUTS) },
             control,
             broken: None,
             has_written: false,
+            send_watches,
+            watches_arrivals: false,
+            patience: settings.patience,
             exposed: 0,
+            polled_bytes: tcp.polled_bytes,
             inlining: Inlining::new(settings.inline_limit.map(|bytes| bytes.0), spin),
             board,
             events: Vec::with_capacity(EVENTS),
@@ -88,7 +119,12 @@ impl TcpLink {
     #[inline]
     fn read(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
         let Some(inbox) = &mut self.inbox else { return Ok(()) };
-        let mut recipient = Direct { board: &self.board, exposed: self.exposed, sink };
+        let mut recipient = Direct {
+            board: &self.board,
+            exposed: self.exposed,
+            unanswered: &mut self.unanswered,
+            sink,
+        };
         match inbox.read(&self.control, &mut recipient)? {
             true => Ok(()),
             false => Err(error!(Remote, "the peer closed the socket")),
@@ -96,10 +132,15 @@ impl TcpLink {
     }
 }
 
+fn descriptors(control: &Connected, streams: Option<&Streams>) -> impl Iterator<Item = RawFd> {
+    streams.into_iter().flat_map(Streams::descriptors).chain([control.as_raw_fd()])
+}
+
 /// Passes the control socket's frames straight to the engine.
 struct Direct<'a, S> {
     board: &'a Board,
     exposed: usize,
+    unanswered: &'a mut Option<Unanswered>,
     sink: &'a mut S,
 }
 
@@ -108,11 +149,12 @@ struct Direct<'a, S> {
 unsafe impl<S: FnMut(Event<'_>)> Recipient for Direct<'_, S> {
     #[inline]
     fn note(&mut self, note: &[u8]) -> Result<()> {
+        *self.unanswered = None;
         (self.sink)(Event::Note(note));
         Ok(())
     }
 
-    fn claim(&mut self, put: PutHeader) -> Result<usize> {
+    fn claim(&mut self, put: PutHeader) -> Result<Destination> {
         self.board.claim(put)
     }
 
@@ -127,8 +169,8 @@ unsafe impl<S: FnMut(Event<'_>)> Recipient for Direct<'_, S> {
 }
 
 // SAFETY: the caller's memory is touched within a call of the link, by a worker, or by the kernel
-// through pages lent to a stream. Dropping `Streams` fences the workers and retracts the pages. The
-// kernel fills each put in address order, and so does `copy_in_order`.
+// through pages lent to a stream. Dropping `Streams` fences the workers, and dropping a
+// `Retraction` waits for the pages. Every buffer that the GPU may poll is filled by `copy_in_order`.
 unsafe impl Link for TcpLink {
     type Key = ();
 
@@ -145,7 +187,8 @@ unsafe impl Link for TcpLink {
 
     unsafe fn expose(&mut self, slot: u8, buffer: Span<'_, ()>) -> Result<Target> {
         self.exposed += 1;
-        self.board.expose(slot, buffer.address.expose_provenance(), buffer.len as u32);
+        let is_polled = buffer.len <= self.polled_bytes;
+        self.board.expose(slot, buffer.address.expose_provenance(), buffer.len as u32, is_polled);
         Ok(Target { address: slot.into(), key: 0 })
     }
 
@@ -198,20 +241,35 @@ unsafe impl Link for TcpLink {
         failure.map_or(read, Err)
     }
 
-    fn tend(&mut self, _: Duration) -> Result<()> {
+    fn tend(&mut self, now: Duration) -> Result<()> {
         self.board.check()?;
+        let sockets = || descriptors(&self.control, self.streams.as_ref());
         if self.has_written {
-            let mut sockets = self
-                .streams
-                .iter()
-                .flat_map(Streams::descriptors)
-                .chain([self.control.as_raw_fd()]);
-            let busy =
+            let mut is_busy =
                 !self.outbox.is_empty() || self.streams.as_ref().is_some_and(Streams::is_busy);
-            self.has_written = sockets
-                .try_fold(busy, |busy, fd| socket::check_delivery(fd).map(|more| busy || more))?;
+            for (socket, watch) in sockets().zip(&mut self.send_watches) {
+                is_busy |= watch.check(socket, now, self.patience)?;
+            }
+            self.has_written = is_busy;
+        }
+        let awaits_peer = self.exposed > 0 || self.unanswered.is_some();
+        if self.watches_arrivals != awaits_peer {
+            self.watches_arrivals = awaits_peer;
+            let patience = self.watches_arrivals.then_some(self.patience);
+            sockets().try_for_each(|socket| watch_arrivals(socket, patience))?;
         }
         self.probe.check()
+    }
+
+    fn is_delivered(&self) -> bool {
+        self.outbox.is_empty() && socket::unacknowledged(self.control.as_raw_fd()) == 0
+    }
+
+    fn poll_close(&mut self) -> bool {
+        if let Some(mut streams) = self.streams.take() {
+            self.retraction = Some(streams.close());
+        }
+        self.retraction.as_mut().is_none_or(Retraction::is_complete)
     }
 
     fn retransmits(&self) -> u64 {

@@ -2,18 +2,20 @@
 //! a stranger delays nobody.
 
 use crate::interfaces::Interface;
+use crate::lending::{Location, Proof, Revocation};
 use crate::link::Sockets;
 use crate::preamble::Preamble;
 use crate::probe::Probe;
 use crate::settings::Settings;
-use crate::socket::Connected;
-use socket2::{Domain, Socket, Type};
+use crate::socket::{self, Connected};
+use socket2::{Domain, Socket};
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use weft_core::CloseOnFork;
 use weft_core::{Result, error, info};
 
 /// Past any of these limits the oldest is dropped. A real peer dials again.
@@ -36,13 +38,14 @@ struct Silent {
 struct Incomplete {
     link: u128,
     probe: u64,
+    page: Option<Location>,
     sockets: Vec<Option<Connected>>,
     since: Instant,
 }
 
 /// Accepts links on one interface.
 pub struct Listener {
-    sockets: Vec<Socket>,
+    sockets: Vec<CloseOnFork<Socket>>,
     silent: VecDeque<Silent>,
     incomplete: VecDeque<Incomplete>,
     /// Each probe, and when a link last held it.
@@ -99,7 +102,7 @@ impl Listener {
             return Ok(Some(link));
         }
         self.sweep();
-        let waiting = self.sockets.iter().chain(self.silent.iter().map(|silent| &*silent.socket));
+        let waiting = self.sockets.iter().chain(self.silent.iter().map(|silent| &silent.socket));
         self.polled.clear();
         self.polled.extend(waiting.map(|s| libc::pollfd {
             fd: s.as_raw_fd(),
@@ -127,10 +130,10 @@ impl Listener {
 
     fn accept(&mut self, index: usize, settings: &Settings) -> Result<()> {
         for _ in 0..ACCEPT_BATCH {
-            match self.sockets[index].accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+            let accept = || self.sockets[index].accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+            match CloseOnFork::open(|| accept().map(|(socket, _)| socket)) {
                 // It inherits the listener's options.
-                Ok((socket, _)) => {
-                    let socket = Connected::new(socket);
+                Ok(socket) => {
                     self.hear(
                         Silent { socket, preamble: [0; _], filled: 0, since: Instant::now() },
                         settings,
@@ -170,7 +173,7 @@ impl Listener {
                 let probe = Arc::new(Probe::new(id, silent.socket, true, settings.patience));
                 self.probes.entry(id).or_insert((probe, Instant::now()));
             }
-            Some(Preamble::Member { probe, link, position, sockets }) => {
+            Some(Preamble::Member { probe, link, position, sockets, page }) => {
                 let known = self.incomplete.iter().rposition(|incomplete| incomplete.link == link);
                 if known.is_none() {
                     if self.incomplete.len() >= MAX_INCOMPLETE {
@@ -180,6 +183,7 @@ impl Listener {
                     self.incomplete.push_back(Incomplete {
                         link,
                         probe,
+                        page,
                         sockets,
                         since: Instant::now(),
                     });
@@ -201,7 +205,10 @@ impl Listener {
         let link = self.incomplete.remove(self.incomplete.iter().position(complete)?)?;
         let mut sockets = link.sockets.into_iter().flatten();
         let probe = Arc::clone(&self.probes[&link.probe].0);
-        Some(Sockets { control: sockets.next()?, streams: sockets.collect(), probe })
+        let page = link.page.and_then(|location| Revocation::find(link.link, location));
+        let proof = page.map_or(Proof::None, Proof::SharedPage);
+        let (control, streams) = (sockets.next()?, sockets.collect());
+        Some(Sockets { control, streams, probe, proof, page_file: None })
     }
 
     /// Drops what has outstayed its deadline, and the probes too many that no link uses.
@@ -246,10 +253,12 @@ fn listen(
     settings: &Settings,
     port: u16,
     pinned: bool,
-) -> io::Result<Socket> {
+) -> io::Result<CloseOnFork<Socket>> {
     let address = interface.scoped(interface.subnet().address, port);
-    let socket = Socket::new(Domain::from(i32::from(address.family())), Type::STREAM, None)?;
+    let socket = socket::open(Domain::from(i32::from(address.family())))?;
     settings.prepare(&socket)?;
+    // An interface that has lost its address is then used again as soon as that is back.
+    socket.set_freebind_v4(true)?;
     // A port in a narrow range must be usable while an earlier job's connections wind down.
     socket.set_reuse_address(port != 0)?;
     if pinned {

@@ -1,10 +1,13 @@
 //! The first bytes on every socket, which say what it is for.
 
+use crate::lending::Location;
+use crate::socket::connect_error;
 use socket2::Socket;
 use std::io;
+use weft_core::Result;
 use weft_core::wire::{Reader, Writer};
 
-const MAGIC: [u8; 5] = *b"wtcp1";
+const MAGIC: [u8; 5] = *b"wtcp2";
 const PROBE: u8 = u8::MAX;
 
 /// The most data streams of one link.
@@ -21,25 +24,33 @@ pub enum Preamble {
         link: u128,
         position: u8,
         sockets: u8,
+        /// The link's [`Revocation`](crate::lending::Revocation), if it has one.
+        page: Option<Location>,
     },
 }
 
 impl Preamble {
-    pub const LEN: usize = 31;
+    pub const LEN: usize = 39;
 
     /// Sends it on a new socket. Returns false while the socket is still connecting.
-    pub fn send(self, socket: &Socket) -> io::Result<bool> {
-        let (probe, link, position, sockets) = match self {
-            Self::Probe { probe } => (probe, 0, PROBE, 0),
-            Self::Member { probe, link, position, sockets } => (probe, link, position, sockets),
+    pub fn send(self, socket: &Socket) -> Result<bool> {
+        let (probe, link, position, sockets, page) = match self {
+            Self::Probe { probe } => (probe, 0, PROBE, 0, None),
+            Self::Member { probe, link, position, sockets, page } => {
+                (probe, link, position, sockets, page)
+            }
         };
+        let Location { process, descriptor } =
+            page.unwrap_or(Location { process: 0, descriptor: 0 });
         let mut bytes = [0; Self::LEN];
-        Writer::new(&mut bytes).put(MAGIC).put(position).put(sockets).put(probe).put(link);
+        let mut writer = Writer::new(&mut bytes);
+        writer.put(MAGIC).put(position).put(sockets).put(probe).put(link);
+        writer.put(process).put(descriptor);
         match socket.send_with_flags(&bytes, libc::MSG_NOSIGNAL) {
             Ok(Self::LEN) => Ok(true),
-            Ok(_) => Err(io::ErrorKind::WriteZero.into()),
+            Ok(_) => Err(io::Error::from(io::ErrorKind::WriteZero).into()),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
-            Err(error) => Err(error),
+            Err(error) => Err(connect_error(socket, error)),
         }
     }
 
@@ -55,7 +66,9 @@ impl Preamble {
         if position == PROBE {
             return Some(Self::Probe { probe });
         }
+        let page = Location { process: reader.get().ok()?, descriptor: reader.get().ok()? };
+        let page = Some(page).filter(|page| page.process != 0);
         let sound = position < sockets && usize::from(sockets) <= 1 + MAX_STREAMS;
-        sound.then_some(Self::Member { probe, link, position, sockets })
+        sound.then_some(Self::Member { probe, link, position, sockets, page })
     }
 }

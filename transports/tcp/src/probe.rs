@@ -5,7 +5,7 @@
 //! connection that carries nothing else, and watch for the other *kernel's* acknowledgement.
 
 use crate::preamble::Preamble;
-use crate::socket::{Connected, is_unacknowledged};
+use crate::socket::{Connected, unacknowledged};
 use std::io::{ErrorKind, Read};
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
@@ -65,7 +65,7 @@ impl Probe {
             match (Preamble::Probe { probe: self.id }).send(&self.socket) {
                 Ok(false) => return Ok(false),
                 Ok(true) => (state.health, state.since) = (Health::Alive, Instant::now()),
-                Err(cause) => state.health = Health::Dead(cause.into()),
+                Err(cause) => state.health = Health::Dead(cause),
             }
         }
         state.verdict().map(|()| true)
@@ -83,17 +83,16 @@ impl Probe {
     fn look(&self, state: &mut State) {
         state.looked = Instant::now();
         let waited = state.looked.duration_since(state.since);
+        let is_answered = || unacknowledged(self.socket.as_raw_fd()) == 0;
         match state.health {
             Health::Alive if !self.drain() => {
                 (state.health, state.since) = (Health::Closed, state.looked)
             }
-            Health::Alive
-                if waited > self.patience && is_unacknowledged(self.socket.as_raw_fd()) =>
-            {
+            Health::Alive if waited > self.patience && !is_answered() => {
                 let cause = error!(Remote, "the peer's host has not answered for {waited:.1?}");
                 state.health = Health::Dead(cause);
             }
-            Health::Alive if waited >= BEAT && !is_unacknowledged(self.socket.as_raw_fd()) => {
+            Health::Alive if waited >= BEAT && is_answered() => {
                 // A failure shows in the next look.
                 let _ = self.socket.send_with_flags(&[0], libc::MSG_NOSIGNAL);
                 state.since = state.looked;

@@ -58,8 +58,9 @@ settings! {
         /// Pieces up to this size are copied to the control socket, by the calling thread. `auto`
         /// is 32 KiB, or 16 KiB while pieces come often enough to keep the workers awake.
         inline_limit: Option<Bytes<0, { 1 << 30 }>> = ("WEFT_TCP_INLINE_LIMIT", "auto"),
-        /// Streams hand the kernel references to a message's pages instead of a copy. Where the
-        /// kernel or the memory does not allow that, they copy.
+        /// Streams hand the kernel references to a message's pages instead of a copy. They copy
+        /// where the kernel or the memory does not allow that, and on a path where Weft could not
+        /// tell when the pages are free again, such as from a container's veth to another host.
         zero_copy: bool = ("WEFT_TCP_ZERO_COPY", "on"),
         /// The congestion control algorithm. `auto` keeps the system's, except that on a round trip
         /// under 2 ms it replaces BBR, whose pacing delays every burst, with CUBIC.

@@ -1,47 +1,43 @@
 //! A connected socket, and what the kernel can say about one.
 
-use socket2::Socket;
-use std::net::Shutdown;
-use std::os::fd::RawFd;
+use socket2::{Domain, Socket, Type};
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
-use weft_core::{Result, error};
+use weft_core::CloseOnFork;
+use weft_core::{Error, error};
 
-/// This many timeouts in a row take at least three seconds.
-const HOPELESS_TIMEOUTS: u8 = 4;
-const STATE_CLOSED: u8 = 7;
+/// A socket that ends with this process, whatever children it has forked.
+pub type Connected = CloseOnFork<Socket>;
 
-/// A connection that ends when this is dropped, even if a forked child, such as a data loader,
-/// still holds its descriptor.
-pub struct Connected {
-    socket: Socket,
-    owner: u32,
+pub fn open(domain: Domain) -> io::Result<Connected> {
+    CloseOnFork::open(|| Socket::new(domain, Type::STREAM, None))
 }
 
-impl Connected {
-    pub fn new(socket: Socket) -> Self {
-        Self { socket, owner: std::process::id() }
+/// Explains a failed connect. Only a reset says that nobody listens: ICMP gives the same error
+/// number, and comes from a firewall.
+pub fn connect_error(socket: &Socket, cause: io::Error) -> Error {
+    let icmp = || socket.recv_with_flags(&mut [], libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT);
+    if cause.kind() == io::ErrorKind::ConnectionRefused && icmp().is_ok() {
+        return error!(Remote, "a firewall rejects it");
     }
+    cause.into()
 }
 
-impl std::ops::Deref for Connected {
-    type Target = Socket;
-
-    fn deref(&self) -> &Socket {
-        &self.socket
-    }
+/// Ends the connection at once, and drops what it had queued.
+pub fn reset(socket: &Socket) {
+    let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; _] };
+    // SAFETY: the pointer and length describe `nowhere`. Connecting to it resets the connection.
+    unsafe { libc::connect(socket.as_raw_fd(), &nowhere, size_of_val(&nowhere) as _) };
 }
 
-impl Drop for Connected {
-    fn drop(&mut self) {
-        // The child, for its part, must not end its parent's connection.
-        if self.owner == std::process::id() {
-            // It fails only on a connection that has ended already.
-            let _ = self.socket.shutdown(Shutdown::Both);
-        }
-    }
+/// Sends now any acknowledgement that the kernel would have delayed.
+pub fn acknowledge(socket: &Socket) {
+    // It fails only on a connection that has ended.
+    let _ = socket.set_tcp_quickack(true);
 }
 
-fn info(socket: RawFd) -> libc::tcp_info {
+pub fn info(socket: RawFd) -> libc::tcp_info {
     // SAFETY: all zeroes are a valid `tcp_info`, and `len` keeps the kernel within it.
     unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
@@ -72,26 +68,29 @@ pub fn is_writable(socket: RawFd) -> bool {
     unsafe { libc::poll(&mut poll, 1, 0) > 0 }
 }
 
-/// Whether the peer's kernel has yet to acknowledge something that was written.
-pub fn is_unacknowledged(socket: RawFd) -> bool {
+/// The bytes that were written, and that the peer's kernel has yet to acknowledge.
+pub fn unacknowledged(socket: RawFd) -> u64 {
     let mut bytes: libc::c_int = 0;
     // SAFETY: this request stores one `int`.
     unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut bytes) };
-    bytes > 0
+    bytes as u64
 }
 
-/// As [`is_unacknowledged`], but fails if those bytes will never arrive.
-///
-/// Nobody waits on a stream that has taken its last put, so its reset would go unseen. And a switch
-/// or a firewall can drop one flow while the probe's gets through. A peer that has only stopped
-/// reading closes its window, which causes no timeouts.
-pub fn check_delivery(socket: RawFd) -> Result<bool> {
-    let (unacknowledged, info) = (is_unacknowledged(socket), info(socket));
-    if info.tcpi_state == STATE_CLOSED {
-        return Err(error!(Remote, "a stream was reset"));
-    }
-    if info.tcpi_retransmits >= HOPELESS_TIMEOUTS {
-        return Err(error!(Remote, "one stream gets no answer, although the path is up"));
-    }
-    Ok(unacknowledged)
+/// Whether a queue or a device below TCP still holds packets of `socket`.
+pub fn has_packets_out(socket: RawFd) -> bool {
+    const SO_MEMINFO: libc::c_int = 55;
+    const WMEM_ALLOC: usize = 2;
+    let mut counters = [0u32; WMEM_ALLOC + 1];
+    let mut len = size_of_val(&counters) as libc::socklen_t;
+    // SAFETY: `len` keeps the kernel within `counters`.
+    unsafe {
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            SO_MEMINFO,
+            counters.as_mut_ptr().cast(),
+            &mut len,
+        )
+    };
+    counters[WMEM_ALLOC] > 0
 }

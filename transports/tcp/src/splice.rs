@@ -1,23 +1,17 @@
 //! Writes one put to a data stream, if possible without copying it.
 //!
 //! `vmsplice` puts references to the caller's pages into a pipe, and `splice` moves those to the
-//! socket. The kernel never says when it has finished with them, which is why this is rarely
-//! usable. Here it need not: a send completes only when the receiver has acknowledged every byte.
-//! `MSG_ZEROCOPY` would add a notification for each call, and counts against the memlock limit.
+//! socket. The kernel never says when it has finished with them; [`lending`](crate::lending) works
+//! that out. `MSG_ZEROCOPY` would add a notification for each call, and counts against the memlock
+//! limit.
 
 use crate::frames::{HEADER, Outgoing, QUANTUM, iovec, message, moved};
-use crate::socket::Connected;
 use socket2::Socket;
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsRawFd, RawFd};
-use std::time::{Duration, Instant};
-use std::{ptr, thread};
+use std::ptr;
 use weft_core::Result;
-
-/// Packets that have not left in this time are stuck on a dead path, and a failover must not wait
-/// for them.
-const DRAIN_DEADLINE: Duration = Duration::from_millis(10);
 
 /// A pipe that is empty between calls, so that one serves all streams.
 pub struct Pipe {
@@ -89,20 +83,23 @@ impl Pipe {
 pub struct Transfer {
     put: Outgoing,
     /// How much of the header and the payload the socket has taken.
-    written: usize,
-    /// Its memory cannot be lent, as with some that a driver has mapped.
+    pub written: usize,
+    /// Its memory may not be lent, or cannot be, as with some that a driver has mapped.
     must_copy: bool,
+    /// The socket may refer to some of its pages.
+    pub has_lent: bool,
 }
 
 impl Transfer {
-    pub fn new(put: Outgoing) -> Self {
-        Self { put, written: 0, must_copy: false }
+    pub fn new(put: Outgoing, may_lend: bool) -> Self {
+        Self { put, written: 0, must_copy: !may_lend, has_lent: false }
     }
 
     /// Writes a quantum at most, and returns the put's `op` once the socket has all of it.
     ///
     /// # Safety
-    /// The source must stay readable and unchanged until the peer has it, or until [`retract`].
+    /// The source must stay readable and unchanged until the peer has it and the kernel has let it
+    /// go, or until a [`Retraction`](crate::lending::Retraction) is complete.
     pub unsafe fn advance(
         &mut self,
         socket: &Socket,
@@ -118,6 +115,7 @@ impl Transfer {
             lender.and_then(|pipe| Some((pipe, pipe.load(address, len)?)))
         {
             let mut spliced = Ok(Some(0));
+            self.has_lent = true;
             if !header.is_empty() {
                 // SAFETY: the pointer and length describe `header`.
                 spliced = moved(unsafe {
@@ -152,41 +150,6 @@ impl Transfer {
         }
         Ok((self.written == total).then_some(self.put.op))
     }
-}
-
-/// Takes back the pages that `sockets` were lent, so that their owner may reuse them.
-///
-/// A reset drops what is queued, and the wait covers what the device is already sending. A peer on
-/// this same kernel may still hold some; it has the reset by now, and distrusts what it reads next.
-pub fn retract(sockets: &[Connected]) {
-    let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; _] };
-    for socket in sockets {
-        // SAFETY: the pointer and length describe `nowhere`. Connecting to it resets the connection.
-        unsafe { libc::connect(socket.as_raw_fd(), &nowhere, size_of_val(&nowhere) as _) };
-    }
-    let start = Instant::now();
-    while sockets.iter().any(|socket| has_packets_out(socket)) && start.elapsed() < DRAIN_DEADLINE {
-        thread::sleep(Duration::from_micros(100));
-    }
-}
-
-/// Whether a queue or a device below TCP still holds packets of `socket`.
-fn has_packets_out(socket: &Socket) -> bool {
-    const SO_MEMINFO: libc::c_int = 55;
-    const WMEM_ALLOC: usize = 2;
-    let mut counters = [0u32; WMEM_ALLOC + 1];
-    let mut len = size_of_val(&counters) as libc::socklen_t;
-    // SAFETY: `len` keeps the kernel within `counters`.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            SO_MEMINFO,
-            counters.as_mut_ptr().cast(),
-            &mut len,
-        )
-    };
-    counters[WMEM_ALLOC] > 0
 }
 
 #[cfg(test)]

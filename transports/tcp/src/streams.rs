@@ -1,143 +1,21 @@
-//! A link's data streams, and what they share with the thread that calls the link.
+//! A link's data streams.
 
-use crate::frames::{HEADER, Inbox, Outgoing, PutHeader, Recipient};
+use crate::board::{Board, EVENTS, QUEUE};
+use crate::frames::{Destination, HEADER, Inbox, Outgoing, PutHeader, Recipient};
+use crate::lending::{LentPuts, Retraction};
 use crate::pool::{Driver, Job, Poller};
-use crate::socket::{Connected, is_writable, retransmits};
+use crate::socket::{self, Connected, is_writable, retransmits};
 use crate::splice::{self, Pipe, Transfer};
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
-use weft_core::fabric::{Event, SLOTS};
-use weft_core::{Error, Result, error, lock};
+use std::time::Instant;
+use weft_core::fabric::Event;
+use weft_core::{Result, error, lock};
 
-/// The puts that may wait for a stream.
-const QUEUE: usize = 64;
-/// The events that fit between two polls before their list has to grow.
-pub const EVENTS: usize = 128;
 /// A stream lets others have its worker after this many puts.
 const TURN: usize = 4;
-const LAST_WORDS: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy, Default)]
-struct Exposure {
-    address: usize,
-    len: u32,
-    /// The puts that it has taken, which bounds the reports that a peer can cause.
-    puts: u8,
-    /// The puts that are being written into it.
-    writers: u8,
-}
-
-struct State {
-    /// Empty on the end that dialled.
-    exposures: Box<[Exposure]>,
-    queue: VecDeque<Outgoing>,
-    /// A bit for each sending stream that has no put and is not armed.
-    idle: u32,
-    events: Vec<Event<'static>>,
-    failure: Option<Error>,
-    /// When the peer closed a stream in good order, as a process that exits does.
-    ended: Option<Instant>,
-}
-
-pub struct Board {
-    state: Mutex<State>,
-    /// There are events or a failure. It lets a poll skip the lock.
-    has_news: AtomicBool,
-    closing: AtomicBool,
-}
-
-impl Board {
-    pub fn new(receives: bool) -> Self {
-        let state = State {
-            exposures: vec![Exposure::default(); if receives { SLOTS } else { 0 }].into(),
-            queue: VecDeque::with_capacity(if receives { 0 } else { QUEUE }),
-            idle: 0,
-            events: Vec::with_capacity(EVENTS),
-            failure: None,
-            ended: None,
-        };
-        Self { state: state.into(), has_news: false.into(), closing: false.into() }
-    }
-
-    pub fn expose(&self, slot: u8, address: usize, len: u32) {
-        lock(&self.state).exposures[usize::from(slot)] =
-            Exposure { address, len, puts: 0, writers: 0 };
-    }
-
-    /// Returns whether no put was being written into it.
-    pub fn withdraw(&self, slot: u8) -> bool {
-        std::mem::take(&mut lock(&self.state).exposures[usize::from(slot)]).writers == 0
-    }
-
-    /// The address at which `put` lands. Follow it with [`release`](Self::release).
-    pub fn claim(&self, put: PutHeader) -> Result<usize> {
-        let mut state = lock(&self.state);
-        let end = u64::from(put.offset) + u64::from(put.len);
-        let fits = |exposure: &&mut Exposure| end <= exposure.len.into() && exposure.puts < u8::MAX;
-        let Some(exposure) = state.exposures.get_mut(usize::from(put.slot)).filter(fits) else {
-            return Err(error!(
-                Remote,
-                "the peer put {} bytes outside any offered buffer", put.len
-            ));
-        };
-        exposure.puts += 1;
-        exposure.writers += 1;
-        Ok(exposure.address + put.offset as usize)
-    }
-
-    /// Ends a claim. With `report`, the link's next poll gets the event that this returns.
-    pub fn release(&self, put: PutHeader, report: bool) -> Event<'static> {
-        let mut state = lock(&self.state);
-        let exposure = &mut state.exposures[usize::from(put.slot)];
-        exposure.writers = exposure.writers.saturating_sub(1);
-        let event = Event::Landed { stamp: put.stamp, len: put.len as usize };
-        if report {
-            self.post(&mut state, event);
-        }
-        event
-    }
-
-    fn post(&self, state: &mut State, event: Event<'static>) {
-        state.events.push(event);
-        self.has_news.store(true, Ordering::Release);
-    }
-
-    pub fn report(&self, event: Event<'static>) {
-        self.post(&mut lock(&self.state), event);
-    }
-
-    pub fn fail(&self, error: Error) {
-        lock(&self.state).failure.get_or_insert(error);
-        self.has_news.store(true, Ordering::Release);
-    }
-
-    /// Fails some time after a stream has ended. Until then the control socket, which may be
-    /// slower, can still deliver the last messages of a peer that has exited.
-    pub fn check(&self) -> Result<()> {
-        match lock(&self.state).ended {
-            Some(ended) if ended.elapsed() > LAST_WORDS => {
-                Err(error!(Remote, "the peer closed a data stream"))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Swaps the events into the empty `events`, and returns any failure.
-    #[inline]
-    pub fn collect(&self, events: &mut Vec<Event<'static>>) -> Option<Error> {
-        if !self.has_news.load(Ordering::Acquire) {
-            return None;
-        }
-        let mut state = lock(&self.state);
-        std::mem::swap(&mut state.events, events);
-        self.has_news.store(state.failure.is_some(), Ordering::Relaxed);
-        state.failure.clone()
-    }
-}
 
 /// Takes the puts of one data stream.
 struct Landing<'a>(&'a Board, &'a Connected);
@@ -149,21 +27,40 @@ unsafe impl Recipient for Landing<'_> {
         Err(error!(Remote, "the peer sent a note on a data stream"))
     }
 
-    fn claim(&mut self, put: PutHeader) -> Result<usize> {
+    fn claim(&mut self, put: PutHeader) -> Result<Destination> {
         self.0.claim(put)
     }
 
     fn landed(&mut self, put: PutHeader) -> Result<()> {
-        // See `splice::retract`: bytes that were read after a reset cannot be trusted.
-        self.1.take_error()?.map_or(Ok(()), Err)?;
+        // The sender's send completes only when its kernel has this.
+        socket::acknowledge(self.1);
         self.0.release(put, true);
+        Ok(())
+    }
+
+    #[inline]
+    fn check_source(&self) -> Result<()> {
+        if self.0.proof.is_revoked() {
+            return Err(error!(Remote, "the peer dropped the link in the middle of a message"));
+        }
         Ok(())
     }
 }
 
-enum Direction {
+struct Outbound {
     /// The put that the stream has begun.
-    Out(Option<Transfer>),
+    current: Option<Transfer>,
+    lent: LentPuts,
+}
+
+impl Outbound {
+    fn has_lent_pages(&self) -> bool {
+        !self.lent.is_empty() || self.current.as_ref().is_some_and(|put| put.has_lent)
+    }
+}
+
+enum Direction {
+    Out(Outbound),
     In(Inbox),
 }
 
@@ -172,6 +69,8 @@ struct Stream {
     fd: RawFd,
     /// A worker holds this while it touches the caller's memory. `None` once closed.
     open: Mutex<Option<(Connected, Direction)>>,
+    /// Some put is written and not yet reported sent. It lets a poll skip the lock.
+    has_lent_puts: AtomicBool,
     board: Arc<Board>,
 }
 
@@ -180,7 +79,7 @@ impl Stream {
     fn send(
         &self,
         socket: &Connected,
-        current: &mut Option<Transfer>,
+        Outbound { current, lent }: &mut Outbound,
         pipe: &mut Option<Pipe>,
     ) -> Result<bool> {
         for turn in 0..=TURN {
@@ -194,16 +93,42 @@ impl Stream {
                     }
                     state.idle &= !(1 << self.position);
                     let Some(put) = state.queue.pop_front_if(|_| turn < TURN) else { break };
-                    current.insert(Transfer::new(put))
+                    current.insert(Transfer::new(put, self.board.proof.allows_lending()))
                 }
             };
-            // SAFETY: `Streams::add` was promised the source, and dropping the streams retracts
-            // whatever the kernel still holds.
-            let Some(op) = (unsafe { transfer.advance(socket, pipe) })? else { break };
-            self.board.report(Event::Sent(op));
-            *current = None;
+            let before = transfer.written;
+            // SAFETY: `Streams::add` was promised the source until the put is reported sent, and
+            // closing the streams retracts whatever the kernel still holds.
+            let finished = unsafe { transfer.advance(socket, pipe) }?;
+            lent.written += (transfer.written - before) as u64;
+            match finished {
+                Some(op) if transfer.has_lent => lent.push(op),
+                Some(op) => self.board.report(Event::Sent(op)),
+                None => {}
+            }
+            self.release(lent);
+            if current.take_if(|_| finished.is_some()).is_none() {
+                break;
+            }
         }
         Ok(true)
+    }
+
+    fn release(&self, lent: &mut LentPuts) {
+        lent.release(self.fd, |op| self.board.report(Event::Sent(op)));
+        self.has_lent_puts.store(!lent.is_empty(), Ordering::Relaxed);
+    }
+
+    /// Reports the puts that the kernel has let go since the last write. A worker that holds the
+    /// stream does so itself.
+    #[inline]
+    fn poll_lent(&self) {
+        if self.has_lent_puts.load(Ordering::Relaxed)
+            && let Ok(mut open) = self.open.try_lock()
+            && let Some((_, Direction::Out(outbound))) = &mut *open
+        {
+            self.release(&mut outbound.lent);
+        }
     }
 
     /// Takes one turn. `again` gets the events that the next should wait for, if one is needed.
@@ -211,8 +136,8 @@ impl Stream {
         let mut open = lock(&self.open);
         let Some((socket, direction)) = &mut *open else { return };
         let wanted = match direction {
-            Direction::Out(current) => {
-                self.send(socket, current, pipe).map(|more| more.then_some(libc::EPOLLOUT))
+            Direction::Out(outbound) => {
+                self.send(socket, outbound, pipe).map(|more| more.then_some(libc::EPOLLOUT))
             }
             Direction::In(inbox) => {
                 inbox.read(socket, &mut Landing(&self.board, socket)).map(|open| {
@@ -270,13 +195,17 @@ impl Streams {
         for (position, socket) in sockets.into_iter().enumerate() {
             let (direction, events) = match receives {
                 true => (Direction::In(Inbox::new(HEADER)), libc::EPOLLIN),
-                false => (Direction::Out(None), 0),
+                false => {
+                    let lent = LentPuts::with_capacity(EVENTS);
+                    (Direction::Out(Outbound { current: None, lent }), 0)
+                }
             };
             let (fd, open) = (socket.as_raw_fd(), Some((socket, direction)).into());
             let stream = this.streams.push_mut(Arc::new(Stream {
                 position,
                 fd,
                 open,
+                has_lent_puts: false.into(),
                 board: Arc::clone(board),
             }));
             if let Driver::Workers(pool) = &this.driver {
@@ -327,7 +256,7 @@ impl Streams {
         Ok(())
     }
 
-    /// Does a worker's part, if there is none. `awaits_puts` says that a read may find something.
+    /// Does a worker's part if there is none, and reports lent puts that are free. `awaits_puts` says that a read may find something.
     #[inline]
     pub fn drive(&mut self, awaits_puts: bool) {
         if self.unfinished {
@@ -335,6 +264,7 @@ impl Streams {
         } else if awaits_puts && matches!(self.driver, Driver::Caller(_)) {
             self.streams[0].turn(&mut None, |_| Ok(()));
         }
+        self.streams.iter().for_each(|stream| stream.poll_lent());
     }
 
     fn write(&mut self) {
@@ -366,21 +296,31 @@ impl Streams {
     pub fn retransmits(&self) -> u64 {
         self.descriptors().map(retransmits).sum()
     }
-}
 
-impl Drop for Streams {
-    fn drop(&mut self) {
+    /// Fences the workers, closes the streams, and starts taking lent pages back.
+    pub fn close(&mut self) -> Retraction {
         self.board.closing.store(true, Ordering::Relaxed);
         let mut lenders = Vec::new();
-        for stream in &self.streams {
+        for stream in self.streams.drain(..) {
             let mut open = lock(&stream.open);
             if let Driver::Workers(pool) = &self.driver {
                 pool.poller.remove(stream.fd);
             }
-            if let Some((socket, Direction::Out(_))) = open.take() {
-                lenders.push(socket);
+            if let Some((socket, Direction::Out(outbound))) = open.take() {
+                socket::reset(&socket);
+                // Even a put that TCP has acknowledged may lie unread at a peer on this kernel.
+                self.board.proof.revoke();
+                if outbound.has_lent_pages() {
+                    lenders.push(socket);
+                }
             }
         }
-        splice::retract(&lenders);
+        Retraction::begin(lenders)
+    }
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        drop(self.close());
     }
 }

@@ -68,8 +68,6 @@ functions! {
         ucp_am_send_nbx(ucp_ep_h, c_uint, *const c_void, usize, *const c_void, usize, Param) -> *mut c_void;
         ucp_tag_send_nbx(ucp_ep_h, *const c_void, usize, u64, Param) -> *mut c_void;
         ucp_tag_recv_nbx(ucp_worker_h, *mut c_void, usize, u64, u64, Param) -> *mut c_void;
-        ucp_dt_create_generic(*const ucp_generic_dt_ops_t, *mut c_void, *mut ucp_datatype_t) -> Status;
-        ucp_dt_destroy(ucp_datatype_t);
         ucp_request_cancel(ucp_worker_h, *mut c_void);
         ucp_request_free(*mut c_void);
     }

@@ -1,4 +1,4 @@
-//! The settings of UCX's that Weft changes in its own contexts. The user's always win.
+//! The settings of UCX's that Weft changes in its own contexts.
 
 use crate::api::Version;
 use std::ffi::CStr;
@@ -29,21 +29,32 @@ pub fn dialect(over_tcp: bool, env: &Env) -> String {
     }
 }
 
-/// What a device with only `tcp` needs.
+/// What a device with only `tcp` needs. All but the segment sizes keep UCX from ending or hanging
+/// the process, and so hold whatever the user has set.
 pub fn for_tcp(version: Version, env: &Env) -> Vec<Change> {
     let named = |bare, prefixed| if version < (1, 17) { bare } else { prefixed };
-    let changes: [(&[&str], Change); 4] = [
+    let mut changes = vec![
         // If a socket fails in the middle of a send that was not copied, UCX completes that send
         // twice, and a build with assertions aborts.
-        (&["UCX_ZCOPY_THRESH"], (c"ZCOPY_THRESH", "inf")),
-        // Long segments win much of that copy's cost back.
-        (&SEGMENT_SIZES, (named(c"TX_SEG_SIZE", c"TCP_TX_SEG_SIZE"), "256k")),
-        (&SEGMENT_SIZES, (named(c"RX_SEG_SIZE", c"TCP_RX_SEG_SIZE"), "256k")),
+        (c"ZCOPY_THRESH", "inf"),
+        // It also aborts if a socket fails during wire-up, which only these and active messages
+        // would start. A put has its buffer waiting and needs no rendezvous, and links ping.
+        (c"RNDV_THRESH", "inf"),
+        (c"KEEPALIVE_INTERVAL", "inf"),
+        (c"RESOLVE_REMOTE_EP_ID", "off"),
+        // And it aborts if both ends connect at once and one of them then tries again.
+        (named(c"MAX_CONN_RETRIES", c"TCP_MAX_CONN_RETRIES"), "1"),
+        // Or if one socket's event closes another that has an event in the same batch.
+        (named(c"MAX_POLL", c"TCP_MAX_POLL"), "1"),
         // A connect to a filtered port would block for minutes, with the device's lock held.
-        (&["UCX_TCP_CONN_NB"], (named(c"CONN_NB", c"TCP_CONN_NB"), "y")),
+        (named(c"CONN_NB", c"TCP_CONN_NB"), "y"),
     ];
-    let is_ours = |(names, _): &(&[&str], _)| names.iter().all(|name| env.get(name).is_none());
-    changes.into_iter().filter(is_ours).map(|(_, change)| change).collect()
+    if SEGMENT_SIZES.iter().all(|name| env.get(name).is_none()) {
+        // Long segments win much of the copy's cost back.
+        changes.push((named(c"TX_SEG_SIZE", c"TCP_TX_SEG_SIZE"), "256k"));
+        changes.push((named(c"RX_SEG_SIZE", c"TCP_RX_SEG_SIZE"), "256k"));
+    }
+    changes
 }
 
 #[cfg(test)]
@@ -51,11 +62,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_setting_that_the_user_made_is_left_alone() {
-        let under =
-            |name| for_tcp((1, 22), &Env::default().with(name, "4k").with("UCX_TCP_CONN_NB", "n"));
-        let segments = [(c"TCP_TX_SEG_SIZE", "256k"), (c"TCP_RX_SEG_SIZE", "256k")];
-        assert_eq!(under("UCX_ZCOPY_THRESH"), segments);
-        assert_eq!(under("UCX_TCP_RX_SEG_SIZE"), [(c"ZCOPY_THRESH", "inf")]);
+    fn the_user_chooses_the_segments_and_nothing_that_would_abort() {
+        let under = |name| for_tcp((1, 22), &Env::default().with(name, "4k"));
+        let segment = (c"TCP_TX_SEG_SIZE", "256k");
+        let changes = under("UCX_ZCOPY_THRESH");
+        assert!(changes.contains(&(c"ZCOPY_THRESH", "inf")) && changes.contains(&segment));
+        assert!(!under("UCX_TCP_RX_SEG_SIZE").contains(&segment));
     }
 }

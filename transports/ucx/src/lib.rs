@@ -1,11 +1,10 @@
-//! Weft over UCX: one UCP context and worker for each device, shared by all links. Notes are
-//! active messages, and puts are tagged messages between mapped buffers.
+//! Weft over UCX: one UCP context and worker for each device, shared by all links. Puts are
+//! tagged messages between mapped buffers. Notes are active messages, or over TCP tagged ones too.
 
 mod api;
 mod changes;
 mod context;
 mod devices;
-mod ordered;
 mod port;
 #[rustfmt::skip]
 mod sys;
@@ -14,7 +13,7 @@ mod tray;
 use api::Ucp;
 use changes::Change;
 use context::Context;
-use port::UcxPort;
+use port::{Carrier, UcxPort};
 use std::path::PathBuf;
 use std::time::Duration;
 use weft_core::settings::{Bytes, Declaration, Protocols};
@@ -29,24 +28,24 @@ settings! {
     struct Settings {
         /// The directory under which UCX is installed. Unset, the dynamic loader finds it.
         prefix: Option<PathBuf> = ("WEFT_UCX_PREFIX", ""),
-        /// Take GPU pointers even where UCX moves them with CUDA copies, which can deadlock behind
-        /// NCCL's kernel, as they do under PyTorch DDP. It also needs `NCCL_PROTO=Simple`.
-        cuda_copy: bool = ("WEFT_UCX_CUDA_COPY", "off"),
         /// Messages up to this size are copied and sent at once, with no wait for the receiver.
         eager_limit: Bytes<0, 65536> = ("WEFT_UCX_EAGER_LIMIT", "8KiB"),
         /// How long a running peer may go unheard before its path counts as dead and traffic moves
         /// to another.
-        patience: Duration = ("WEFT_UCX_PATIENCE", "4s"),
+        patience: Duration = ("WEFT_UCX_PATIENCE", "2.5s"),
     }
 }
 
 /// How to open a context for each device.
 pub struct Contexts {
     ucp: Ucp,
-    /// Each device's name, and what its context changes.
-    devices: Vec<(String, Vec<Change>)>,
-    /// NCCL may use its LL protocol.
-    allows_ll: bool,
+    devices: Vec<Setup>,
+}
+
+struct Setup {
+    name: String,
+    changes: Vec<Change>,
+    carrier: Carrier,
 }
 
 impl Stack for Contexts {
@@ -75,17 +74,16 @@ impl Stack for Contexts {
                 // UCX may split a message anywhere.
                 Path::Direct { whole_lines: false }
             } else {
-                Path::Copied { opt_in: Some(("WEFT_UCX_CUDA_COPY", settings.cuda_copy)) }
+                Path::Copied
             };
             device.cuda = gpu::may_claim(&device.name, &path, env, report);
-            let direct = device.cuda && matches!(path, Path::Direct { .. });
-            let changes = match card {
-                None => changes::for_tcp(version, env),
-                Some(_) if direct => changes::ZERO_COPY.into(),
-                Some(_) => Vec::new(),
+            let (changes, carrier) = match card {
+                None => (changes::for_tcp(version, env), Carrier::TaggedMessages),
+                Some(_) if device.cuda => (changes::ZERO_COPY.into(), Carrier::ActiveMessages),
+                Some(_) => (Vec::new(), Carrier::ActiveMessages),
             };
-            writes_gpu |= direct;
-            contexts.push((device.name.clone(), changes));
+            writes_gpu |= device.cuda;
+            contexts.push(Setup { name: device.name.clone(), changes, carrier });
             devices.push(device);
         }
         let plan = Plan {
@@ -95,13 +93,14 @@ impl Stack for Contexts {
             eager_limit: settings.eager_limit.0,
             patience: settings.patience,
             writes_gpu,
+            polled_bytes: Protocols::longest_polled_receive(env),
         };
-        Ok((Self { ucp, devices: contexts, allows_ll: Protocols::read(env).ll }, plan))
+        Ok((Self { ucp, devices: contexts }, plan))
     }
 
     fn open_port(&self, device: DeviceId) -> Result<UcxPort> {
-        let (name, changes) = &self.devices[device];
+        let Setup { name, changes, carrier } = &self.devices[device];
         let changes = [&[(c"NET_DEVICES", name.as_str())], &changes[..]].concat();
-        UcxPort::open(Context::open(self.ucp, &changes)?, self.allows_ll)
+        UcxPort::open(Context::open(self.ucp, &changes)?, *carrier)
     }
 }

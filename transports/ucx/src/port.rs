@@ -2,13 +2,12 @@
 
 use crate::api::request;
 use crate::context::{Context, memory_type};
-use crate::ordered::{self, LL_ROOM, Room};
 use crate::sys::*;
-use crate::tray::{self, News, Tray};
-use std::{mem, ptr};
+use crate::tray::{self, MAX_MESSAGE, News, Tray};
+use std::{mem, ptr, slice};
 use weft_core::{Memory, MemoryKind, Result, error};
 use weft_loader::keeping_signals;
-use weft_mux::{Buffer, Completion, Peer, Port, Region, Slab, Start, Work};
+use weft_mux::{Buffer, Completion, Peer, Port, Region, SPARE_TAG, Slab, Start, Work};
 
 /// The active message that carries all of ours.
 const MESSAGE_ID: u32 = 0;
@@ -18,6 +17,17 @@ const TAG_MASK: u64 = u32::MAX as u64;
 const ADDRESS_SLACK: usize = 4096;
 /// One call to `progress` goes round at most this often, so that its caller gets the news.
 const MAX_ROUNDS: usize = 8;
+/// The receives that wait for tagged messages. They have the first tickets, and tokens follow.
+const MAILBOXES: usize = 8;
+
+/// What carries a [`Work::Message`].
+#[derive(Clone, Copy, PartialEq)]
+pub enum Carrier {
+    /// They stay eager whatever `RNDV_THRESH` is.
+    ActiveMessages,
+    /// They need no wire-up. See [`for_tcp`](crate::changes::for_tcp).
+    TaggedMessages,
+}
 
 pub struct UcxPort {
     /// Null after a reset.
@@ -25,8 +35,9 @@ pub struct UcxPort {
     endpoints: Vec<ucp_ep_h>,
     mappings: Slab<ucp_mem_h>,
     tray: *mut Tray,
-    /// For the receives that the GPU may read while they fill, unless LL is ruled out.
-    ordered: Option<ordered::Datatype>,
+    carrier: Carrier,
+    /// The mailboxes, end to end. UCX writes them, so they are reached only through pointers.
+    mailboxes: Vec<u8>,
     context: Context,
 }
 
@@ -39,9 +50,13 @@ fn endpoint(peer: Peer) -> ucp_ep_h {
 }
 
 impl UcxPort {
-    pub fn open(context: Context, allows_ll: bool) -> Result<Self> {
+    pub fn open(context: Context, carrier: Carrier) -> Result<Self> {
         let mut port = Self {
-            ordered: allows_ll.then(|| ordered::Datatype::new(&context.ucp)).transpose()?,
+            carrier,
+            mailboxes: match carrier {
+                Carrier::ActiveMessages => Vec::new(),
+                Carrier::TaggedMessages => vec![0; MAILBOXES * MAX_MESSAGE],
+            },
             worker: ptr::null_mut(),
             endpoints: Vec::new(),
             mappings: Slab::with_capacity(0),
@@ -79,7 +94,93 @@ impl UcxPort {
             ucp.check("ucp_worker_create", created)?;
             let set = (ucp.ucp_worker_set_am_recv_handler)(self.worker, &handler);
             ucp.check("ucp_worker_set_am_recv_handler", set).inspect_err(|_| self.reset())
-        })
+        })?;
+        let mut mailboxes = 0..self.mailboxes.len() / MAX_MESSAGE;
+        mailboxes.try_for_each(|mailbox| self.post_mailbox(mailbox)).inspect_err(|_| self.reset())
+    }
+
+    #[inline]
+    fn mailbox(&mut self, mailbox: usize) -> *mut u8 {
+        self.mailboxes.as_mut_ptr().wrapping_add(mailbox * MAX_MESSAGE)
+    }
+
+    #[inline]
+    fn post_mailbox(&mut self, mailbox: usize) -> Result<()> {
+        let (address, kind) = (self.mailbox(mailbox), MemoryKind::Host);
+        // SAFETY: the mailbox and its ticket are unused, and outlive the worker.
+        unsafe { self.post(mailbox, Work::Receive(SPARE_TAG), (address, MAX_MESSAGE), kind, None) }
+            .map(drop)
+    }
+
+    /// # Safety
+    /// The `len` bytes at `start` must stay valid and the ticket unused until the work ends, and
+    /// `work` must name no peer that is lost.
+    #[inline]
+    unsafe fn post(
+        &mut self,
+        ticket: usize,
+        work: Work,
+        (start, len): (*mut u8, usize),
+        kind: MemoryKind,
+        mapping: Option<ucp_mem_h>,
+    ) -> Result<Start> {
+        let (ucp, start) = (&self.context.ucp, start.cast());
+        // SAFETY: all zeros are valid parameters, and the buffer, the ticket and the endpoint
+        // outlast the request.
+        unsafe {
+            let ticket = Tray::ticket(self.tray, ticket);
+            let mut param = ucp_request_param_t {
+                op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK
+                    | UCP_OP_ATTR_FIELD_USER_DATA
+                    | UCP_OP_ATTR_FIELD_MEMORY_TYPE
+                    | if mapping.is_some() { UCP_OP_ATTR_FIELD_MEMH } else { 0 },
+                user_data: ticket.cast(),
+                memory_type: memory_type(kind),
+                memh: mapping.unwrap_or(ptr::null_mut()),
+                ..mem::zeroed()
+            };
+            param.cb.send = Some(tray::on_sent);
+            // A callback that runs at once clears this.
+            (*ticket).request = ticket.cast();
+            let (call, started) = match work {
+                Work::Message(peer) => {
+                    param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+                    param.flags = UCP_AM_SEND_FLAG_EAGER;
+                    let (send, to) = (ucp.ucp_am_send_nbx, endpoint(peer));
+                    ("ucp_am_send_nbx", send(to, MESSAGE_ID, ptr::null(), 0, start, len, &param))
+                }
+                Work::Send { peer, tag, stamp } => {
+                    let (send, tag) =
+                        (ucp.ucp_tag_send_nbx, u64::from(stamp) << 32 | u64::from(tag));
+                    ("ucp_tag_send_nbx", send(endpoint(peer), start, len, tag, &param))
+                }
+                Work::Receive(tag) => {
+                    param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+                    param.cb.recv = Some(tray::on_received);
+                    let (receive, tag) = (ucp.ucp_tag_recv_nbx, tag.into());
+                    ("ucp_tag_recv_nbx", receive(self.worker, start, len, tag, TAG_MASK, &param))
+                }
+                Work::Write(..) => return Err(error!(Internal, "UCX was asked for a write")),
+            };
+            let started = request(started);
+            if !(*ticket).request.is_null() {
+                (*ticket).request = started.unwrap_or(ptr::null_mut());
+            }
+            started.map_or_else(
+                |status| ucp.check(call, status).map(|()| Start::Done),
+                |_| Ok(Start::Pending),
+            )
+        }
+    }
+
+    fn cancel_ticket(&mut self, ticket: usize) {
+        // SAFETY: a ticket's request is pending, or else null.
+        unsafe {
+            let request = (*Tray::ticket(self.tray, ticket)).request;
+            if !request.is_null() {
+                (self.context.ucp.ucp_request_cancel)(self.worker, request);
+            }
+        }
     }
 
     /// Closes an endpoint that has failed, or whose worker is about to go. It is no way to abort a
@@ -106,9 +207,9 @@ impl UcxPort {
         unsafe { &mut *self.tray }
     }
 
-    fn report(&mut self, sink: &mut impl FnMut(Completion<'_>)) {
-        let (mut next, mut read) = (0, 0);
-        // Closing an endpoint adds news.
+    fn report(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()> {
+        let (mut next, mut read, mut outcome) = (0, 0, Ok(()));
+        // Closing an endpoint adds news, and so may posting a mailbox.
         while let Some(&news) = self.tray().news.get(next) {
             next += 1;
             let ucp = &self.context.ucp;
@@ -117,11 +218,21 @@ impl UcxPort {
                     sink(Completion::Message(&self.tray().mail[read..read + len]));
                     read += len;
                 }
-                News::Ended { token, status, len, tag } => sink(match status {
-                    UCS_OK => Completion::Done { token, len, stamp: (tag >> 32) as u32 },
-                    UCS_ERR_CANCELED => Completion::Cancelled(token),
-                    _ => Completion::Failed(token, ucp.error("a transfer failed", status)),
-                }),
+                // After a failure `len` is 0, and the link that has lost a message fails later.
+                News::Ended { ticket: mailbox @ ..MAILBOXES, len, .. } => {
+                    let (start, len) = (self.mailbox(mailbox), len.min(MAX_MESSAGE));
+                    // SAFETY: UCX has given this mailbox back.
+                    sink(Completion::Message(unsafe { slice::from_raw_parts(start, len) }));
+                    outcome = outcome.and(self.post_mailbox(mailbox));
+                }
+                News::Ended { ticket, status, len, tag } => {
+                    let token = ticket - MAILBOXES;
+                    sink(match status {
+                        UCS_OK => Completion::Done { token, len, stamp: (tag >> 32) as u32 },
+                        UCS_ERR_CANCELED => Completion::Cancelled(token),
+                        _ => Completion::Failed(token, ucp.error("a transfer failed", status)),
+                    });
+                }
                 News::Lost(endpoint, status) => {
                     let error = ucp.error("UCX lost the peer", status);
                     if self.close(endpoint) {
@@ -132,6 +243,7 @@ impl UcxPort {
         }
         self.tray().news.clear();
         self.tray().mail.clear();
+        outcome
     }
 }
 
@@ -201,78 +313,21 @@ unsafe impl Port for UcxPort {
 
     #[inline]
     unsafe fn start(&mut self, token: usize, work: Work, buffer: Buffer) -> Result<Start> {
-        let (ucp, start, len) = (&self.context.ucp, buffer.address.cast(), buffer.len);
-        // SAFETY: all zeros are valid parameters. The caller keeps the buffer valid and the
-        // token's ticket unused, and names only peers that are not lost.
-        unsafe {
-            let ticket = Tray::ticket(self.tray, token);
-            let mut param = ucp_request_param_t {
-                op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK
-                    | UCP_OP_ATTR_FIELD_USER_DATA
-                    | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-                user_data: ticket.cast(),
-                memory_type: memory_type(buffer.kind),
-                memh: self.mappings[buffer.region.0],
-                ..mem::zeroed()
-            };
-            param.cb.send = Some(tray::on_sent);
-            // A callback that runs at once clears this.
-            (*ticket).request = ticket.cast();
-            let (call, started) = match work {
-                Work::Message(peer) => {
-                    param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-                    param.flags = UCP_AM_SEND_FLAG_EAGER;
-                    let (send, to) = (ucp.ucp_am_send_nbx, endpoint(peer));
-                    ("ucp_am_send_nbx", send(to, MESSAGE_ID, ptr::null(), 0, start, len, &param))
-                }
-                Work::Send { peer, tag, stamp } => {
-                    param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
-                    let (send, tag) =
-                        (ucp.ucp_tag_send_nbx, u64::from(stamp) << 32 | u64::from(tag));
-                    ("ucp_tag_send_nbx", send(endpoint(peer), start, len, tag, &param))
-                }
-                Work::Receive(tag) => {
-                    param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-                    param.cb.recv = Some(tray::on_received);
-                    let start = match &self.ordered {
-                        Some(ordered) if buffer.kind == MemoryKind::Host && len <= LL_ROOM => {
-                            param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-                            param.datatype = ordered.raw;
-                            (*ticket).room = Room { address: buffer.address, len };
-                            (&raw mut (*ticket).room).cast()
-                        }
-                        _ => {
-                            param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
-                            buffer.address.cast()
-                        }
-                    };
-                    let receive = ucp.ucp_tag_recv_nbx;
-                    (
-                        "ucp_tag_recv_nbx",
-                        receive(self.worker, start, len, tag.into(), TAG_MASK, &param),
-                    )
-                }
-                Work::Write(..) => return Err(error!(Internal, "UCX was asked for a write")),
-            };
-            let started = request(started);
-            if !(*ticket).request.is_null() {
-                (*ticket).request = started.unwrap_or(ptr::null_mut());
+        let (work, mapping) = match work {
+            Work::Message(peer) if self.carrier == Carrier::TaggedMessages => {
+                (Work::Send { peer, tag: SPARE_TAG, stamp: 0 }, None)
             }
-            started.map_or_else(
-                |status| ucp.check(call, status).map(|()| Start::Done),
-                |_| Ok(Start::Pending),
-            )
-        }
+            Work::Message(_) => (work, None),
+            _ => (work, Some(self.mappings[buffer.region.0])),
+        };
+        let bytes = (buffer.address, buffer.len);
+        // SAFETY: the hub keeps the buffer valid and the token unused until the work ends, and
+        // names only peers that are not lost.
+        unsafe { self.post(MAILBOXES + token, work, bytes, buffer.kind, mapping) }
     }
 
     fn cancel(&mut self, token: usize) {
-        // SAFETY: a ticket's request is pending, or else null.
-        unsafe {
-            let request = (*Tray::ticket(self.tray, token)).request;
-            if !request.is_null() {
-                (self.context.ucp.ucp_request_cancel)(self.worker, request);
-            }
-        }
+        self.cancel_ticket(MAILBOXES + token);
     }
 
     #[inline]
@@ -284,8 +339,7 @@ unsafe impl Port for UcxPort {
                 break;
             }
         }
-        self.report(sink);
-        Ok(())
+        self.report(sink)
     }
 
     fn reset(&mut self) {
@@ -293,7 +347,7 @@ unsafe impl Port for UcxPort {
             return;
         }
         // UCX complains of requests and endpoints that are left when its worker goes.
-        (0..self.tray().tokens()).for_each(|token| self.cancel(token));
+        (0..self.tray().tickets()).for_each(|ticket| self.cancel_ticket(ticket));
         while let Some(&endpoint) = self.endpoints.last() {
             self.close(endpoint);
         }
@@ -301,8 +355,8 @@ unsafe impl Port for UcxPort {
         unsafe {
             (0..MAX_ROUNDS).for_each(|_| _ = (self.context.ucp.ucp_worker_progress)(self.worker));
             (self.context.ucp.ucp_worker_destroy)(mem::take(&mut self.worker));
-            for token in 0..self.tray().tokens() {
-                (*Tray::ticket(self.tray, token)).request = ptr::null_mut();
+            for ticket in 0..self.tray().tickets() {
+                (*Tray::ticket(self.tray, ticket)).request = ptr::null_mut();
             }
         }
         self.tray().news.clear();

@@ -319,17 +319,6 @@ pub const UCP_AM_HANDLER_PARAM_FIELD_ARG: ucp_am_handler_param_field = 8;
 pub type ucp_am_handler_param_field = c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
-pub struct ucp_generic_dt_ops {
-    pub start_pack: Option<unsafe extern "C" fn(context: *mut c_void, buffer: *const c_void, count: usize) -> *mut c_void>,
-    pub start_unpack: Option<unsafe extern "C" fn(context: *mut c_void, buffer: *mut c_void, count: usize) -> *mut c_void>,
-    pub packed_size: Option<unsafe extern "C" fn(state: *mut c_void) -> usize>,
-    pub pack: Option<unsafe extern "C" fn(state: *mut c_void, offset: usize, dest: *mut c_void, max_length: usize) -> usize>,
-    pub unpack: Option<unsafe extern "C" fn(state: *mut c_void, offset: usize, src: *const c_void, length: usize) -> ucs_status_t>,
-    pub finish: Option<unsafe extern "C" fn(state: *mut c_void)>,
-}
-pub type ucp_generic_dt_ops_t = ucp_generic_dt_ops;
-#[repr(C)]
-#[derive(Copy, Clone)]
 pub struct ucp_params {
     pub field_mask: u64,
     pub features: u64,
@@ -475,6 +464,4 @@ unsafe extern "C" {
     pub fn ucp_tag_recv_nbx(worker: ucp_worker_h, buffer: *mut c_void, count: usize, tag: ucp_tag_t, tag_mask: ucp_tag_t, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
     pub fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void);
     pub fn ucp_request_free(request: *mut c_void);
-    pub fn ucp_dt_create_generic(ops: *const ucp_generic_dt_ops_t, context: *mut c_void, datatype_p: *mut ucp_datatype_t) -> ucs_status_t;
-    pub fn ucp_dt_destroy(datatype: ucp_datatype_t);
 }

@@ -1,13 +1,12 @@
 //! Where UCX's callbacks leave what they are told, since they run inside any of its calls.
 
 use crate::api::Ucp;
-use crate::ordered::Room;
 use crate::sys::*;
 use std::ffi::c_void;
 use std::ptr;
 
 /// No message is longer, whatever the peer's settings.
-const MAX_MESSAGE: usize = weft_mux::longest_message(64 << 10);
+pub const MAX_MESSAGE: usize = weft_mux::longest_message(64 << 10);
 const EXPECTED: usize = 1024;
 
 #[derive(Clone, Copy)]
@@ -17,7 +16,7 @@ pub enum News {
         len: usize,
     },
     Ended {
-        token: usize,
+        ticket: usize,
         status: ucs_status_t,
         len: usize,
         tag: u64,
@@ -28,17 +27,16 @@ pub enum News {
 /// What a request carries to its callback.
 pub struct Ticket {
     tray: *mut Tray,
-    token: usize,
+    number: usize,
     /// Null unless it is pending.
     pub request: *mut c_void,
-    pub room: Room,
 }
 
 pub struct Tray {
     ucp: Ucp,
     pub news: Vec<News>,
     pub mail: Vec<u8>,
-    /// One for each token, in blocks that never move.
+    /// In blocks that never move.
     tickets: Vec<*mut [Ticket; EXPECTED]>,
 }
 
@@ -52,24 +50,19 @@ impl Tray {
     /// # Safety
     /// `tray` must come from [`new`](Self::new), and not be borrowed.
     #[inline]
-    pub unsafe fn ticket(tray: *mut Self, token: usize) -> *mut Ticket {
+    pub unsafe fn ticket(tray: *mut Self, number: usize) -> *mut Ticket {
         // SAFETY: the caller's promise.
         let blocks = unsafe { &mut (*tray).tickets };
-        while token >= blocks.len() * EXPECTED {
+        while number >= blocks.len() * EXPECTED {
             let first = blocks.len() * EXPECTED;
-            let ticket = |index| Ticket {
-                tray,
-                token: first + index,
-                request: ptr::null_mut(),
-                room: Room::NONE,
-            };
+            let ticket = |index| Ticket { tray, number: first + index, request: ptr::null_mut() };
             blocks.push(Box::into_raw(Box::new(std::array::from_fn(ticket))));
         }
-        blocks[token / EXPECTED].cast::<Ticket>().wrapping_add(token % EXPECTED)
+        blocks[number / EXPECTED].cast::<Ticket>().wrapping_add(number % EXPECTED)
     }
 
-    /// One more than the highest token that has a ticket.
-    pub fn tokens(&self) -> usize {
+    /// How many tickets there are.
+    pub fn tickets(&self) -> usize {
         self.tickets.len() * EXPECTED
     }
 }
@@ -91,7 +84,7 @@ unsafe fn end(
     // SAFETY: every request is started with a ticket, and nothing is borrowed during a UCX call.
     unsafe {
         let ticket = &mut *ticket.cast::<Ticket>();
-        (*ticket.tray).news.push(News::Ended { token: ticket.token, status, len, tag });
+        (*ticket.tray).news.push(News::Ended { ticket: ticket.number, status, len, tag });
         ticket.request = ptr::null_mut();
         ((*ticket.tray).ucp.ucp_request_free)(request);
     }

@@ -108,7 +108,8 @@ fn answer(port: &Arc<Port>, mut line: Line, note: &[u8]) -> Result<VerbsLink> {
         Ok(link) => link.offer().encode(),
         Err(cause) => wire::refusal(&cause.to_string()),
     };
-    side::say(&mut line, &reply).and(opened)
+    let said = side::say(&mut line, &reply);
+    opened.and_then(|link| said.map(|()| link.watching(line)))
 }
 
 enum Stage {
@@ -138,6 +139,10 @@ impl Dial {
         };
         let stage = Some(Stage::Calling(Call::new(side, port, peer.sides)));
         Ok(Self { port: Arc::clone(port), service, started: Instant::now(), stage })
+    }
+
+    pub(crate) fn awaits_peer(&self) -> bool {
+        matches!(self.stage, Some(Stage::Offered(_)))
     }
 
     pub(crate) fn poll(&mut self, side: &Side) -> Result<Option<VerbsLink>> {
@@ -175,11 +180,13 @@ impl Dial {
 
     fn hear_answer(&self, mut offered: Box<(Line, VerbsLink)>) -> Result<Stage> {
         let Some(builder) = Builder::hire(&self.port) else { return Ok(Stage::Offered(offered)) };
-        let Some(note) = side::hear(&mut offered.0)? else { return Ok(Stage::Offered(offered)) };
-        let (theirs, (_, mut link), (done, built)) =
+        let Some(note) = side::hear(&mut offered.0)? else {
+            return offered.0.tend(self.started.elapsed()).map(|()| Stage::Offered(offered));
+        };
+        let (theirs, (line, mut link), (done, built)) =
             (Offer::decode(&note)?, *offered, mpsc::channel());
         builder.build(done, move |_| {
-            link.connect(&theirs).and_then(|()| link.prove()).map(|()| link)
+            link.connect(&theirs).and_then(|()| link.prove()).map(|()| link.watching(line))
         })?;
         Ok(Stage::Connecting(built))
     }

@@ -105,6 +105,20 @@ impl Fabric for Verbs {
         dial.poll(&self.side)
     }
 
+    fn awaits_peer(&self, dial: &Dial) -> bool {
+        dial.awaits_peer()
+    }
+
+    fn flush_closed_links(&self) -> Result<()> {
+        // A link flushes through its own port, which may be down by now.
+        let is_wanted = self.ports[0].settings.skip_flush.0 != Some(true);
+        if is_wanted && weft_cuda::Driver::probe().and_then(weft_cuda::Driver::check_flush).is_ok()
+        {
+            weft_cuda::flush_writes()?;
+        }
+        Ok(())
+    }
+
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Key> {
         // SAFETY: the caller's promise.
         unsafe { self.ports[device].register(memory) }

@@ -164,7 +164,10 @@ impl Port {
         key.map_err(|cause| {
             let (len, kind) = (memory.len, if on_gpu { "GPU" } else { "host" });
             let attempt = format!("cannot register {len} bytes of {kind} memory with {self}");
-            memlock::explain(attempt, cause)
+            match self.nic.query_port(self.number) {
+                Ok(_) => memlock::explain(attempt, cause),
+                Err(_) => error!(Remote, "{attempt}: the device has been removed"),
+            }
         })
     }
 }

@@ -1,7 +1,9 @@
-//! The side channel: a short-lived TCP link on which two ends swap their queue pairs' numbers.
+//! The side channel: a TCP link on which two ends swap their queue pairs' numbers.
 //!
 //! It is the TCP transport, so it follows the same settings and shrugs off the same strangers. It
-//! also tells a dead process, whose host refuses a call, from a dead path, which is silent.
+//! also tells a dead process, whose host refuses a call, from a dead path, which is silent. It
+//! stays open as long as its link: a dead process's forked child keeps the queue pairs answering,
+//! and then only the end of this channel shows the death.
 
 use crate::port::Port;
 use std::time::{Duration, Instant};
@@ -14,6 +16,8 @@ pub type Door = <Tcp as Fabric>::Listener;
 
 /// An address that has not answered in this time is joined by the next.
 const HEAD_START: Duration = Duration::from_millis(200);
+/// After a link's side channel ends, the peer's last notes get this long to arrive.
+const CLOSE_GRACE: Duration = Duration::from_millis(150);
 
 pub struct Side(Tcp);
 
@@ -113,9 +117,35 @@ impl Call {
 }
 
 pub fn say(line: &mut Line, note: &[u8]) -> Result<()> {
+    // A new socket has room for it, unless the other end has reset it.
     match line.tell(note)? == Posted::Yes && line.push()? {
         true => Ok(()),
-        false => Err(error!(System, "a new socket had no room for {} bytes", note.len())),
+        false => Err(error!(Remote, "the side channel was reset")),
+    }
+}
+
+/// The side channel of an open link.
+#[derive(Default)]
+pub struct Watch {
+    line: Option<Line>,
+    ended_at: Option<Duration>,
+}
+
+impl Watch {
+    pub fn new(line: Line) -> Self {
+        Self { line: Some(line), ended_at: None }
+    }
+
+    /// Fails a while after the channel has ended. Its silence means nothing, since it may take
+    /// another path than the link.
+    pub fn check(&mut self, now: Duration) -> Result<()> {
+        if self.line.take_if(|line| line.poll(&mut |_| {}).is_err()).is_some() {
+            self.ended_at = Some(now);
+        }
+        if self.ended_at.is_some_and(|ended| now > ended + CLOSE_GRACE) {
+            return Err(error!(Remote, "the peer has exited, or has dropped the link"));
+        }
+        Ok(())
     }
 }
 

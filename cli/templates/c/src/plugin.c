@@ -13,7 +13,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 #include <weft_kit.h>
 
 // NOTE is the slot of a frame that is a note. Frames are read in chunks, and one holds any note.
@@ -65,13 +64,14 @@ static int open_fabric(WeftKitSetup *setup) {
 // Closes a socket on which a call has just failed.
 static int abandon(int fd) {
   int error = errno;
-  close(fd);
+  weft_kit_close(fd);
   return -error;
 }
 
 static int bound_socket(size_t device) {
-  int fd = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-  if (fd < 0) return -errno;
+  // A forked child that kept the socket would hide this process's death from its peers.
+  int fd = weft_kit_socket(AF_INET, SOCK_STREAM, 0);
+  if (fd < 0) return fd;
   return bind(fd, &devices[device].address, sizeof(struct sockaddr_in)) ? abandon(fd) : fd;
 }
 
@@ -91,7 +91,7 @@ static int new_link(int fd, void **made) {
 }
 
 static void close_link(void *link) {
-  close(((Link *)link)->fd);
+  weft_kit_close(((Link *)link)->fd);
   free(link);
 }
 
@@ -117,12 +117,12 @@ static int listen_on(size_t device, void **listener, WeftKitAddress *address) {
 }
 
 static int poll_accept(void *listener, void **link) {
-  int fd = accept4((intptr_t)listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-  if (fd < 0) return errno == ECONNABORTED ? -EAGAIN : -errno;
+  int fd = weft_kit_accept((intptr_t)listener);
+  if (fd < 0) return fd == -ECONNABORTED ? -EAGAIN : fd;
   return new_link(fd, link);
 }
 
-static void close_listener(void *listener) { close((intptr_t)listener); }
+static void close_listener(void *listener) { weft_kit_close((intptr_t)listener); }
 
 static int dial(size_t device, const WeftKitAddress *peer, int traffic_class, void **link) {
   (void)traffic_class;
@@ -137,7 +137,8 @@ static int poll_dial(void *link) {
   int fd = ((Link *)link)->fd, error;
   struct sockaddr_in peer;
   if (getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error})) return -errno;
-  if (error) return -error;
+  // The kit takes a refusal to mean that the peer is gone, so one from a firewall must not pass as it.
+  if (error) return recv(fd, NULL, 0, MSG_ERRQUEUE) ? -error : -EHOSTUNREACH;
   return getpeername(fd, &peer, &(socklen_t){sizeof peer}) ? -EAGAIN : 0;
 }
 

@@ -13,7 +13,7 @@ use std::io::{self, ErrorKind::ConnectionAborted, ErrorKind::WouldBlock};
 use std::net::SocketAddrV4;
 use weft_kit::settings::{Declaration, NameFilter};
 use weft_kit::{Address, Context, Device, DeviceId, Env, Fabric, Memory, Qos, Reach, Report};
-use weft_kit::{Result, Verdict, error, info, settings};
+use weft_kit::{CloseOnFork, Result, Verdict, error, info, settings};
 
 // ANCHOR: export
 weft_kit::export_plugin!("acme", Network);
@@ -32,10 +32,11 @@ struct Network {
 }
 
 impl Network {
-    fn socket(&self, device: DeviceId) -> io::Result<Socket> {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
-        socket.bind(&SocketAddrV4::new(self.addresses[device].ip, 0).into())?;
-        Ok(socket)
+    /// A forked child that kept the socket would hide this process's death from its peers.
+    fn socket(&self, device: DeviceId) -> io::Result<CloseOnFork<Socket>> {
+        let open = || Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None);
+        let socket = CloseOnFork::open(open)?;
+        socket.bind(&SocketAddrV4::new(self.addresses[device].ip, 0).into()).map(|()| socket)
     }
 }
 
@@ -51,8 +52,8 @@ impl Fabric for Network {
     const NAME: &'static str = "acme";
     const SETTINGS: &'static [Declaration] = Settings::DECLARED;
     type Key = ();
-    type Listener = Socket;
-    type Dial = Option<Socket>;
+    type Listener = CloseOnFork<Socket>;
+    type Dial = Option<CloseOnFork<Socket>>;
     type Link = Connection;
 
     fn open(env: &Env, report: &mut Report) -> Result<Self> {
@@ -66,10 +67,9 @@ impl Fabric for Network {
             let is_new = network.devices.iter().all(|known| known.name != one.name);
             let (true, IfAddr::V4(address)) = (is_new, one.addr) else { continue };
             report.add(Verdict::Chosen, &one.name, address.ip.to_string());
-            let mut device = Device::new(&one.name);
+            let device = network.devices.push_mut(Device::new(&one.name));
             device.pci_path = weft_kit::pci_function(format!("/sys/class/net/{}/device", one.name));
-            device.guid = network.devices.len() as u64;
-            network.devices.push(device);
+            device.guid = network.addresses.len() as u64;
             network.addresses.push(address);
         }
         if network.devices.is_empty() {
@@ -83,7 +83,7 @@ impl Fabric for Network {
         &self.devices
     }
 
-    fn listen(&self, device: DeviceId) -> Result<(Socket, Address)> {
+    fn listen(&self, device: DeviceId) -> Result<(Self::Listener, Address)> {
         let socket = self.socket(device).context(|| "cannot listen")?;
         socket.listen(libc::SOMAXCONN)?;
         let port = socket.local_addr()?.as_socket().map_or(0, |bound| bound.port());
@@ -91,15 +91,15 @@ impl Fabric for Network {
         Ok((socket, Address::new(&address)?))
     }
 
-    fn poll_accept(&self, listener: &mut Socket) -> Result<Option<Connection>> {
-        match listener.accept() {
-            Ok((socket, _)) => Connection::new(socket).map(Some),
+    fn poll_accept(&self, listener: &mut Self::Listener) -> Result<Option<Connection>> {
+        match CloseOnFork::open(|| Ok(listener.accept()?.0)) {
+            Ok(socket) => Connection::new(socket).map(Some),
             Err(cause) if matches!(cause.kind(), WouldBlock | ConnectionAborted) => Ok(None),
             Err(cause) => Err(cause).context(|| "cannot accept"),
         }
     }
 
-    fn dial(&self, device: DeviceId, peer: &Address, _: Qos) -> Result<Option<Socket>> {
+    fn dial(&self, device: DeviceId, peer: &Address, _: Qos) -> Result<Self::Dial> {
         let socket = self.socket(device)?;
         match socket.connect(&decode(peer)?.into()) {
             Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause.into()),
@@ -107,9 +107,11 @@ impl Fabric for Network {
         }
     }
 
-    fn poll_dial(&self, dial: &mut Option<Socket>) -> Result<Option<Connection>> {
-        if let Some(cause) = dial.as_ref().map_or(Ok(None), Socket::take_error)? {
-            return Err(cause.into());
+    fn poll_dial(&self, dial: &mut Self::Dial) -> Result<Option<Connection>> {
+        if let Some(cause) = dial.as_deref().map_or(Ok(None), Socket::take_error)? {
+            // The kit takes a refusal for the peer's exit, which a firewall's ICMP is not.
+            let icmp = dial.iter().any(|s| s.recv_with_flags(&mut [], libc::MSG_ERRQUEUE).is_ok());
+            return Err(if icmp { error!(Remote, "ICMP says: {cause}") } else { cause.into() });
         }
         dial.take_if(|socket| socket.peer_addr().is_ok()).map(Connection::new).transpose()
     }

@@ -14,7 +14,7 @@ const NOTE: usize = SLOTS;
 const CHUNK: usize = 64 << 10;
 
 pub struct Connection {
-    socket: Socket,
+    socket: weft_kit::CloseOnFork<Socket>,
     exposed: [(*mut u8, usize); SLOTS],
     /// What has yet to leave: a header with any note, and then a put's source.
     head: Vec<u8>,
@@ -39,7 +39,7 @@ fn moved(outcome: io::Result<usize>) -> Result<usize> {
 }
 
 impl Connection {
-    pub fn new(socket: Socket) -> Result<Self> {
+    pub fn new(socket: weft_kit::CloseOnFork<Socket>) -> Result<Self> {
         socket.set_nonblocking(true)?;
         socket.set_tcp_nodelay(true)?;
         // A link's whole part in failover is to fail when its path is silent.
@@ -61,11 +61,9 @@ impl Connection {
     /// Whether the next `len` bytes have all arrived in `chunk`.
     fn fill(&mut self, len: usize) -> Result<bool> {
         if self.filled < len {
-            self.filled += moved(self.socket.read(&mut self.chunk[self.filled..len]))?;
+            self.filled += moved((&*self.socket).read(&mut self.chunk[self.filled..len]))?;
         }
-        let full = self.filled == len;
-        self.filled = if full { 0 } else { self.filled };
-        Ok(full)
+        Ok(self.filled == len)
     }
 
     /// Takes one header or one chunk, if it is there.
@@ -74,7 +72,7 @@ impl Connection {
         if !self.fill(wanted)? {
             return Ok(false);
         }
-        let bytes = &self.chunk[..wanted];
+        let bytes = &self.chunk[..std::mem::take(&mut self.filled)];
         let Some((header @ [slot, len, offset, stamp], done)) = self.frame.take() else {
             let word = |index: usize| u32::from_be_bytes(bytes.as_chunks().0[index]) as usize;
             self.frame = Some((std::array::from_fn(word), 0));

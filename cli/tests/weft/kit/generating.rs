@@ -1,7 +1,7 @@
 //! `weft new` itself.
 
 use super::{generate, tool};
-use crate::support::{assert_has, clean, list, run, weft};
+use crate::support::{assert_says, clean, list, run, weft};
 use std::fs;
 
 #[test]
@@ -11,7 +11,7 @@ fn a_bad_name_is_explained_and_writes_nothing() {
     let others = [("thirteen-long", "at most 12"), ("weft", "already"), ("tcp", "already")];
     for (name, advice) in spelling.map(|name| (name, "use a to z")).into_iter().chain(others) {
         let ran = run(weft("new --lang c").arg(name).current_dir(&folder)).exits(2);
-        assert_has(&ran.stderr, &[advice]);
+        assert_says(&ran.stderr, &[advice]);
     }
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }
@@ -24,7 +24,7 @@ fn whatever_has_the_name_already_is_left_alone() {
     fs::write(folder.path().join("file"), "kept").unwrap();
     for name in ["acme", "file"] {
         let ran = run(weft("new").arg(name).current_dir(&folder)).exits(2);
-        assert_has(&ran.stderr, &[&format!("{name} exists already")]);
+        assert_says(&ran.stderr, &[&format!("{name} exists already")]);
     }
     assert_eq!(fs::read_to_string(makefile).unwrap(), "edited");
     assert_eq!(fs::read_to_string(folder.path().join("file")).unwrap(), "kept");
@@ -47,7 +47,7 @@ fn every_placeholder_is_filled() {
         }
         let changelog = run(&mut tool("dpkg-parsechangelog", &project)).exits(0);
         assert_eq!(changelog.stderr, "");
-        assert_has(&changelog.stdout, &["<net@example.org>", "Timestamp: "]);
+        assert_says(&changelog.stdout, &["<net@example.org>", "Timestamp: "]);
     }
 }
 
@@ -59,9 +59,9 @@ fn the_rust_kit_is_a_path_or_a_git_url() {
     run(clean("cp").arg(weft_testing::program()).arg(&installed)).exits(0);
     let new =
         |arguments: &[&str]| run(clean(&installed).arg("new").args(arguments).current_dir(&folder));
-    assert_has(&new(&["a"]).exits(2).stderr, &["--kit"]);
-    assert_has(&new(&["a", "--kit", "."]).exits(2).stderr, &["has no plugin-api/kit"]);
-    assert_has(&new(&["a", "--kit", ".", "--lang", "c"]).exits(2).stderr, &["is for Rust"]);
+    assert_says(&new(&["a"]).exits(2).stderr, &["--kit"]);
+    assert_says(&new(&["a", "--kit", "."]).exits(2).stderr, &["has no plugin-api/kit"]);
+    assert_says(&new(&["a", "--kit", ".", "--lang", "c"]).exits(2).stderr, &["is for Rust"]);
 
     let (root, url) = (weft_testing::root(), "https://example.org/acme/weft.git");
     let kit = root.join("plugin-api/kit").canonicalize().unwrap();

@@ -1,7 +1,7 @@
 //! Each language's project, from its source to a failover.
 
 use super::{connect, dmabuf_of, generate, tool, with_plugin};
-use crate::support::{Running, assert_has, list, run, weft};
+use crate::support::{Running, assert_says, list, run, weft};
 use serde_json::Value;
 use std::fs;
 use std::os::fd::AsFd;
@@ -53,7 +53,7 @@ fn build_and_package(project: &Path, name: &str, prepare: impl Fn(&mut Command))
     let mut package = tool("dpkg-buildpackage", project);
     prepare(package.args(["-b", "--no-sign", "--no-check-builddeps"]));
     let log = run(package.env("DEB_BUILD_OPTIONS", "noautodbgsym")).exits(0).stdout;
-    assert_has(&log, &[&format!("\n{name} from "), "ABI v12", " 0 failed, 0 skipped"]);
+    assert_says(&log, &[&format!("\n{name} from "), "ABI v12", " 0 failed, 0 skipped"]);
 
     let unpack =
         format!("dpkg-deb --extract libnccl-net-{name}_0.1.0_*.deb root; ls root/usr/lib/*/*");
@@ -63,7 +63,7 @@ fn build_and_package(project: &Path, name: &str, prepare: impl Fn(&mut Command))
     assert!(plugin.ends_with(&file), "{installed}");
 
     let dynamic = run(tool("readelf", parent).arg("--dynamic").arg(&plugin)).exits(0).stdout;
-    assert_has(&dynamic, &["NODELETE", &format!("[{file}]")]);
+    assert_says(&dynamic, &["NODELETE", &format!("[{file}]")]);
     assert!(!dynamic.contains("weft"), "{dynamic}");
     let symbols = tool("nm", project).args(["-C", &format!("build/{file}")]).output().unwrap();
     let symbols = String::from_utf8_lossy(&symbols.stdout);
@@ -87,7 +87,7 @@ fn a_dmabuf_reaches_the_vendor(plugin: &Path) {
         unsafe { receiver.register(memory).and_then(|region| receiver.deregister(region)) }
     };
     register(4096).unwrap();
-    assert_has(&register(4097).unwrap_err().to_string(), &["passes the end of its dma-buf"]);
+    assert_says(&register(4097).unwrap_err().to_string(), &["passes the end of its dma-buf"]);
 }
 
 /// What `weft metrics` says of the rail `name` of the process `pid`.

@@ -1,7 +1,7 @@
 //! What the C template leaves out of the table, and a vendor's mistakes in it.
 
 use super::{connect, dmabuf_of, tool, with_plugin};
-use crate::support::{assert_has, run, weft};
+use crate::support::{assert_says, run, weft};
 use std::fs;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -42,10 +42,10 @@ fn a_mistake_in_the_table_is_named() {
         ("long-address", 1, "an address of 89 bytes"),
     ] {
         let ran = check("VARIANT", variant).exits(status);
-        assert_has(&(ran.stdout + &ran.stderr), &[message]);
+        assert_says(&(ran.stdout + &ran.stderr), &[message]);
     }
-    assert_has(&check("NCCL_SOCKET_IFNAME", "^,").exits(2).stderr, &["=^, is not valid"]);
-    assert_has(&check("NCCL_SOCKET_IFNAME", "=absent").exits(2).stderr, &["no IPv4 interface"]);
+    assert_says(&check("NCCL_SOCKET_IFNAME", "^,").exits(2).stderr, &["=^, is not valid"]);
+    assert_says(&check("NCCL_SOCKET_IFNAME", "=absent").exits(2).stderr, &["no IPv4 interface"]);
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn the_header_serves_cpp() {
         WEFT_KIT_PLUGIN("cpp", table);"#;
     fs::write(&source, text).unwrap();
     let ran = run(weft("check --plugin").arg(link(folder.path(), "g++ -pedantic", &source)));
-    assert_has(&ran.exits(2).stderr, &["NET/cpp", "needs the function open"]);
+    assert_says(&ran.exits(2).stderr, &["NET/cpp", "needs the function open"]);
 }
 
 fn on_gpu(end: &dyn Connection, bytes: &mut [u8]) -> Buffer {

@@ -1,7 +1,7 @@
 //! What engines publish, and who sees it.
 
 use super::{Job, MESSAGE, engines, eventually, page_named, private};
-use crate::support::{Running, assert_has, clean, list, run, weft};
+use crate::support::{Running, assert_says, clean, list, run, weft};
 use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::fs;
@@ -191,8 +191,8 @@ fn another_user_sees_nothing() {
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
         weft_testing::copy_program(&weft_testing::program(), &program);
         let ran = run(clean(program).arg("metrics").uid(65534).gid(65534)).exits(0);
-        assert_has(&ran.stdout, &["\nweft_engines 0\n"]);
-        assert_has(&ran.stderr, &["no process here is using Weft", "as the job's user"]);
+        assert_says(&ran.stdout, &["\nweft_engines 0\n"]);
+        assert_says(&ran.stderr, &["no process here is using Weft", "as the job's user"]);
     });
 }
 
@@ -204,8 +204,8 @@ fn an_unreadable_page_is_named_and_hides_no_other() {
         newer.publish(&[&b"WEFTSTAT"[..], &[2], &[0; 15]].concat()).unwrap();
         damaged.publish(&[&b"WEFTSTAT"[..], &[1, 0, 0, 0, 9], &[0; 11]].concat()).unwrap();
         let ran = run(&mut weft("metrics")).exits(1);
-        assert_has(&ran.stdout, &["\nweft_engines 1\n", "\nweft_unreadable_engines 2\n", "good"]);
-        assert_has(&ran.stderr, &["process 1", "has version 2", "is damaged"]);
+        assert_says(&ran.stdout, &["\nweft_engines 1\n", "\nweft_unreadable_engines 2\n", "good"]);
+        assert_says(&ran.stderr, &["process 1", "has version 2", "is damaged"]);
     });
 }
 

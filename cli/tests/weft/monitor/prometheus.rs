@@ -1,7 +1,7 @@
 //! The text format and the server, judged by Prometheus's own programs.
 
 use super::{HOSTILE, Job, engines, eventually, page_named, private};
-use crate::support::{Running, assert_has, clean, list, run, weft};
+use crate::support::{Running, assert_says, clean, list, run, weft};
 use serde_json::Value;
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -99,15 +99,15 @@ fn the_server_stays_on_loopback_unless_told_and_outlasts_bad_clients() {
 
         let address = "127.0.0.1:7000";
         let _silent: Vec<_> = (0..10).map(|_| TcpStream::connect(address).unwrap()).collect();
-        assert_has(&get(address, "/"), &["404", "/metrics"]);
-        assert_has(&ask(address, b"POST /metrics HTTP/1.1\r\n\r\n"), &["405"]);
-        assert_has(&ask(address, b"\x16\x03\x01"), &["400"]);
+        assert_says(&get(address, "/"), &["404", "/metrics"]);
+        assert_says(&ask(address, b"POST /metrics HTTP/1.1\r\n\r\n"), &["405"]);
+        assert_says(&ask(address, b"\x16\x03\x01"), &["400"]);
         assert!(ask(address, b"HEAD /metrics HTTP/1.1\r\n\r\n").ends_with("\r\n\r\n"));
         ask(address, &[b'A'; 1 << 20]);
-        assert_has(&get(address, "/metrics"), &["200 OK", "version=0.0.4"]);
+        assert_says(&get(address, "/metrics"), &["200 OK", "version=0.0.4"]);
 
         let taken = run(&mut weft("metrics --listen 7000")).exits(2);
-        assert_has(&taken.stderr, &["cannot listen on 127.0.0.1:7000", "--listen"]);
-        assert_has(&run(&mut weft("metrics --listen here")).exits(2).stderr, &["0.0.0.0:9738"]);
+        assert_says(&taken.stderr, &["cannot listen on 127.0.0.1:7000", "--listen"]);
+        assert_says(&run(&mut weft("metrics --listen here")).exits(2).stderr, &["0.0.0.0:9738"]);
     });
 }

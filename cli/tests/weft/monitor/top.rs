@@ -1,7 +1,7 @@
 //! `weft top` in a real terminal.
 
 use super::{HOSTILE, Job, eventually, page_named, private};
-use crate::support::{assert_has, clean, list, run, weft};
+use crate::support::{assert_says, clean, list, run, weft};
 use tempfile::TempDir;
 
 /// A tmux server of the test's own, with `weft top` in its one window.
@@ -52,7 +52,7 @@ fn top_follows_a_job_through_a_failover_and_a_hang() {
         job.hosts[0].sh("ip link set rail0 up");
         terminal.await_line(&["rail0", "1/1", "MB/s", "up"], &mut work);
 
-        let next = traffic.received + 1;
+        let next = traffic.sink.done + 1;
         traffic.step_receiver(next).unwrap();
         terminal.await_line(&[&format!("receive #{next} "), "1.05 MB", "peer's send"], || {});
         job.hosts[0].sh("ip link set rail0 down; ip link set rail1 down");
@@ -75,7 +75,7 @@ fn names_stay_text_at_any_size_and_the_terminal_is_put_back() {
             terminal.await_line(&["q quits; the arrows"], || {});
             terminal.tmux(&["send-keys", key]);
             let screen = terminal.await_line(&["icanon"], || {});
-            assert_has(&screen, &["ended with 0"]);
+            assert_says(&screen, &["ended with 0"]);
             assert!(!screen.contains("-icanon") && !screen.contains("Rails"), "{screen}");
         }
     });
@@ -84,10 +84,10 @@ fn names_stay_text_at_any_size_and_the_terminal_is_put_back() {
 #[test]
 fn with_no_terminal_top_points_to_json() {
     private(|| {
-        assert_has(&run(&mut weft("top")).exits(2).stderr, &["needs a terminal", "top --json"]);
+        assert_says(&run(&mut weft("top")).exits(2).stderr, &["needs a terminal", "top --json"]);
         let nobody = run(&mut weft("top --json")).exits(0);
         assert!(list(&nobody.json()["engines"]).is_empty());
-        assert_has(&nobody.stderr, &["no process here is using Weft"]);
+        assert_says(&nobody.stderr, &["no process here is using Weft"]);
         let _page = page_named("tcp");
         assert_eq!(run(&mut weft("top --json")).exits(0).json()["engines"][0]["rank"], 7);
     });

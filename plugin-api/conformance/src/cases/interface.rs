@@ -1,8 +1,9 @@
 //! The variations in NCCL's calls that only the C interface has.
 
 use super::{Case, required, robust};
-use crate::flow::{DEPTH, Flow, Message, exercise};
+use crate::flow::{Flow, exercise};
 use crate::rig::{Checked, Net, Rig, Stop, ensure};
+use crate::traffic::{DEPTH, Message};
 use weft_core::ErrorKind;
 use weft_foreign::Manner;
 
@@ -50,7 +51,7 @@ fn outputs(rig: &Rig<'_>) -> Checked {
         let mut flow = Flow::new(rig, pair, &[Message::of(rig.size(100_000)); 2 * DEPTH])?;
         // With no receive, sends are declined or stay pending: the paths that forget an output.
         rig.step("offering sends before any receive");
-        (0..4 * DEPTH).try_for_each(|_| flow.advance_sender(&**pair.sender).map(drop))?;
+        (0..4 * DEPTH).try_for_each(|_| flow.advance_sender(pair).map(drop))?;
         flow.run(rig, pair, "sending and receiving")?;
         flow.release(rig, pair)
     })
@@ -68,13 +69,14 @@ fn optional_completion(rig: &Rig<'_>) -> Checked {
     rig.on_pair(net, |_, pair| {
         let messages = [16, 4096, 65_536].map(|len| Message::of(rig.size(len)));
         let mut flow = Flow::new(rig, pair, &messages)?;
-        flow.checks_at_completion = false;
+        flow.sink.checks_at_completion = false;
         flow.run(rig, pair, "sending into marked receives")?;
         // Such a receive may be reported done before its data lands.
         rig.step("waiting for the data of marked receives");
-        let landed = |index: &usize| flow.verify(*index).is_ok();
+        let landed = |index: &usize| flow.sink.verify(*index).is_ok();
         let waited = rig.until(messages.len(), || Ok((0..messages.len()).filter(landed).count()));
-        (0..messages.len()).try_for_each(|index| flow.verify(index)).and(waited)?;
+        (0..messages.len()).try_for_each(|index| flow.sink.verify(index))?;
+        waited?;
         flow.release(rig, pair)
     })
 }

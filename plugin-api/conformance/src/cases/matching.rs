@@ -2,8 +2,9 @@
 
 use super::messages::ensure_true_sizes;
 use super::{Case, required, robust};
-use crate::flow::{DEPTH, Flow, Message, transfer};
+use crate::flow::{Flow, transfer};
 use crate::rig::{Checked, Net, Pair, Rig, Stop};
+use crate::traffic::{DEPTH, Message};
 use weft_core::transport::MAX_RECEIVES;
 
 pub const CASES: &[Case] = &[
@@ -73,7 +74,7 @@ fn send_first(rig: &Rig<'_>) -> Checked {
     rig.on_pair(rig.open()?, |_, pair| {
         let mut flow = Flow::new(rig, pair, &series(rig, 3 * DEPTH))?;
         rig.step("offering sends before any receive");
-        rig.linger(|| flow.advance_sender(&**pair.sender).map(drop))?;
+        rig.linger(|| flow.advance_sender(pair).map(drop))?;
         flow.run(rig, pair, "receiving messages that were offered first")?;
         flow.release(rig, pair)
     })
@@ -85,8 +86,8 @@ fn no_further_calls(rig: &Rig<'_>) -> Checked {
             let mut flow = Flow::new(rig, pair, &[Message::of(len)])?;
             rig.step(format!("sending {len} bytes"));
             rig.until(1, || {
-                flow.advance_receiver(&**pair.receiver)?;
-                flow.advance_sender(&**pair.sender)
+                flow.advance_receiver(pair)?;
+                flow.advance_sender(pair)
             })?;
             // An end with nothing in flight makes no call.
             flow.run(rig, pair, format!("receiving {len} bytes whose send is done"))?;
@@ -119,7 +120,7 @@ fn group(rig: &Rig<'_>, tags: impl IntoIterator<Item = usize>) -> Vec<Message> {
 fn run_groups(rig: &Rig<'_>, pair: &Pair, groups: &[Vec<Message>], step: String) -> Checked {
     let mut flow = Flow::grouped(rig, pair, groups)?;
     flow.run(rig, pair, step)?;
-    flow.messages.iter().try_for_each(ensure_true_sizes)?;
+    flow.reports().try_for_each(ensure_true_sizes)?;
     flow.release(rig, pair)
 }
 
@@ -157,7 +158,7 @@ fn full_queue(rig: &Rig<'_>) -> Checked {
         let message = |tag| Message { tag: tag as i32, ..Message::of(rig.size(2000)) };
         let group: Vec<_> = (0..widest(rig, net)?).map(message).collect();
         let mut flow = Flow::grouped(rig, pair, &vec![group; 3 * MAX_RECEIVES])?;
-        flow.depth = MAX_RECEIVES;
+        (flow.source.depth, flow.sink.depth) = (MAX_RECEIVES, MAX_RECEIVES);
         flow.run(rig, pair, format!("keeping {MAX_RECEIVES} receives in flight"))?;
         flow.release(rig, pair)
     })

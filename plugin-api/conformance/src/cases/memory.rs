@@ -2,12 +2,13 @@
 
 use super::{Case, required};
 use crate::Pattern;
-use crate::flow::{Arena, DEPTH, Flow, Message};
+use crate::flow::Flow;
 use crate::rig::{Checked, Pair, Rig, ensure};
+use crate::traffic::{Arena, DEPTH, Message};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
-use weft_core::Memory;
 use weft_core::transport::Connection;
+use weft_core::{Memory, MemoryKind};
 
 pub const CASES: &[Case] = &[
     required(
@@ -46,10 +47,10 @@ fn buffer_reuse(rig: &Rig<'_>) -> Checked {
     rig.on_pair(rig.open()?, |_, pair| {
         let messages = [8, 1024, 65_536, 1 << 20, 4 << 20].map(|len| Message::of(rig.size(len)));
         let mut flow = Flow::new(rig, pair, &messages)?;
-        flow.reuses_sources = true;
+        flow.source.reuses_buffers = true;
         rig.step("overwriting each send buffer once its send is done");
         // With the receiver late, a send that is done too early has not been delivered.
-        rig.linger(|| flow.advance_sender(&**pair.sender).map(drop))?;
+        rig.linger(|| flow.advance_sender(pair).map(drop))?;
         flow.run(rig, pair, rig.last_step())?;
         flow.release(rig, pair)
     })
@@ -66,8 +67,8 @@ fn late_write(rig: &Rig<'_>) -> Checked {
     second.run(rig, &pair, "sending three more")?;
     first.ensure_blank("after its receive was done")?;
     second.release(rig, &pair)?;
-    first.source.deregister(&**pair.sender)?;
-    first.destination.deregister(&**pair.receiver)?;
+    first.deregister_source(&pair)?;
+    first.deregister_sink(&pair)?;
     rig.close(pair);
     thread::sleep(rig.moment());
     first.ensure_blank("after deregMr")?;
@@ -95,9 +96,9 @@ fn polled_buffer(rig: &Rig<'_>) -> Checked {
     rig.on_pair(rig.open()?, |_, pair| {
         for len in [16, 4096, 65_536].repeat(4).into_iter().map(|len| rig.size(len)) {
             let mut flow = Flow::new(rig, pair, &[Message::of(len)])?;
-            let (offset, mut expected) = (flow.messages[0].offset, vec![0; len]);
-            flow.messages[0].pattern.write(&mut expected);
-            let buffer = flow.destination.pages.at(offset, len).expose_provenance();
+            let (offset, mut expected) = (flow.sink.plan.place(0).1, vec![0; len]);
+            flow.sink.plan.pattern(0).write(&mut expected);
+            let buffer = flow.sink.arena.pages.at(offset, len).expose_provenance();
             beside(
                 || look(buffer, &expected),
                 || flow.run(rig, pair, format!("sending {len} bytes into a watched buffer")),
@@ -116,7 +117,9 @@ fn overlapping_registrations(rig: &Rig<'_>) -> Checked {
     rig.on_pair(rig.open()?, |_, pair| {
         let mut flow = Flow::new(rig, pair, &[64, 20_000].map(|len| Message::of(rig.size(len))))?;
         rig.step("registering ranges that overlap");
-        for (arena, own) in [&mut flow.source, &mut flow.destination].into_iter().zip(ends(pair)) {
+        for (arena, own) in
+            [&mut flow.source.arena, &mut flow.sink.arena].into_iter().zip(ends(pair))
+        {
             let part = |offset, len| Memory::host(arena.pages.at(offset, len), len);
             let ranges = [arena.pages.memory(), part(1, 100), part(301, 100), part(4000, 9000)];
             // SAFETY: the arena outlives these registrations. Each is ended once, on its own
@@ -142,8 +145,9 @@ fn register_during_traffic(rig: &Rig<'_>) -> Checked {
         for _round in 0..3 {
             // NCCL has one service thread, so only the data calls race with the registrar.
             let mut flow = Flow::new(rig, pair, &messages)?;
-            let register =
-                || ends(pair).into_iter().try_for_each(|end| Arena::new(end, 1)?.free(end));
+            // SAFETY: the connection is the arena's own.
+            let cycle = |end| unsafe { Arena::new(end, 1, MemoryKind::Host)?.free(end) };
+            let register = || Ok(ends(pair).into_iter().try_for_each(cycle)?);
             beside(register, || flow.run(rig, pair, "sending, as another thread calls regMr"))?;
             flow.release(rig, pair)?;
         }

@@ -2,8 +2,9 @@
 
 use super::connecting::{MANY_CONNECTIONS, UNUSED_LISTENER};
 use super::{Case, required, robust};
-use crate::flow::{Flow, Message, Placed, transfer};
+use crate::flow::{Flow, Report, transfer};
 use crate::rig::{Checked, Pair, Rig, Stop, ensure};
+use crate::traffic::Message;
 
 pub const CASES: &[Case] = &[
     required(
@@ -95,18 +96,18 @@ fn short_sends(rig: &Rig<'_>) -> Checked {
 }
 
 /// Moves full, short and empty messages, and shows each one's reported sizes to `judge`.
-fn judge_sizes(rig: &Rig<'_>, pair: &Pair, judge: impl Fn(&Placed) -> Checked) -> Checked {
+fn judge_sizes(rig: &Rig<'_>, pair: &Pair, judge: impl Fn(Report) -> Checked) -> Checked {
     let mut messages = short_messages(rig);
     messages.extend([0, 1, 4096, 300_000].map(|len| Message::of(rig.size(len))));
     let mut flow = Flow::new(rig, pair, &messages)?;
     flow.run(rig, pair, "sending full, short and empty messages")?;
-    flow.messages.iter().try_for_each(judge)?;
+    flow.reports().try_for_each(judge)?;
     flow.release(rig, pair)
 }
 
-pub fn ensure_true_sizes(placed: &Placed) -> Checked {
-    let Message { len, room, .. } = placed.message;
-    for (end, reported) in [("receive", placed.received), ("send", placed.sent)] {
+pub fn ensure_true_sizes(report: Report) -> Checked {
+    let Message { len, room, .. } = report.message;
+    for (end, reported) in [("receive", report.received), ("send", report.sent)] {
         let size = reported.unwrap_or(len);
         ensure!(size == len, "wrong size: {size} for the {end} of {len} bytes into {room}");
     }
@@ -116,17 +117,17 @@ pub fn ensure_true_sizes(placed: &Placed) -> Checked {
 fn reported_sizes(rig: &Rig<'_>) -> Checked {
     rig.on_pair(rig.open()?, |net, pair| {
         let flushes = rig.device(net)?.reaches_gpu();
-        judge_sizes(rig, pair, |placed| {
-            let needed = flushes && placed.message.len > 0;
-            ensure!(!needed || placed.received.is_some(), "test reported no size for a receive");
-            ensure_true_sizes(placed)
+        judge_sizes(rig, pair, |report| {
+            let needed = flushes && report.message.len > 0;
+            ensure!(!needed || report.received.is_some(), "test reported no size for a receive");
+            ensure_true_sizes(report)
         })
     })
 }
 
 fn sizes_present(rig: &Rig<'_>) -> Checked {
     rig.on_pair(rig.open()?, |_, pair| {
-        judge_sizes(rig, pair, |Placed { message: Message { len, .. }, sent, received, .. }| {
+        judge_sizes(rig, pair, |Report { message: Message { len, .. }, sent, received }| {
             ensure!(received.is_some(), "test reported no size for a receive of {len} bytes");
             ensure!(sent.is_some(), "test reported no size for a send of {len} bytes");
             Ok(())
@@ -140,10 +141,10 @@ fn oversize(rig: &Rig<'_>) -> Checked {
         let (pair, room) = (rig.pair(&net)?, len / 4);
         let mut flow = Flow::new(rig, &pair, &[Message { room, ..Message::of(len) }])?;
         let ending = flow.run(rig, &pair, format!("sending {len} bytes into a buffer of {room}"));
-        let offset = flow.messages[0].offset;
-        let overrun = flow.first_written(offset + room..offset + len).is_some();
+        let offset = flow.sink.plan.place(0).1;
+        let overrun = !flow.is_blank(offset + room..offset + len);
         ensure!(!overrun, "a send of {len} bytes wrote past the end of a buffer of {room}");
-        ensure!(flow.receives_done == 0, "{len} bytes were cut to fit {room}, with no error");
+        ensure!(flow.sink.done == 0, "{len} bytes were cut to fit {room}, with no error");
         if !matches!(ending, Err(Stop::Error(_))) {
             return ending;
         }

@@ -1,8 +1,9 @@
 //! Closing, in good order and with requests pending.
 
 use super::{Case, required, robust};
-use crate::flow::{DEPTH, Flow, Message, exercise};
+use crate::flow::{Flow, exercise};
 use crate::rig::{Checked, Pair, Rig, Stop, close};
+use crate::traffic::{DEPTH, Message};
 
 pub const CASES: &[Case] = &[
     required(
@@ -44,18 +45,19 @@ fn sender_closes_first(rig: &Rig<'_>) -> Checked {
         let mut flow = Flow::new(rig, &pair, &[Message::of(len); 4])?;
         rig.step(format!("sending {len} bytes four times"));
         rig.until(4, || {
-            flow.advance_receiver(&**pair.receiver)?;
+            flow.advance_receiver(&pair)?;
             // The sender gets more turns, so that it finishes as far ahead as it can.
-            (0..3).try_for_each(|_| flow.advance_sender(&**pair.sender).map(drop))?;
-            flow.advance_sender(&**pair.sender)
+            (0..3).try_for_each(|_| flow.advance_sender(&pair).map(drop))?;
+            flow.advance_sender(&pair)
         })?;
         rig.step("closing the sender");
-        flow.source.deregister(&**pair.sender)?;
+        flow.deregister_source(&pair)?;
         let Pair { sender, receiver } = pair;
         close(sender);
         rig.step(format!("receiving {len} bytes from a sender that has closed"));
-        rig.until(4, || flow.advance_receiver(&**receiver))?;
-        flow.destination.free(&**receiver)?;
+        rig.until(4, || Ok(flow.sink.advance(&**receiver)?))?;
+        // SAFETY: it is the flow's own receiver, and the flow ends here.
+        unsafe { flow.sink.arena.free(&**receiver) }?;
         close(receiver);
     }
     rig.finish(net)
@@ -67,14 +69,14 @@ fn waiting_flow(rig: &Rig<'_>, pair: &Pair) -> Checked<Flow> {
         [64, 100_000].repeat(DEPTH / 2).into_iter().map(|len| Message::of(rig.size(len)));
     let mut flow = Flow::new(rig, pair, &messages.collect::<Vec<_>>())?;
     rig.step("posting receives that get no message");
-    (0..DEPTH).try_for_each(|_| flow.advance_receiver(&**pair.receiver).map(drop))?;
+    (0..DEPTH).try_for_each(|_| flow.advance_receiver(pair).map(drop))?;
     Ok(flow)
 }
 
 /// Keeps the sender going against a receiver that has given up, which may well fail it.
 fn keep_sending(rig: &Rig<'_>, flow: &mut Flow, pair: &Pair) -> Checked {
     rig.step("sending to a receiver that has called deregMr");
-    match rig.linger(|| flow.advance_sender(&**pair.sender).map(drop)) {
+    match rig.linger(|| flow.advance_sender(pair).map(drop)) {
         Err(Stop::Error(_)) => Ok(()),
         result => result,
     }
@@ -97,10 +99,10 @@ fn write_after_deregister(rig: &Rig<'_>) -> Checked {
     let (pair, aborted) = rig.pair_apart(&net)?;
     let mut flow = waiting_flow(rig, &pair)?;
     rig.step("calling deregMr with receives pending");
-    flow.destination.deregister(&**pair.receiver)?;
+    flow.deregister_sink(&pair)?;
     keep_sending(rig, &mut flow, &pair)?;
     flow.ensure_blank("after deregMr")?;
-    flow.source.deregister(&**pair.sender)?;
+    flow.deregister_source(&pair)?;
     rig.close(pair);
     flow.ensure_blank("after deregMr, during the close")?;
     aborted.into_iter().chain([net]).try_for_each(|net| rig.finish(net))
@@ -111,15 +113,15 @@ fn abort_midway(rig: &Rig<'_>) -> Checked {
     let (pair, aborted) = rig.pair_apart(&net)?;
     let mut flow = Flow::new(rig, &pair, &[Message::of(rig.size(4 << 20)); DEPTH])?;
     rig.step("starting large transfers");
-    rig.until(1, || flow.advance(&pair).map(|_| flow.receives_done))?;
+    rig.until(1, || flow.advance(&pair).map(|_| flow.sink.done))?;
     rig.step("calling deregMr during a transfer");
-    flow.destination.deregister(&**pair.receiver)?;
+    flow.deregister_sink(&pair)?;
     flow.blank();
     keep_sending(rig, &mut flow, &pair)?;
     flow.ensure_blank("after deregMr")?;
     rig.step("freeing a send buffer after deregMr");
-    flow.source.deregister(&**pair.sender)?;
-    flow.source.pages.revoke();
+    flow.deregister_source(&pair)?;
+    flow.source.arena.pages.revoke();
     rig.close(pair);
     flow.ensure_blank("after deregMr, during the close")?;
     aborted.into_iter().chain([net]).try_for_each(|net| rig.finish(net))
@@ -130,16 +132,17 @@ fn peer_gone(rig: &Rig<'_>) -> Checked {
     let pair = rig.pair(&net)?;
     exercise(rig, &pair)?;
     let mut flow = waiting_flow(rig, &pair)?;
-    flow.source.deregister(&**pair.sender)?;
+    flow.deregister_source(&pair)?;
     let Pair { sender, receiver } = pair;
     close(sender);
     rig.step("waiting for an error from a receive whose sender has closed");
     // A receive that is reported done instead fails the check of its bytes.
-    match rig.until(usize::MAX, || flow.advance_receiver(&**receiver)) {
+    match rig.until(usize::MAX, || Ok(flow.sink.advance(&**receiver)?)) {
         Err(Stop::Error(_)) => {}
         result => return result,
     }
-    flow.destination.free(&**receiver)?;
+    // SAFETY: it is the flow's own receiver, and the flow ends here.
+    unsafe { flow.sink.arena.free(&**receiver) }?;
     close(receiver);
     rig.finish(net)
 }

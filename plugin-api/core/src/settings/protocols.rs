@@ -1,5 +1,10 @@
 use super::Env;
 
+/// NCCL cuts each protocol's buffer into this many slots, and receives into one at a time.
+const STEPS: usize = 8;
+const LL_BUFFER: usize = 512 << 10;
+const LL128_BUFFER: usize = 4800 << 10;
+
 /// Which of NCCL's flag-polling protocols `NCCL_PROTO` leaves possible.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Protocols {
@@ -25,6 +30,25 @@ impl Protocols {
         Self { ll, ll128: possible("LL128") }
     }
 
+    /// The longest receive into host memory that the GPU may read while it fills, or 0.
+    ///
+    /// `memcpy` and the kernel store in no promised order, so such a receive must be filled by
+    /// [`copy_in_order`](crate::copy_in_order). NCCL uses LL128 on host memory only if
+    /// `NCCL_PROTO` asks for it, as a list that starts with `^` does by not naming it.
+    pub fn longest_polled_receive(env: &Env) -> usize {
+        let Self { ll, ll128 } = Self::read(env);
+        let slot = |is_used: bool, setting: &str, usual: usize| {
+            let buffer = env.get(setting).and_then(c_integer).unwrap_or(usual);
+            if is_used { buffer / STEPS } else { 0 }
+        };
+        let ll128_is_forced = ll128 && env.get("NCCL_PROTO").is_some();
+        slot(ll, "NCCL_LL_BUFFSIZE", LL_BUFFER).max(slot(
+            ll128_is_forced,
+            "NCCL_LL128_BUFFSIZE",
+            LL128_BUFFER,
+        ))
+    }
+
     /// The variable, if any, under which sends and receives use LL whatever `NCCL_PROTO` says.
     pub fn gives_sends_ll(env: &Env) -> Option<&'static str> {
         let is_set = |(name, to_zero): &(&str, bool)| {
@@ -36,9 +60,32 @@ impl Protocols {
     }
 }
 
+/// A size as NCCL reads it: `strtoll` in any base, with no regard to what follows the digits.
+fn c_integer(text: &str) -> Option<usize> {
+    let text = std::ffi::CString::new(text).ok()?;
+    // SAFETY: the text is terminated, and the end pointer may be null.
+    let value = unsafe { libc::strtoll(text.as_ptr(), std::ptr::null_mut(), 0) };
+    usize::try_from(value).ok().filter(|&value| value > 0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn polled_receives_follow_the_protocols_and_their_buffers() {
+        for (settings, longest) in [
+            (&[][..], 64 << 10),
+            (&[("NCCL_PROTO", "Simple")], 0),
+            (&[("NCCL_PROTO", "^LL")], 600 << 10),
+            (&[("NCCL_PROTO", "LL,Simple"), ("NCCL_LL_BUFFSIZE", "0x100000")], 128 << 10),
+            (&[("NCCL_PROTO", "LL128"), ("NCCL_LL128_BUFFSIZE", "-2")], 600 << 10),
+            (&[("NCCL_LL128_BUFFSIZE", "99999999")], 64 << 10),
+        ] {
+            let env = settings.iter().fold(Env::default(), |env, (name, it)| env.with(name, it));
+            assert_eq!(Protocols::longest_polled_receive(&env), longest, "{settings:?}");
+        }
+    }
 
     #[test]
     fn buffers_for_sends_bring_ll_back() {

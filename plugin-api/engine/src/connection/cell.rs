@@ -1,7 +1,9 @@
 //! An end behind its lock, as the caller and the service thread see it.
 
+use super::leaving::{Leaving, Step};
 use super::meter::Meter;
 use super::{End, Mailbox, Receiving, Role, Sending};
+use crate::exit::lock_at_exit;
 use crate::host::Host;
 use crate::registry::Lease;
 use crate::status::{ConnectionStatus, RailStatus, RailView};
@@ -9,6 +11,7 @@ use crate::wire::record::Record;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, TryLockError};
+use weft_core::Process;
 use weft_core::fabric::Fabric;
 use weft_core::transport::{Buffer, Connection, MAX_GROUP, Receiver, Region, Request, Sender};
 use weft_core::{DeviceId, Memory, Result, error, lock};
@@ -18,8 +21,10 @@ pub struct Cell<E: End> {
     /// The service thread found the lock taken, and leaves its visit to the next call. It never
     /// waits, because a caller that spins would starve it.
     due: AtomicBool,
-    /// Locked only under `end`, so never contended.
+    // These two are locked only under `end`, so never contended.
     meter: Mutex<Meter>,
+    /// Set by the close, or else by the process's exit.
+    leaving: Mutex<Option<Leaving>>,
     pub mailbox: Arc<Mailbox<E::Fabric>>,
 }
 
@@ -42,6 +47,7 @@ impl<E: End> Cell<E> {
     #[cold]
     fn tend(&self, end: &mut E) {
         self.due.store(false, Relaxed);
+        end.life().poll_closing_links();
         let now = end.life().host.now();
         if self.mailbox.is_open() {
             end.life().update_urgency(now);
@@ -51,11 +57,31 @@ impl<E: End> Cell<E> {
             }
             let activity = end.activity();
             end.life().sample(activity, now);
-            if end.life().has_lingered(now) {
-                end.fail(error!(Remote, "the peer did not acknowledge the close"));
+            if end.life().is_closing() {
+                self.must_stay(end);
             }
         }
         lock(&self.meter).update(end, now);
+    }
+
+    fn begin_leaving(&self, end: &mut E) {
+        *lock(&self.leaving) = Some(Leaving::new(end.life().host.now()));
+        end.begin_leaving();
+    }
+
+    /// Whether the process must stay for the peer's sake. Fails an end whose time is up.
+    fn must_stay(&self, end: &mut E) -> bool {
+        let mut leaving = lock(&self.leaving);
+        let Some(leaving) = leaving.as_mut().filter(|_| self.mailbox.is_open()) else {
+            return false;
+        };
+        let (debt, now) = (end.debt(), end.life().host.now());
+        match leaving.step(debt, end.life(), now) {
+            Step::Wait => return true,
+            Step::Leave => {}
+            Step::GiveUp(error) => end.fail(error),
+        }
+        false
     }
 }
 
@@ -65,6 +91,12 @@ pub trait Tended: Send + Sync {
     fn is_unsettled(&self) -> bool;
     fn is_closed(&self) -> bool;
     fn is_finished(&self) -> bool;
+    /// Ends a closed connection without the peer's answer, unless the peer would lose by that.
+    fn finish_early(&self);
+    /// The process is exiting. Returns [`holds_exit`](Self::holds_exit).
+    fn begin_exit(&self) -> bool;
+    /// Whether the exit must wait for this connection.
+    fn holds_exit(&self) -> bool;
     /// If it is finished, enters its last counts in the ledger and says so.
     fn retire(&self) -> bool;
     fn status(&self) -> ConnectionStatus;
@@ -85,7 +117,8 @@ impl<E: End> Tended for Cell<E> {
     }
 
     fn is_unsettled(&self) -> bool {
-        self.mailbox.unsettled.load(Relaxed) || self.is_finished()
+        let Mailbox { unsettled, has_closing_links, .. } = &*self.mailbox;
+        unsettled.load(Relaxed) || has_closing_links.load(Relaxed) || self.is_finished()
     }
 
     fn is_closed(&self) -> bool {
@@ -93,7 +126,27 @@ impl<E: End> Tended for Cell<E> {
     }
 
     fn is_finished(&self) -> bool {
-        self.is_closed() && !self.mailbox.is_open()
+        self.is_closed() && !self.mailbox.is_open() && !self.mailbox.has_closing_links.load(Relaxed)
+    }
+
+    fn finish_early(&self) {
+        let end = &mut *lock(&self.end);
+        if !self.must_stay(end) {
+            end.fail(error!(Usage, "the connection is closed"));
+        }
+    }
+
+    fn begin_exit(&self) -> bool {
+        let Some(mut end) = lock_at_exit(&self.end) else { return false };
+        if !end.life().is_closing() {
+            self.begin_leaving(&mut end);
+        }
+        end.life().unsettle();
+        self.must_stay(&mut end)
+    }
+
+    fn holds_exit(&self) -> bool {
+        lock_at_exit(&self.end).is_some_and(|mut end| self.must_stay(&mut end))
     }
 
     fn retire(&self) -> bool {
@@ -141,6 +194,8 @@ pub struct Opened<E: End> {
     /// The devices that share the load. Memory is registered with them up front.
     devices: Vec<DeviceId>,
     host: Arc<Host<E::Fabric>>,
+    /// The host's, kept where every call can reach it in one step.
+    process: Process,
 }
 
 impl<E: End> Opened<E> {
@@ -148,10 +203,21 @@ impl<E: End> Opened<E> {
         let life = end.life();
         let (host, mailbox) = (Arc::clone(&life.host), Arc::clone(&life.mailbox));
         let devices = life.candidates.iter().filter(|c| c.near).map(|c| c.device).collect();
-        let cell =
-            Arc::new(Cell { end: end.into(), due: false.into(), meter: Mutex::default(), mailbox });
+        let cell = Arc::new(Cell {
+            end: end.into(),
+            due: false.into(),
+            meter: Mutex::default(),
+            leaving: Mutex::default(),
+            mailbox,
+        });
         cell.open_account();
-        Self { cell, leases: Mutex::default(), devices, host }
+        Self { cell, leases: Mutex::default(), devices, process: host.process, host }
+    }
+
+    #[inline(always)]
+    fn with<T>(&self, call: impl FnOnce(&mut E) -> Result<T>) -> Result<T> {
+        self.process.check()?;
+        self.cell.with(call)
     }
 
     pub fn cell(&self) -> &Cell<E> {
@@ -165,12 +231,17 @@ impl<E: End> Opened<E> {
 
 impl<E: End> Connection for Opened<E> {
     unsafe fn register(&self, memory: Memory<'_>) -> Result<Region> {
+        self.process.check()?;
         // SAFETY: the caller keeps the memory mapped until the lease is released.
         let lease = unsafe { self.host.registry.lease(&self.host.fabric, &self.devices, memory) }?;
         Ok(lock(&self.leases).push_mut(lease).region())
     }
 
     unsafe fn deregister(&self, region: Region) -> Result<()> {
+        if !self.process.is_current() {
+            // Nothing touches a child's copy of the memory.
+            return Ok(());
+        }
         let mut leases = lock(&self.leases);
         let position = leases.iter().rposition(|lease| lease.region() == region);
         let position =
@@ -180,43 +251,51 @@ impl<E: End> Connection for Opened<E> {
             end.last_word(Record::Bye);
             end.fail(error!(Usage, "memory was deregistered with requests pending on it"));
         }
+        end.life().await_closing_links();
         drop(end);
         self.host.registry.release(*leases.swap_remove(position));
         Ok(())
     }
 
     fn test(&self, request: Request, sizes: &mut [usize; MAX_GROUP]) -> Result<Option<usize>> {
-        self.cell.with(|end| end.test(request, sizes))
+        self.with(|end| end.test(request, sizes))
     }
 }
 
 impl<F: Fabric> Sender for Opened<Sending<F>> {
     unsafe fn send(&self, buffer: &Buffer) -> Result<Option<Request>> {
         // SAFETY: the caller's promise, and `deregister` and `drop` end the loan before its lease.
-        self.cell.with(|end| unsafe { end.send(buffer) })
+        self.with(|end| unsafe { end.send(buffer) })
     }
 }
 
 impl<F: Fabric> Receiver for Opened<Receiving<F>> {
     unsafe fn receive(&self, group: &[Buffer]) -> Result<Option<Request>> {
         // SAFETY: as in `send`.
-        self.cell.with(|end| unsafe { end.receive(group) })
+        self.with(|end| unsafe { end.receive(group) })
     }
 
     unsafe fn flush(&self, group: &[Buffer]) -> Result<Option<Request>> {
         // SAFETY: as in `send`.
-        self.cell.with(|end| unsafe { end.flush(group) })
+        self.with(|end| unsafe { end.flush(group) })
     }
 }
 
 impl<E: End> Drop for Opened<E> {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            // Its links and registrations are the parent's, so a child never drops them.
+            let leases = self.leases.get_mut().unwrap_or_else(|held| held.into_inner());
+            return std::mem::forget((Arc::clone(&self.cell), std::mem::take(leases)));
+        }
         let mut end = lock(&self.cell.end);
         let abandons_requests = end.loans().next().is_some();
         if abandons_requests || !end.life().is_established || self.cell.end.is_poisoned() {
             end.last_word(Record::Bye);
             end.fail(error!(Usage, "the connection is closed"));
         }
+        end.life().await_closing_links();
+        self.cell.begin_leaving(&mut end);
         end.life().begin_closing();
         self.cell.tend(&mut end);
         drop(end);

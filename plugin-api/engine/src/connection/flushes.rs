@@ -12,11 +12,13 @@ pub struct Flush {
     pub unfinished: RailSet,
 }
 
-/// Their requests follow the receives'.
+/// The pending flushes. Their requests are numbered from where those of receives end.
 #[derive(Default)]
 pub struct Flushes {
     slots: [Option<Flush>; MAX_RECEIVES],
     held: usize,
+    /// A link has gone, and what it wrote has not been flushed in its stead.
+    pub has_orphaned_writes: bool,
 }
 
 impl Flushes {
@@ -56,8 +58,8 @@ impl Flushes {
         }
     }
 
-    /// Destroying a link drains its device's writes, which is all that a flush does.
     pub fn on_link_lost(&mut self, rail: usize) {
+        self.has_orphaned_writes = true;
         for (_, flush) in self.iter_mut() {
             flush.unposted.remove(rail);
             flush.unfinished.remove(rail);

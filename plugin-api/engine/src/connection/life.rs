@@ -1,5 +1,7 @@
 //! What both ends track alike: who the peer is, whether it can be reached, and how it all ends.
 
+use super::closing_links::ClosingLinks;
+use super::outage::{Outage, Verdict};
 use super::{Mailbox, Role};
 use crate::flow::{Activity, Fault, Unfinished};
 use crate::host::{Host, Topic};
@@ -15,8 +17,8 @@ use std::time::Duration;
 use weft_core::fabric::{Address, Fabric};
 use weft_core::{DeviceId, Error, ErrorKind, Result, error, info, lock, warn};
 
-/// After one rail is refused, the others get this long to show that the peer exists.
-const SECOND_OPINION: Duration = Duration::from_millis(750);
+/// A wait that outlasts this is no ordinary failover, and gets a warning.
+pub const LONG_WAIT: Duration = Duration::from_secs(6);
 
 /// A link can take this long to find that its packets are being dropped.
 const SLOWEST_DETECTION: Duration = Duration::from_secs(10);
@@ -39,10 +41,11 @@ pub struct Life<F: Fabric> {
     pub failure: Option<Error>,
     pub counters: Counters,
     pub mailbox: Arc<Mailbox<F>>,
+    closing_links: ClosingLinks<F::Link>,
+    /// Since when there have been closing links, until that has been warned of.
+    closing_links_since: Option<Duration>,
     closed_at: Option<Duration>,
-    /// Since when there has been no link and no other sign of the peer.
-    outage_since: Option<Duration>,
-    judged_at: Duration,
+    outage: Option<Outage>,
     streak: Option<Streak>,
     /// The last loss of a link, until the connection has recovered from it.
     last_loss: Option<String>,
@@ -62,6 +65,7 @@ impl<F: Fabric> Life<F> {
             open: true.into(),
             closed: false.into(),
             unsettled: true.into(),
+            has_closing_links: false.into(),
         };
         let now = host.now();
         Self {
@@ -74,9 +78,10 @@ impl<F: Fabric> Life<F> {
             failure: None,
             counters: Counters::default(),
             mailbox: Arc::new(mailbox),
+            closing_links: ClosingLinks::new(),
+            closing_links_since: None,
             closed_at: None,
-            outage_since: None,
-            judged_at: now,
+            outage: None,
             streak: None,
             last_loss: None,
             unsettled_until: host.hurry(),
@@ -87,7 +92,7 @@ impl<F: Fabric> Life<F> {
         }
     }
 
-    fn peer(&self) -> String {
+    pub fn peer(&self) -> String {
         format!("{} at {}", self.peer_name, self.peer_address)
     }
 
@@ -154,8 +159,46 @@ impl<F: Fabric> Life<F> {
         self.closed_at.is_some()
     }
 
-    pub fn has_lingered(&self, now: Duration) -> bool {
-        self.closed_at.is_some_and(|closed| now > closed + self.host.settings.timeout)
+    /// Closes and drops `link`, now or in later calls of [`poll_closing_links`].
+    ///
+    /// [`poll_closing_links`]: Self::poll_closing_links
+    pub fn close_link(&mut self, link: F::Link) {
+        self.closing_links.add(link);
+        if !self.closing_links.is_empty() {
+            self.closing_links_since.get_or_insert(self.host.now());
+            self.mailbox.has_closing_links.store(true, Relaxed);
+            self.host.hurry();
+        }
+    }
+
+    /// Whether every link that was given up has ended its access to the caller's memory.
+    #[inline]
+    pub fn poll_closing_links(&mut self) -> bool {
+        self.closing_links.is_empty() || self.advance_closing_links()
+    }
+
+    #[cold]
+    fn advance_closing_links(&mut self) -> bool {
+        let (all_closed, now) = (self.closing_links.poll(), self.host.now());
+        self.mailbox.has_closing_links.store(!all_closed, Relaxed);
+        let ended =
+            self.closing_links_since.take_if(|since| all_closed || now > *since + LONG_WAIT);
+        if ended.is_some() && !all_closed && self.host.may_warn(Topic::Waiting) {
+            warn!(
+                "a queue on this host has held packets for {} for {LONG_WAIT:?}, and they refer to \
+                 the job's memory, so its requests wait; check the NIC, and `tc -s qdisc`",
+                self.peer()
+            );
+        }
+        all_closed
+    }
+
+    /// Waits until [`poll_closing_links`](Self::poll_closing_links) is true.
+    pub fn await_closing_links(&mut self) {
+        while !self.poll_closing_links() {
+            // On a crowded host a yield would give up far more time.
+            self.host.sleep(Duration::from_micros(100));
+        }
     }
 
     /// Asks for frequent visits for a while.
@@ -251,12 +294,12 @@ impl<F: Fabric> Life<F> {
 
     /// The peer has just answered.
     pub fn saw_peer(&mut self) {
-        self.outage_since = None;
+        self.outage = None;
     }
 
     /// How long the connection has had no link.
     pub fn outage(&mut self, now: Duration) -> Duration {
-        now.saturating_sub(*self.outage_since.get_or_insert(now))
+        now.saturating_sub(self.outage.get_or_insert_with(|| Outage::new(now)).since)
     }
 
     /// Decides whether a connection with no link has ended. `needs` is what waits on it.
@@ -266,21 +309,22 @@ impl<F: Fabric> Life<F> {
         needs: Option<Unfinished>,
         now: Duration,
     ) -> Result<()> {
-        let elapsed = now.saturating_sub(std::mem::replace(&mut self.judged_at, now));
-        if self.is_established && dialers.clone().any(Dialer::is_greeting) {
-            // An open link may lead to a late peer, or to a relay or a stranger that will hang up.
-            // So it stops the clock, and only a welcome sets it back.
-            self.outage_since = self.outage_since.map(|since| now.min(since + elapsed));
-            return Ok(());
-        }
-        let (outage, timeout) = (self.outage(now), self.host.settings.timeout);
-        let all_refused = dialers.clone().map(Dialer::was_refused).min() == Some(true);
-        let one_refused = dialers.clone().any(|dialer| dialer.proven && dialer.was_refused());
-        let gone = all_refused || (one_refused && outage > SECOND_OPINION);
-        // With nothing waiting, an outage harms nobody yet and may still end.
-        if !gone && (outage <= timeout || needs.is_none()) {
-            return Ok(());
-        }
+        let (outage, timeout) =
+            (self.outage.get_or_insert_with(|| Outage::new(now)), self.host.settings.timeout);
+        let gone = match outage.judge(dialers.clone(), now, timeout) {
+            Verdict::Gone => true,
+            // With nothing waiting, an outage harms nobody yet and may still end.
+            Verdict::Unreachable if needs.is_some() => false,
+            Verdict::Late if self.host.may_warn(Topic::Waiting) => {
+                warn!(
+                    "the host of {} has taken our call, but the process has not answered for \
+                     {timeout:?}; still waiting, so check whether it is stopped",
+                    self.peer()
+                );
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
         let attempt = |dialer: &Dialer<F>| {
             let (device, to) = (self.host.device_name(dialer.route.device), &dialer.route.peer);
             let outcome = dialer.last_error.as_ref().map_or("no answer".into(), Error::to_string);

@@ -2,13 +2,17 @@
 //! and the service thread share.
 
 mod cell;
+mod closing_links;
 mod flushes;
+mod leaving;
 mod life;
 mod meter;
+mod outage;
 mod receiving;
 mod sending;
 
 pub use cell::{Opened, Tended};
+pub use life::LONG_WAIT;
 pub use receiving::Receiving;
 pub use sending::Sending;
 
@@ -16,6 +20,7 @@ use crate::flow::{Activity, Loan, Unfinished};
 use crate::status::RailView;
 use crate::wire::greeting::{Greeting, Introduction};
 use crate::wire::record::{Generations, MAX_CONTROL_RECORD, Record};
+use leaving::Debt;
 use life::Life;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -47,6 +52,7 @@ pub struct Mailbox<F: Fabric> {
     closed: AtomicBool,
     /// It wants visits more often than every tick.
     unsettled: AtomicBool,
+    has_closing_links: AtomicBool,
 }
 
 impl<F: Fabric> Mailbox<F> {
@@ -75,18 +81,31 @@ pub trait End: Send + 'static {
     fn loans(&self) -> impl Iterator<Item = &Loan>;
     /// Offers `record` to the control link, with no second try.
     fn last_word(&mut self, record: Record<'_>);
-    /// Drops every link, which ends all access to the caller's memory.
+    /// Gives every link up. The caller's memory is free once they have all closed.
     fn drop_links(&mut self);
+    /// Fixes what this end must deliver before its process may exit, and sends what the peer
+    /// would otherwise wait for.
+    fn begin_leaving(&mut self);
+    /// What the peer would lose if this process exited now.
+    fn debt(&self) -> Debt;
     /// Whether every link that it wants is in use, so that no handshake needs hurrying.
     fn is_at_rest(&self) -> bool;
     fn activity(&self) -> Activity;
     fn unfinished(&self) -> Unfinished;
     fn rails(&self) -> impl Iterator<Item = RailView<'_, <Self::Fabric as Fabric>::Link>>;
 
+    /// How many sends have completed that the peer's host is not known to have received.
+    fn lost_sends(&self) -> u64 {
+        0
+    }
+
     /// Ends the connection for good. Requests that are not done report `error`.
     #[cold]
     fn fail(&mut self, error: Error) {
         self.drop_links();
+        if self.life().failure.is_none() {
+            leaving::warn_of_loss(self.lost_sends(), self.life(), &error);
+        }
         self.life().end(error);
     }
 

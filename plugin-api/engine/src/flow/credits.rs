@@ -55,6 +55,10 @@ impl Credits {
         &mut self.offers[usize::from(slot)]
     }
 
+    pub fn buffer(&self, slot: u8) -> u64 {
+        self.offers[usize::from(slot)].buffer
+    }
+
     #[inline]
     pub fn target(&self, slot: u8, rail: usize) -> Target {
         self.targets[rail].as_ref().expect("a usable rail has joined")[usize::from(slot)]

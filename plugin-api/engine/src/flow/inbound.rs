@@ -17,7 +17,7 @@ const WORTH_A_NOTE: usize = 512 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// At most an acknowledgement is owed, which can wait for company.
+    /// At most an acknowledgement is owed, which can wait for another record.
     None,
     /// The sender has credits to work on, and the caller has receives to test, so a few more
     /// records may gather first.
@@ -78,6 +78,8 @@ pub struct Inbound {
     /// The buffers filled by puts that the sender has not been told of.
     unreported: VecDeque<u64>,
     unreported_bytes: usize,
+    /// One past the newest buffer that puts have filled.
+    filled_by_puts: u64,
     /// Complete slots that links still have exposed.
     to_withdraw: Vec<u8>,
 }
@@ -111,6 +113,7 @@ impl Inbound {
             unacknowledged: 0,
             unreported: VecDeque::with_capacity(SLOTS),
             unreported_bytes: 0,
+            filled_by_puts: 0,
             to_withdraw: Vec::with_capacity(SLOTS),
         }
     }
@@ -226,6 +229,7 @@ impl Inbound {
             self.unreported_bytes += slot.received as usize;
             self.eager_streak = 0;
             self.unreported.push_back(buffer);
+            self.filled_by_puts = self.filled_by_puts.max(buffer + 1);
             self.complete(buffer);
         }
         Ok(())
@@ -357,6 +361,10 @@ impl Inbound {
     /// The link of `rail` has been dropped.
     pub fn on_link_lost(&mut self, rail: usize) {
         self.slots.iter_mut().for_each(|slot| slot.exposed.remove(rail));
+    }
+
+    pub fn filled_by_puts(&self) -> u64 {
+        self.filled_by_puts
     }
 
     pub fn holds_messages(&self) -> bool {

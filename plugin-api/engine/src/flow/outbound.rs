@@ -6,6 +6,7 @@ use super::{Activity, Fault, Loan, Unfinished, cost, violation, window};
 use crate::rails::{MAX_RAILS, RailSet};
 use crate::wire::record::{Credit, Eager, MAX_PIECES, Stamp, all_pieces};
 use std::collections::VecDeque;
+use std::ops::Range;
 use weft_core::fabric::Target;
 use weft_core::transport::Request;
 use weft_core::{LINE, MemoryKind, Result, error};
@@ -395,6 +396,18 @@ impl Outbound {
     fn pending(&self) -> impl Iterator<Item = &Send> {
         let pending = Request::LIMIT - self.free.len();
         self.sends.iter().filter(|send| send.stage != Stage::Free).take(pending)
+    }
+
+    /// The eager messages whose sends may have completed, and that the receiver has not
+    /// acknowledged.
+    pub fn unacknowledged(&self) -> Range<u64> {
+        self.acknowledged..self.dispatched
+    }
+
+    /// The buffer before which no send awaits a `Done`.
+    pub fn settled(&self) -> u64 {
+        let putting = self.pending().filter(|send| send.stage == Stage::Putting);
+        putting.map(|send| self.credits.buffer(send.slot)).min().unwrap_or(self.credits.horizon())
     }
 
     /// What the receiver is not known to have.

@@ -14,12 +14,30 @@ const LONGEST_PAUSE_UNPROVEN: Duration = Duration::from_secs(15);
 const ATTEMPT: Duration = Duration::from_secs(3);
 /// An attempt that takes less has lost no packet: TCP repeats its first only after this time.
 const PROMPT: Duration = Duration::from_secs(1);
+/// A peer that is running answers a call within this time, even where that takes an ARP timeout.
+const LATE: Duration = Duration::from_millis(1500);
+
+/// What a refusal on a route says of the peer. A firewall can refuse just as a host does.
+#[derive(Clone, Copy, PartialEq)]
+enum Refusals {
+    /// The route has never worked, or has been refused while the peer lived.
+    Ignored,
+    /// The route worked last, so a refusal means that the peer is gone.
+    Believed,
+    /// The same, until the peer answers a question that was put after the refusal.
+    Questioned,
+}
 
 enum Stage<F: Fabric> {
     Resting {
         until: Duration,
     },
-    Dialling(F::Dial),
+    Dialling {
+        dial: F::Dial,
+        /// The attempt's time counts from here, which moves on while only the peer is awaited.
+        since: Duration,
+        is_late: bool,
+    },
     /// There is no deadline here: an open link to a silent peer means that it is late, not dead.
     Greeting {
         link: F::Link,
@@ -44,6 +62,7 @@ pub struct Dialer<F: Fabric> {
     /// The peer has answered on this route before.
     pub proven: bool,
     pub last_error: Option<Error>,
+    refusals: Refusals,
     stage: Stage<F>,
     failures: u32,
     attempted_at: Duration,
@@ -56,10 +75,16 @@ impl<F: Fabric> Dialer<F> {
             generation: 0,
             proven: false,
             last_error: None,
+            refusals: Refusals::Ignored,
             stage: Stage::Resting { until: Duration::ZERO },
             failures: 0,
             attempted_at: Duration::ZERO,
         }
+    }
+
+    /// For a route that another dialer's link has just used.
+    pub fn proven(route: Route) -> Self {
+        Self { proven: true, refusals: Refusals::Believed, ..Self::new(route) }
     }
 
     pub fn is_untouched(&self) -> bool {
@@ -70,14 +95,43 @@ impl<F: Fabric> Dialer<F> {
         matches!(self.stage, Stage::Resting { .. })
     }
 
-    /// Whether the peer's host has accepted a link, and so is alive.
-    pub fn is_greeting(&self) -> bool {
-        matches!(self.stage, Stage::Greeting { .. })
+    /// Whether the peer's host has taken a call, and so is alive.
+    pub fn awaits_peer(&self) -> bool {
+        matches!(self.stage, Stage::Greeting { .. } | Stage::Dialling { is_late: true, .. })
     }
 
     pub fn was_refused(&self) -> bool {
         let refused = self.last_error.as_ref().is_some_and(|e| e.kind() == ErrorKind::Refused);
-        refused && !self.is_greeting()
+        refused && !self.awaits_peer()
+    }
+
+    pub fn has_credible_refusal(&self) -> bool {
+        self.was_refused() && self.refusals != Refusals::Ignored
+    }
+
+    /// Returns true once for a credible refusal. The caller then asks the peer something over
+    /// another route, and reports the answer to [`on_peer_answered`](Self::on_peer_answered).
+    pub fn question_refusal(&mut self) -> bool {
+        let is_new = self.was_refused() && self.refusals == Refusals::Believed;
+        if is_new {
+            self.refusals = Refusals::Questioned;
+        }
+        is_new
+    }
+
+    pub fn on_peer_answered(&mut self) {
+        if self.refusals == Refusals::Questioned {
+            self.refusals = Refusals::Ignored;
+        }
+    }
+
+    /// The connection has lost its last link. What this route answered earlier is out of date, so
+    /// it is asked again at once.
+    pub fn on_outage(&mut self, now: Duration) {
+        self.last_error.take_if(|error| error.kind() == ErrorKind::Refused);
+        if let Stage::Resting { until } = &mut self.stage {
+            *until = now;
+        }
     }
 
     /// Drops any attempt, and makes no more.
@@ -85,8 +139,12 @@ impl<F: Fabric> Dialer<F> {
         self.stage = Stage::Resting { until: Duration::MAX };
     }
 
-    /// Records the failure of an attempt, or of the link that an attempt produced.
-    pub fn fail(&mut self, error: Error, now: Duration) {
+    /// Records the failure of the link that an attempt produced.
+    pub fn on_link_lost(&mut self, error: Error, now: Duration) {
+        self.fail(of_link(error), now);
+    }
+
+    fn fail(&mut self, error: Error, now: Duration) {
         let longest = if self.proven { LONGEST_PAUSE } else { LONGEST_PAUSE_UNPROVEN };
         let pause = (FIRST_PAUSE * (1 << self.failures.min(11))).min(longest);
         self.stage = Stage::Resting { until: now + pause };
@@ -119,31 +177,36 @@ impl<F: Fabric> Dialer<F> {
     ) -> Result<Option<Welcomed<F::Link>>> {
         if matches!(self.stage, Stage::Resting { until } if now >= until) {
             let dial = fabric.dial(self.route.device, &self.route.peer, qos)?;
-            (self.stage, self.attempted_at) = (Stage::Dialling(dial), now);
+            self.stage = Stage::Dialling { dial, since: now, is_late: false };
+            self.attempted_at = now;
         }
-        if let Stage::Dialling(dial) = &mut self.stage {
+        if let Stage::Dialling { dial, since, is_late } = &mut self.stage {
             let allowed = ATTEMPT * if alone { 1 << self.failures.min(2) } else { 1 };
             match fabric.poll_dial(dial)? {
                 Some(link) => {
                     let unsent = Some(greet(self.generation).encode());
                     self.stage = Stage::Greeting { link, unsent, tended: now };
                 }
-                None if now > self.attempted_at + allowed => {
+                None if fabric.awaits_peer(dial) => {
+                    *since = now;
+                    *is_late = now > self.attempted_at + LATE;
+                }
+                None if now > *since + allowed => {
                     return Err(error!(Remote, "no answer in {} s", allowed.as_secs()));
                 }
-                None => {}
+                None => *is_late = false,
             }
         }
         let Stage::Greeting { link, unsent, tended } = &mut self.stage else { return Ok(None) };
         if let Some(note) = unsent
-            && link.tell(note)? == Posted::Yes
+            && link.tell(note).map_err(of_link)? == Posted::Yes
         {
             *unsent = None;
         }
-        link.push()?;
+        link.push().map_err(of_link)?;
         if now >= *tended + crate::service::TICK {
             *tended = now;
-            link.tend(now)?;
+            link.tend(now).map_err(of_link)?;
         }
         match read_greeting(link)? {
             None => Ok(None),
@@ -155,6 +218,7 @@ impl<F: Fabric> Dialer<F> {
                 };
                 let at_once = self.proven && self.failures == 1 && now < self.attempted_at + PROMPT;
                 (self.proven, self.failures) = (true, 0);
+                self.refusals = Refusals::Believed;
                 self.last_error.take_if(|error| error.kind() == ErrorKind::Refused);
                 Ok(Some(Welcomed { link, opened, at_once, peer }))
             }
@@ -163,6 +227,11 @@ impl<F: Fabric> Dialer<F> {
             }
         }
     }
+}
+
+/// Only a dial can be refused. A socket that is open gives the same error after a firewall's ICMP.
+fn of_link(error: Error) -> Error {
+    if error.kind() == ErrorKind::Refused { error!(Remote, "{error}") } else { error }
 }
 
 /// Polls a new link for the peer's first note.
@@ -178,6 +247,6 @@ pub fn read_greeting(link: &mut impl Link) -> Result<Option<Greeting>> {
     match greeting.transpose()? {
         // The peer may have closed the link right after refusing it.
         Some(Greeting::Unknown) => Ok(Some(Greeting::Unknown)),
-        greeting => polled.map(|()| greeting),
+        greeting => polled.map(|()| greeting).map_err(of_link),
     }
 }

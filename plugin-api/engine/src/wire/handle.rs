@@ -80,7 +80,7 @@ mod tests {
         let refusal = |handle| Invitation::decode(&handle, "tcp").unwrap_err().to_string();
         assert!(refusal(handle).contains("transport tcp and the peer chose verbs;"));
         handle[4] = 9;
-        assert!(refusal(handle).contains("wire version 9 and this host version 1"));
+        assert!(refusal(handle).contains("wire version 9 and this host version 2"));
         assert!(refusal([2; 128]).contains("does not use this plugin"));
     }
 }

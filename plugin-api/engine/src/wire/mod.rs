@@ -11,7 +11,7 @@ use weft_core::{Result, error};
 const MAGIC: [u8; 4] = *b"weft";
 
 /// The version of the handle, the greetings and the records together.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 /// A random number that only the two ends know: a listener's token or a connection's id.
 pub type Secret = u128;

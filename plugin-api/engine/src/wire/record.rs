@@ -17,6 +17,7 @@ const RECOVERED: u8 = 9;
 const LOST: u8 = 10;
 const BYE: u8 = 11;
 const OVERSIZE: u8 = 12;
+const SETTLED: u8 = 13;
 
 /// The longest record that carries no message: a credit with a target on every rail.
 pub const MAX_CONTROL_RECORD: usize = 22 + MAX_RAILS * Credit::TARGET_BYTES;
@@ -154,6 +155,10 @@ pub enum Record<'a> {
         len: u32,
         room: u32,
     },
+    /// The sender awaits no `Done` for any buffer before this one.
+    Settled {
+        buffer: u64,
+    },
 }
 
 pub(super) fn read_rail(reader: &mut Reader<'_>) -> Result<usize> {
@@ -185,6 +190,7 @@ impl<'a> Record<'a> {
             Self::Lost(generations) => writer.put(LOST).put(generations),
             Self::Bye => writer.put(BYE),
             Self::Oversize { len, room } => writer.put(OVERSIZE).put(len).put(room),
+            Self::Settled { buffer } => writer.put(SETTLED).put(buffer),
         };
     }
 
@@ -223,6 +229,7 @@ impl<'a> Record<'a> {
             LOST => Self::Lost(reader.get()?),
             BYE => Self::Bye,
             OVERSIZE => Self::Oversize { len: reader.get()?, room: reader.get()? },
+            SETTLED => Self::Settled { buffer: reader.get()? },
             kind => return Err(error!(Remote, "the peer sent a record of unknown kind {kind}")),
         })
     }

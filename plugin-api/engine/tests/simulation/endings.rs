@@ -1,10 +1,19 @@
 //! How connections fail, and how they do not.
 
-use crate::world::{World, buffer, devices};
+use weft_core::Device;
 use weft_core::fabric::Tuning;
 use weft_core::transport::{Buffer, Connection, Receiver, Request, Sender, Transport};
 use weft_core::{ErrorKind, Memory, MemoryKind, Qos};
-use weft_sim::Network;
+use weft_sim::{Network, Sim};
+use weft_testing::simulation::{Clock, devices};
+use weft_testing::traffic::lend;
+
+type World = weft_testing::simulation::World<Sim>;
+
+fn world(network: Network, devices: &[Device]) -> World {
+    let fabrics = [(); 2].map(|()| Sim::new(&network, devices.into(), Tuning::new(EAGER, 4096)));
+    World::of(network, fabrics, Clock::default(), 0)
+}
 
 const EAGER: usize = 1024;
 
@@ -15,15 +24,15 @@ fn connected(rails: usize) -> Connected {
 }
 
 fn connected_on(network: Network, rails: usize) -> Connected {
-    let world = World::new(network, [devices(rails), devices(rails)], Tuning::new(EAGER, 4096), 0);
-    let (sender, receiver) = world.connect(|| {}).unwrap();
+    let world = world(network, &devices(rails));
+    let (sender, receiver) = world.connect_from(0, || {}).unwrap();
     (0..100).for_each(|_| world.idle());
     (world, sender, receiver)
 }
 
 /// Memory that outlives every connection.
 fn memory(len: usize, byte: u8) -> Buffer {
-    buffer(vec![byte; len].leak(), 0)
+    lend(vec![byte; len].leak())
 }
 
 fn contents(buffer: &Buffer) -> Vec<u8> {
@@ -194,8 +203,8 @@ fn an_accept_fails_only_for_the_listener_of_its_own_device() {
 fn gpu_memory_is_never_copied_by_the_cpu_and_is_flushed() {
     let mut gpu = devices(2);
     gpu.iter_mut().for_each(|device| device.cuda = true);
-    let world = World::new(Network::seeded(2), [gpu.clone(), gpu], Tuning::new(EAGER, 4096), 0);
-    let (sender, receiver) = world.connect(|| {}).unwrap();
+    let world = world(Network::seeded(2), &gpu);
+    let (sender, receiver) = world.connect_from(0, || {}).unwrap();
     let mut room = memory(8, 0);
     let on_gpu = Memory { kind: MemoryKind::Cuda, ..Memory::host(room.address, room.len) };
     // SAFETY: it came from `memory`, which the simulated device takes for a GPU's.

@@ -3,34 +3,32 @@
 //! `WEFT_SIMULATION_SEEDS=FIRST..END` chooses the seeds; `make simulate` runs 100,000.
 
 mod endings;
-mod traffic;
-mod world;
 
-use std::ops::Range;
-use traffic::{Faults, run};
+use weft_core::fabric::Tuning;
+use weft_sim::{Network, Rng, Sim};
+use weft_testing::simulation::{Clock, World, devices, run, seeds};
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("WEFT_SIMULATION_SEEDS") else { return 0..400 };
-    let (first, end) = text.split_once("..").expect("seeds are given as FIRST..END");
-    first.parse().unwrap()..end.parse().unwrap()
+fn run_seed(seed: u64, faults: usize, first_sequence: u64) {
+    let (mut rng, network) = (Rng(seed), Network::seeded(seed));
+    let tuning =
+        Tuning::new([0, 256, 2048, 16_384][rng.below(4)], [1, 8192, 1 << 20][rng.below(3)]);
+    let fabrics =
+        [(); 2].map(|()| Sim::new(&network, devices(1 + rng.below(3)), tuning).with_keys());
+    let world = World::of(network, fabrics, Clock::default(), first_sequence);
+    if let Err(problem) = run(&world, rng, faults) {
+        panic!("seed {seed}, counting from {first_sequence}: {problem}");
+    }
 }
 
 #[test]
 fn every_byte_arrives_once_whatever_the_network_does() {
-    for seed in seeds() {
-        if let Err(problem) = run(seed, Faults::Seeded, 0) {
-            panic!("seed {seed}: {problem}");
-        }
-    }
+    seeds(400).for_each(|seed| run_seed(seed, 24, 0));
 }
 
 #[test]
 fn counters_cross_the_limits_of_narrower_integers() {
     for bits in [16, 31, 32] {
-        for seed in 0..20 {
-            let faults = if seed % 2 == 0 { Faults::None } else { Faults::Seeded };
-            run(seed, faults, (1 << bits) - 10)
-                .unwrap_or_else(|e| panic!("2^{bits}, seed {seed}: {e}"));
-        }
+        (0..20)
+            .for_each(|seed| run_seed(seed, if seed % 2 == 0 { 0 } else { 24 }, (1 << bits) - 10));
     }
 }

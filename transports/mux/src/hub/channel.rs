@@ -1,17 +1,23 @@
+use super::closing::Closing;
 use crate::frame::{Control, Frame, Name};
 use crate::inbox::{Records, Sequencer};
 use crate::{Buffer, Peer};
 use std::collections::VecDeque;
-use weft_core::fabric::{Event, SLOTS};
-use weft_core::{Error, Result};
+use std::{ptr, slice};
+use weft_core::fabric::{Event, SLOTS, Target};
+use weft_core::{Error, Result, copy_in_order, error};
 
 /// A link with this many operations outgoing takes no more notes or puts.
 const MAX_OUTGOING: usize = 48;
 /// The room for notes at first. It grows to the longest burst that the engine's window allows.
 const NOTES_AHEAD: usize = 20 << 10;
 
+#[derive(Clone, Copy)]
 pub struct Exposure {
+    /// What the library fills.
     pub buffer: Buffer,
+    /// The caller's buffer, if `buffer` is the hub's own and stands in for it.
+    pub staged_for: Option<usize>,
     /// The receive that waits for a put at offset 0, until it ends.
     pub waiting: Option<usize>,
 }
@@ -37,6 +43,10 @@ pub struct Channel {
     pub receives: usize,
     /// Empty at the end that dialled.
     pub exposures: Vec<Option<Exposure>>,
+    /// The slots that are staged for writes, and the target of each.
+    pub staged_targets: Vec<(u8, Target)>,
+    /// No exposure is filled any more, and none takes a new receive.
+    pub is_revoked: bool,
     /// The last ordinal used for each of the peer's slots.
     pub ordinals: [u8; SLOTS],
     /// These wrap.
@@ -46,7 +56,11 @@ pub struct Channel {
     pub peer_sent: Option<u32>,
     /// How many puts the peer started in all, once it has closed.
     pub peer_closed: Option<u32>,
+    /// This end has sent its own count.
     pub closed: bool,
+    pub closing: Option<Closing>,
+    /// Its watch has given the peer up, so a close will hardly be answered.
+    pub is_unheard: bool,
     /// Counts the frames that arrived in order.
     pub heard: u64,
     pub failure: Option<Error>,
@@ -69,12 +83,16 @@ impl Channel {
             puts: 0,
             receives: 0,
             exposures: (0..if accepted { SLOTS } else { 0 }).map(|_| None).collect(),
+            staged_targets: Vec::new(),
+            is_revoked: false,
             ordinals: [0; _],
             puts_started: 0,
             puts_landed: 0,
             peer_sent: None,
             peer_closed: None,
             closed: false,
+            closing: None,
+            is_unheard: false,
             heard: 0,
             failure: None,
         }
@@ -84,6 +102,18 @@ impl Channel {
     #[inline]
     pub fn is_busy(&self) -> bool {
         self.messages + self.puts >= MAX_OUTGOING || self.failure.is_some()
+    }
+
+    /// Whether a put of the peer's may be on its way to an exposed buffer.
+    pub fn expects_puts(&self) -> bool {
+        !self.is_revoked
+            && self.peer_closed != Some(self.puts_landed)
+            && self.exposures.iter().any(Option::is_some)
+    }
+
+    /// Whether the port holds any buffer for a put, at either end.
+    pub fn holds_buffers(&self) -> bool {
+        self.puts + self.receives > 0
     }
 
     pub fn puts_sent(&self) -> u32 {
@@ -106,6 +136,26 @@ impl Channel {
     pub fn on_landed(&mut self, stamp: u32, len: usize) {
         self.puts_landed = self.puts_landed.wrapping_add(1);
         self.events.push(Event::Landed { stamp, len });
+    }
+
+    /// The library has put `len` bytes at `offset` in the exposure of `slot`. If that is staged,
+    /// this copies them on to the caller's buffer.
+    #[inline]
+    pub fn place(&mut self, slot: u8, offset: usize, len: usize, stamp: u32) {
+        if let Some(Exposure { buffer, staged_for: Some(start), .. }) =
+            self.exposures[usize::from(slot)].filter(|_| !self.is_revoked)
+        {
+            if offset > buffer.len || len > buffer.len - offset {
+                return self.fail(error!(Remote, "the peer sent bytes past the end of a buffer"));
+            }
+            // SAFETY: the range lies within both buffers. The library has finished with this part
+            // of the one, and the other is host memory that is exposed and not revoked.
+            unsafe {
+                let staged = slice::from_raw_parts(buffer.address.add(offset), len);
+                copy_in_order(staged, ptr::with_exposed_provenance_mut(start + offset));
+            }
+        }
+        self.on_landed(stamp, len);
     }
 
     /// Keeps the notes that are now in order, and passes the other frames to `control`.

@@ -2,15 +2,18 @@
 
 mod channel;
 mod closing;
-mod parcels;
+mod pool;
 mod progress;
+mod reopening;
 mod transfers;
 
 use crate::frame::{Control, Frame, Header, Name, Tag};
+use crate::watch::Signs;
 use crate::{Buffer, Peer, Plan, Port, Slab, Start, Transfer, Work, longest_message};
 use channel::Channel;
-use parcels::Parcels;
+use pool::Pool;
 use progress::Chore;
+use reopening::{Backoff, Reopening};
 use weft_core::wire::Writer;
 use weft_core::{Result, error, random_bytes};
 
@@ -25,7 +28,7 @@ struct Contact {
     /// Counts the puts that finished with it. They show a live path while pings queue behind them.
     transfers: u64,
     /// It has let a close go unanswered, so that others need not wait as long.
-    stalled: bool,
+    is_unresponsive: bool,
 }
 
 /// Why some work was started.
@@ -40,7 +43,8 @@ enum Purpose {
     Waiting(u8),
     /// Such a receive, after it was cancelled.
     Withdrawn,
-    Announced,
+    /// A receive for a part of the buffer in this slot.
+    Announced(u8),
 }
 
 struct Op {
@@ -54,7 +58,11 @@ struct Op {
 pub struct Hub<P> {
     // The port goes before the memory that it uses.
     pub port: P,
-    parcels: Parcels,
+    /// For outgoing frames.
+    frames: Pool,
+    /// What the library fills in place of a buffer of up to `polled_bytes`.
+    staging: Pool,
+    polled_bytes: usize,
     pub channels: Slab<Channel>,
     ops: Slab<Op>,
     contacts: Vec<Contact>,
@@ -65,14 +73,22 @@ pub struct Hub<P> {
     /// How many receives wait for a put that may never come.
     waiting: usize,
     last_serial: u32,
+    reopening: Option<Reopening>,
+    backoff: Backoff,
+    /// How many links have been aborted with puts in doubt, since the endpoint opened.
+    leftovers: usize,
 }
 
 impl<P: Port> Hub<P> {
-    pub fn new(mut port: P, plan: &Plan) -> Result<Self> {
-        Ok(Self {
-            // SAFETY: the order of the fields.
-            parcels: unsafe { Parcels::new(longest_message(plan.eager_limit), &mut port) }?,
+    pub fn new(port: P, plan: &Plan) -> Result<Self> {
+        // SAFETY: the port's field comes before theirs.
+        let [frames, staging] = [longest_message(plan.eager_limit), plan.polled_bytes]
+            .map(|size| unsafe { Pool::new(size) });
+        let mut hub = Self {
             port,
+            frames,
+            staging,
+            polled_bytes: plan.polled_bytes,
             channels: Slab::with_capacity(0),
             ops: Slab::with_capacity(EXPECTED_OPS),
             contacts: Vec::new(),
@@ -81,14 +97,19 @@ impl<P: Port> Hub<P> {
             transfer: plan.transfer,
             waiting: 0,
             last_serial: 0,
-        })
+            reopening: None,
+            backoff: Backoff::default(),
+            leftovers: 0,
+        };
+        hub.frames.grow(&mut hub.port).map(|()| hub)
     }
 
     /// Adds a link, which can be sent to at once and can send after [`join`](Self::join).
     pub fn add(&mut self, accepted: bool) -> Result<Name> {
         let secret = u32::from_le_bytes(random_bytes()?);
         let mut serials = (1..=Tag::SERIALS).map(|step| (self.last_serial + step) % Tag::SERIALS);
-        let unused = |&serial: &u32| self.channels.iter_mut().all(|(_, c)| c.serial != serial);
+        let unused =
+            |&serial: &u32| serial != 0 && self.channels.iter().all(|(_, c)| c.serial != serial);
         self.last_serial = serials.find(unused).ok_or_else(|| error!(System, "too many links"))?;
         let index = self.channels.insert(Channel::new(secret, self.last_serial, accepted));
         Ok(Name { index: index as u32, secret })
@@ -100,29 +121,29 @@ impl<P: Port> Hub<P> {
         let contact = self.contacts.iter().position(|contact| contact.address == address);
         let contact = contact.unwrap_or_else(|| {
             let address = address.to_vec();
-            self.contacts.push(Contact { address, peer: None, transfers: 0, stalled: false });
+            self.contacts.push(Contact {
+                address,
+                peer: None,
+                transfers: 0,
+                is_unresponsive: false,
+            });
             self.contacts.len() - 1
         });
         let peer = self.contacts[contact].peer.map_or_else(|| self.port.connect(address), Ok)?;
-        (self.contacts[contact].peer, self.contacts[contact].stalled) = (Some(peer), false);
+        self.contacts[contact].peer = Some(peer);
+        self.contacts[contact].is_unresponsive = false;
         let channel = &mut self.channels[link];
         (channel.remote, channel.peer, channel.contact) = (remote, peer, Some(contact));
         Ok(())
     }
 
-    /// A number that changes whenever `link` shows life.
-    ///
-    /// A library that reconnects by itself can lose what was under way, and tell neither end. So
-    /// while a frame or a put is missing, what got through without it counts for nothing.
-    pub fn signs_of_life(&mut self, link: usize, hung_up: bool) -> u64 {
+    pub fn signs_of_life(&mut self, link: usize) -> Signs {
         let channel = &mut self.channels[link];
-        let transfers = channel.contact.map_or(0, |contact| self.contacts[contact].transfers);
-        if hung_up || channel.sequencer.has_gap() {
-            channel.heard
-        } else if channel.misses_puts() {
-            transfers
-        } else {
-            channel.heard + transfers
+        Signs {
+            frames: channel.heard,
+            transfers: channel.contact.map_or(0, |contact| self.contacts[contact].transfers),
+            misses_frame: channel.sequencer.has_gap(),
+            misses_put: channel.misses_puts(),
         }
     }
 
@@ -138,20 +159,20 @@ impl<P: Port> Hub<P> {
         if channel.contact.is_none() {
             return;
         }
-        let mut parcel = match self.parcels.take(&mut self.port) {
-            Ok(parcel) => parcel,
+        let mut buffer = match self.frames.take(&mut self.port) {
+            Ok(buffer) => buffer,
             Err(error) => return channel.fail(error),
         };
-        // SAFETY: the parcel is initialised memory that is ours alone until it is started.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(parcel.address, parcel.len) };
+        // SAFETY: the buffer is initialised memory that is ours alone until it is started.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.address, buffer.len) };
         let writer = &mut Writer::new(bytes);
         Header { to: channel.remote, sequence: channel.next_sequence }.write(writer);
         frame.write(writer);
-        parcel.len = writer.written().len();
+        buffer.len = writer.written().len();
         channel.next_sequence = channel.next_sequence.wrapping_add(1);
         let work = Work::Message(channel.peer);
-        // SAFETY: the parcel is given back only when the operation ends.
-        unsafe { self.submit(link, Purpose::Message, work, parcel) };
+        // SAFETY: the buffer is given back only when the operation ends.
+        unsafe { self.submit(link, Purpose::Message, work, buffer) };
     }
 
     /// Starts `work`, or keeps it until the port has room. Returns its token.
@@ -182,7 +203,9 @@ impl<P: Port> Hub<P> {
         match purpose {
             Purpose::Message => &mut channel.messages,
             Purpose::Put { .. } => &mut channel.puts,
-            Purpose::Waiting(_) | Purpose::Withdrawn | Purpose::Announced => &mut channel.receives,
+            Purpose::Waiting(_) | Purpose::Withdrawn | Purpose::Announced(_) => {
+                &mut channel.receives
+            }
         }
     }
 
@@ -220,7 +243,7 @@ impl<P: Port> Hub<P> {
     fn retire(&mut self, token: usize) -> Option<Op> {
         let op = self.ops.remove(token)?;
         if let Purpose::Message = op.purpose {
-            self.parcels.give_back(op.buffer);
+            self.frames.give_back(op.buffer);
         }
         let channel = &mut self.channels[op.link?];
         *Self::tally(channel, op.purpose) -= 1;

@@ -56,6 +56,9 @@ impl<P: Port> Hub<P> {
             Ok(()) => self.start_backlogs(),
             Err(error) => self.reset(&error),
         }
+        if self.reopening.is_some() {
+            self.advance_reopening();
+        }
     }
 
     #[inline]
@@ -84,14 +87,14 @@ impl<P: Port> Hub<P> {
             (Control::Close { puts }, _) => {
                 channel.peer_closed = Some(puts);
                 channel.fail(error!(Remote, "the peer closed the link"));
-                self.close(link);
+                self.send_close(link);
             }
             (Control::Announce { tag, offset, len }, Transfer::Tagged) => {
                 self.on_announce(link, tag, offset as usize, len as usize);
             }
-            (Control::Landed { stamp, len }, Transfer::Rma) => {
-                channel.on_landed(stamp, len as usize);
+            (Control::Landed { stamp, len, target }, Transfer::Rma) => {
                 channel.contact.inspect(|&contact| self.contacts[contact].transfers += 1);
+                self.on_written(link, target, len as usize, stamp);
             }
             _ => channel.fail(error!(Remote, "the peer sent a frame that is out of place")),
         }
@@ -106,13 +109,18 @@ impl<P: Port> Hub<P> {
         match purpose {
             Purpose::Message => return,
             Purpose::Put { op, .. } => channel.events.push(Event::Sent(op)),
-            Purpose::Waiting(_) | Purpose::Announced => channel.on_landed(stamp, len),
+            Purpose::Waiting(slot) | Purpose::Announced(slot) => {
+                let start = channel.exposures[usize::from(slot)].map(|it| it.buffer.address.addr());
+                let offset = buffer.address.addr().wrapping_sub(start.unwrap_or(0));
+                channel.place(slot, offset, len, stamp);
+            }
             Purpose::Withdrawn => channel
                 .fail(error!(Internal, "the library filled a receive after its cancellation")),
         }
         channel.contact.inspect(|&contact| self.contacts[contact].transfers += 1);
-        if let (Purpose::Put { stamp, .. }, Work::Write(..)) = (purpose, work) {
-            self.send(link, Frame::Control(Control::Landed { stamp, len: buffer.len as u32 }));
+        if let (Purpose::Put { stamp, .. }, Work::Write(_, target)) = (purpose, work) {
+            let len = buffer.len as u32;
+            self.send(link, Frame::Control(Control::Landed { stamp, len, target }));
         }
     }
 

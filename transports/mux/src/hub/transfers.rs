@@ -2,13 +2,16 @@
 //!
 //! A tagged put at offset 0 finds a receive that has waited since its buffer was exposed. Any
 //! other is announced, and the receiver starts a receive for it then. A write needs neither.
+//!
+//! No library promises the order in which it stores, and the GPU may be polling a short host buffer
+//! for flags. So the library fills a *staging* buffer in its place, and the hub copies in order.
 
 use super::channel::Exposure;
 use super::{Hub, Purpose};
 use crate::frame::{Control, Frame, Tag};
 use crate::{Buffer, Port, Transfer, Work};
-use weft_core::error;
 use weft_core::fabric::{SLOTS, Target};
+use weft_core::{MemoryKind, Result, error};
 
 /// Software providers search their pending receives one by one.
 const MAX_WAITING: usize = 512;
@@ -21,36 +24,49 @@ impl<P: Port> Hub<P> {
     /// # Safety
     /// The buffer must stay valid until the slot is withdrawn or the link is removed.
     #[inline]
-    pub unsafe fn expose(&mut self, link: usize, slot: u8, buffer: Buffer) -> Target {
-        let channel = &mut self.channels[link];
-        channel.exposures[usize::from(slot)] = Some(Exposure { buffer, waiting: None });
-        // The error follows in the next poll, after the notes that came before it.
-        if channel.contact.is_none() {
-            return Target::default();
+    pub unsafe fn expose(&mut self, link: usize, slot: u8, mut buffer: Buffer) -> Result<Target> {
+        // The error follows in the next poll, after the notes that came before it. Until then the
+        // link takes no note, so the peer never learns this target.
+        if self.channels[link].failure.is_some() {
+            return Ok(Target::default());
         }
+        let mut staged_for = None;
+        if buffer.kind == MemoryKind::Host && buffer.len <= self.polled_bytes {
+            staged_for = Some(buffer.address.expose_provenance());
+            buffer = Buffer { len: buffer.len, ..self.staging.take(&mut self.port)? };
+        }
+        let (channel, exposure) =
+            (&mut self.channels[link], Exposure { buffer, staged_for, waiting: None });
+        channel.exposures[usize::from(slot)] = Some(exposure);
         if self.transfer == Transfer::Rma {
-            return self.port.target(buffer);
+            let target = self.port.target(buffer);
+            channel.staged_targets.extend(staged_for.map(|_| (slot, target)));
+            return Ok(target);
         }
         let Tag(tag) = Tag::first(channel.serial, slot);
         // Half of the port's room is kept for announced puts, which always finish.
         if self.waiting >= MAX_WAITING.min(self.port.receive_depth() / 2) {
-            return Target { address: tag.into(), key: 0 };
+            return Ok(Target { address: tag.into(), key: 0 });
         }
         self.waiting += 1;
-        // SAFETY: the caller's promise, and `withdraw` cancels the receive.
+        // SAFETY: the buffer stays valid while it is exposed, and `withdraw` cancels the receive.
         let token =
             unsafe { self.submit(link, Purpose::Waiting(slot), Work::Receive(tag), buffer) };
         let waiting = self.ops.get_mut(token).map(|_| token);
-        self.channels[link].exposures[usize::from(slot)] = Some(Exposure { buffer, waiting });
-        Target { address: tag.into(), key: IS_WAITING }
+        self.channels[link].exposures[usize::from(slot)] = Some(Exposure { waiting, ..exposure });
+        Ok(Target { address: tag.into(), key: IS_WAITING })
     }
 
     #[inline]
     pub fn withdraw(&mut self, link: usize, slot: u8) {
+        let Some(exposure) = self.channels[link].exposures[usize::from(slot)].take() else {
+            return;
+        };
+        self.unstage(exposure);
         let channel = &mut self.channels[link];
-        let exposure = channel.exposures[usize::from(slot)].take();
+        channel.staged_targets.retain(|&(staged, _)| staged != slot);
         // The message was eager, or its first piece took another rail.
-        let Some(token) = exposure.and_then(|exposure| exposure.waiting) else { return };
+        let Some(token) = exposure.waiting else { return };
         if let Some(position) = channel.backlog.iter().position(|&queued| queued == token) {
             channel.backlog.remove(position);
             self.retire(token);
@@ -58,6 +74,29 @@ impl<P: Port> Hub<P> {
             self.ops[token].purpose = Purpose::Withdrawn;
             self.waiting -= 1;
             self.port.cancel(token);
+        }
+    }
+
+    /// Frees the staging buffer of an exposure that no put will reach any more, if it has one.
+    #[inline]
+    pub(super) fn unstage(&mut self, exposure: Exposure) {
+        if exposure.staged_for.is_some() {
+            self.staging.give_back(exposure.buffer);
+        }
+    }
+
+    /// The peer says that its write to `target` is in place.
+    #[inline]
+    pub(super) fn on_written(&mut self, link: usize, target: Target, len: usize, stamp: u32) {
+        let channel = &mut self.channels[link];
+        let staged = channel.staged_targets.iter().find_map(|&(slot, start)| {
+            let offset = target.address.wrapping_sub(start.address) as usize;
+            let room = channel.exposures[usize::from(slot)]?.buffer.len;
+            (target.key == start.key && offset < room).then_some((slot, offset))
+        });
+        match staged {
+            Some((slot, offset)) => channel.place(slot, offset, len, stamp),
+            None => channel.on_landed(stamp, len),
         }
     }
 
@@ -93,14 +132,16 @@ impl<P: Port> Hub<P> {
 
     pub(super) fn on_announce(&mut self, link: usize, tag: u32, offset: usize, len: usize) {
         let channel = &mut self.channels[link];
-        let exposure = channel.exposures.get(usize::from(Tag(tag).slot())).and_then(Option::as_ref);
+        let slot = Tag(tag).slot();
+        let exposure = channel.exposures.get(usize::from(slot)).and_then(Option::as_ref);
+        let exposure = exposure.filter(|_| !channel.is_revoked);
         let fits = |buffer: &Buffer| offset <= buffer.len && len <= buffer.len - offset;
         let is_ours = Tag(tag).serial() == channel.serial && channel.receives < MAX_RECEIVES;
         match exposure.map(|exposure| exposure.buffer).filter(|buffer| is_ours && fits(buffer)) {
             Some(whole) => {
                 let part = Buffer { address: whole.address.wrapping_add(offset), len, ..whole };
                 // SAFETY: the part lies in a buffer that stays exposed until its puts have landed.
-                unsafe { self.submit(link, Purpose::Announced, Work::Receive(tag), part) };
+                unsafe { self.submit(link, Purpose::Announced(slot), Work::Receive(tag), part) };
             }
             None => channel.fail(error!(Remote, "the peer sent bytes for no exposed buffer")),
         }

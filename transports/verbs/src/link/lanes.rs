@@ -14,6 +14,7 @@ use crate::sys::*;
 use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 use weft_core::fabric::{Event, Posted, Put, Target};
 use weft_core::{MemoryKind, Result, error};
 
@@ -36,6 +37,8 @@ pub struct SendingLane {
     puts: VecDeque<(u32, u32)>,
     posted: u32,
     retired: u32,
+    /// Since when it has had puts and finished none, and the value of `retired` then.
+    waiting: Option<(Duration, u32)>,
 }
 
 // SAFETY: the batch's pointers are null except during `start`.
@@ -59,6 +62,7 @@ impl SendingLane {
             puts: VecDeque::with_capacity(DEPTH as usize),
             posted: 0,
             retired: 0,
+            waiting: None,
         })
     }
 
@@ -124,6 +128,13 @@ impl SendingLane {
 
     pub fn has_puts(&self) -> bool {
         !self.puts.is_empty()
+    }
+
+    /// Whether it has had puts for `limit`, and finished none. It must have just been polled.
+    pub fn is_stalled(&mut self, now: Duration, limit: Duration) -> bool {
+        let same = self.waiting.filter(|&(_, retired)| retired == self.retired);
+        self.waiting = self.has_puts().then(|| same.unwrap_or((now, self.retired)));
+        self.waiting.is_some_and(|(since, _)| now > since + limit)
     }
 
     /// The request `number` is done, and so are all before it.

@@ -16,6 +16,7 @@ use crate::key::Key;
 use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
 use crate::settings::MAX_LANES;
+use crate::side::{Line, Watch};
 use crate::sys::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
 use crate::wire::{Offer, Service};
 use control::Control;
@@ -33,6 +34,8 @@ use work::{Id, kind};
 
 /// The completions taken in one call.
 const POLL_BATCH: usize = 32;
+/// A lane may finish no put for this many times the patience. A put takes longer than a heartbeat.
+const LANE_PATIENCE: u32 = 3;
 
 /// A link over reliable queue pairs.
 pub struct VerbsLink {
@@ -50,6 +53,7 @@ pub struct VerbsLink {
     heard: bool,
     has_failed: bool,
     heartbeat: Heartbeat,
+    side: Watch,
     path: Path,
 }
 
@@ -96,9 +100,16 @@ impl VerbsLink {
             heard: false,
             has_failed: false,
             heartbeat: Heartbeat::default(),
+            side: Watch::default(),
             path,
         };
         Ok((link, memory))
+    }
+
+    /// Gives it the side channel on which it was opened.
+    pub(crate) fn watching(mut self, line: Line) -> Self {
+        self.side = Watch::new(line);
+        self
     }
 
     fn lanes(&self) -> impl Iterator<Item = &QueuePair> {
@@ -275,6 +286,11 @@ unsafe impl Link for VerbsLink {
     fn tend(&mut self, now: Duration) -> Result<()> {
         let (heard, patience) = (std::mem::take(&mut self.heard), self.path.port.settings.patience);
         let health = self.path.check_port().and_then(|()| {
+            self.side.check(now)?;
+            // Each queue pair is a flow of its own, and heartbeats take only the first one's route.
+            if self.sending.iter_mut().any(|lane| lane.is_stalled(now, LANE_PATIENCE * patience)) {
+                return Err(self.path.stalled_lane());
+            }
             match self.heartbeat.check(now, heard, patience) {
                 Advice::Wait => Ok(()),
                 Advice::Beat if self.sending.iter().any(SendingLane::has_puts) => self.prove(),
@@ -283,6 +299,10 @@ unsafe impl Link for VerbsLink {
             }
         });
         health.inspect_err(|_| self.has_failed = true)
+    }
+
+    fn is_delivered(&self) -> bool {
+        self.control.is_delivered()
     }
 }
 

@@ -103,6 +103,10 @@ impl Path {
         error!(Remote, "the peer's NIC has not answered for {patience:?}, {self}; {causes}")
     }
 
+    pub fn stalled_lane(&self) -> Error {
+        error!(Remote, "one queue pair gets no answer, although the path is up, {self}")
+    }
+
     pub fn mismatch(&self) -> Error {
         error!(
             Remote,

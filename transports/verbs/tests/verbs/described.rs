@@ -1,7 +1,7 @@
 //! Hardware that Soft-RoCE cannot imitate, described to the stand-in libibverbs.
 
 use crate::stand_in::Host;
-use crate::{assert_mentions, output_of};
+use crate::{assert_says, output_of};
 use std::fs;
 
 fn device_names(output: &str) -> String {
@@ -38,9 +38,9 @@ fn card_lists_follow_nccl() {
 fn an_entry_that_matches_nothing_is_reported() {
     let host = four_ports();
     let some = host.run("devices", &[("NCCL_IB_HCA", "=mlx5_1,mlx5_7")]);
-    assert_mentions(&some, &["WARN", "mlx5_7 matches no port", "not using mlx5_11 port 1"]);
+    assert_says(&some, &["WARN", "mlx5_7 matches no port", "not using mlx5_11 port 1"]);
     let none = host.run("devices", &[("NCCL_IB_HCA", "mlx5_7")]);
-    assert_mentions(&none, &["NCCL_IB_HCA=mlx5_7 allows none of mlx4_0:1, ", "init failed"]);
+    assert_says(&none, &["NCCL_IB_HCA=mlx5_7 allows none of mlx4_0:1, ", "init failed"]);
 }
 
 #[test]
@@ -52,9 +52,9 @@ fn auto_falls_back_to_tcp_and_verbs_by_name_never_does() {
         (Host::with_one_card(), "1", "NCCL_IB_DISABLE=1"),
     ] {
         let automatic = host.run("devices", &[("NCCL_IB_DISABLE", disable)]);
-        assert_mentions(&automatic, &["not using verbs", reason, "device lo "]);
+        assert_says(&automatic, &["not using verbs", reason, "device lo "]);
         let named = [("NCCL_IB_DISABLE", disable), ("WEFT_TRANSPORT", "verbs")];
-        assert_mentions(&host.run("devices", &named), &["WARN", reason, "init failed"]);
+        assert_says(&host.run("devices", &named), &["WARN", reason, "init failed"]);
     }
 }
 
@@ -70,7 +70,7 @@ fn properties_are_the_card_s() {
         format!("mlx4_0:1 speed=400000 port=1 guid=b83fd20300a1b2c4 memory=1 pci={pci}\n"),
         format!("mlx4_0:2 speed=2500 port=2 guid=b83fd20300a1b2c4 memory=1 pci={pci}\n"),
     ];
-    assert_mentions(&host.run("devices", &[]), &[&expected[0], &expected[1]]);
+    assert_says(&host.run("devices", &[]), &[&expected[0], &expected[1]]);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn the_functions_of_one_card_are_told_apart_by_their_port_numbers() {
     let host = four_ports().file("mlx5_1/sys_image_guid", "b83fd20300a1b2c4");
     let output = host.file("mlx5_11/sys_image_guid", "b83fd20300a1b2c4").run("devices", &[]);
     let [first, second] = [1, 2].map(|port| format!("port={port} guid=b83fd20300a1b2c4"));
-    assert_mentions(&output, &[&first, &second]);
+    assert_says(&output, &[&first, &second]);
 }
 
 #[test]
@@ -93,16 +93,16 @@ fn each_port_gets_its_own_routable_gid() {
     let one_rail = [("WEFT_RAILS", "1")];
     let pods = Host::bare().roce("a", 4, &["fe80::1", "::ffff:10.0.0.1"]);
     let pods = pods.roce("b", 0, &["fe80::2", "::ffff:10.0.0.2"]);
-    assert_mentions(&pods.run("across", &one_rail), &["a gid_index=7 global=1", "b gid_index=3"]);
+    assert_says(&pods.run("across", &one_rail), &["a gid_index=7 global=1", "b gid_index=3"]);
     let forced = pods.run("devices", &[("NCCL_IB_GID_INDEX", "3")]);
-    assert_mentions(
+    assert_says(
         &forced,
         &["NCCL_IB_GID_INDEX=3 is an empty slot", "7 (RoCE v2 GID ::ffff:10.0.0.1)"],
     );
 
     let ipv6 =
         Host::bare().roce("a", 0, &["fe80::1", "fd00::1"]).roce("b", 2, &["fe80::2", "fd00::2"]);
-    assert_mentions(&ipv6.run("across", &one_rail), &["a gid_index=3", "b gid_index=5"]);
+    assert_says(&ipv6.run("across", &one_rail), &["a gid_index=3", "b gid_index=5"]);
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn the_traffic_class_and_nccl_s_settings_reach_the_queue_pairs() {
         defaults.matches("global=0 lid=41 sl=8 tc=104 pkey=0 timeout=20 retries=7").count(),
         4
     );
-    assert_mentions(&defaults, &["length=4194304 access=0x100003"]);
+    assert_says(&defaults, &["length=4194304 access=0x100003"]);
 
     let settings = [
         ("NCCL_IB_SL", "3"),
@@ -129,16 +129,13 @@ fn the_traffic_class_and_nccl_s_settings_reach_the_queue_pairs() {
     let tuned = host.run("across", &settings);
     assert_eq!(tuned.matches("sl=3 tc=106 pkey=1 timeout=22 retries=5").count(), 6);
     assert_eq!(tuned.matches("sl=3 tc=192").count(), 2);
-    assert_mentions(&tuned, &["length=4194304 access=0x3\n"]);
+    assert_says(&tuned, &["length=4194304 access=0x3\n"]);
 }
 
 #[test]
 fn a_card_with_little_or_no_inline_space_still_works() {
     for (limit, used) in [("100", " 96 bytes inline"), ("0", " 0 bytes inline")] {
-        assert_mentions(
-            &Host::with_one_card().run("across", &[("STAND_IN_INLINE", limit)]),
-            &[used],
-        );
+        assert_says(&Host::with_one_card().run("across", &[("STAND_IN_INLINE", limit)]), &[used]);
     }
 }
 
@@ -148,5 +145,5 @@ fn infiniband_passes_the_conformance_suite() {
     let mut check = Host::with_one_card().command(weft_testing::program());
     check.args(["check", "--strict", "--timeout", "30s", "--max-bytes", "1M", "--plugin"]);
     let output = output_of(check.arg(weft_testing::library()).env_remove("STAND_IN_JOURNAL"));
-    assert_mentions(&output, &["mlx5_0 to mlx5_0"]);
+    assert_says(&output, &["mlx5_0 to mlx5_0"]);
 }

@@ -1,7 +1,7 @@
 //! GPUDirect through the stand-in libibverbs. The `gpudirect` case of `c/cases.c` checks what each
 //! registration passes on, and that received data shows only after a flush.
 
-use crate::assert_mentions;
+use crate::assert_says;
 use crate::stand_in::Host;
 
 const DMABUF: &str = "through dma-buf: verified";
@@ -11,34 +11,24 @@ const PEERMEM: &str = "through nvidia-peermem: verified";
 fn each_mode_is_claimed_only_if_a_trial_registration_works() {
     let host = Host::with_one_card().gpu();
     let both = host.run("gpudirect", &[("STAND_IN_GPU", "dmabuf peermem")]);
-    assert_mentions(&both, &[DMABUF, PEERMEM]);
+    assert_says(&both, &[DMABUF, PEERMEM]);
 
     let dmabuf = host.run("gpudirect", &[("STAND_IN_GPU", "dmabuf")]);
-    assert_mentions(&dmabuf, &[DMABUF, "nvidia-peermem: not available", "Bad address"]);
+    assert_says(&dmabuf, &[DMABUF, "nvidia-peermem: not available", "Bad address"]);
 
     let peermem = host.run("gpudirect", &[("STAND_IN_GPU", "peermem")]);
-    assert_mentions(&peermem, &[PEERMEM, "dma-buf: not available", "Operation not supported"]);
+    assert_says(&peermem, &[PEERMEM, "dma-buf: not available", "Operation not supported"]);
 
     let off =
         host.run("gpudirect", &[("STAND_IN_GPU", "dmabuf peermem"), ("NCCL_DMABUF_ENABLE", "0")]);
-    assert_mentions(&off, &[PEERMEM, "no dma-buf (NCCL_DMABUF_ENABLE=0)"]);
+    assert_says(&off, &[PEERMEM, "no dma-buf (NCCL_DMABUF_ENABLE=0)"]);
 
     let neither = host.run("devices", &[]);
-    assert_mentions(
-        &neither,
-        &["WARN", "data passes through host memory", "modprobe", "memory=1 "],
-    );
+    assert_says(&neither, &["WARN", "data passes through host memory", "modprobe", "memory=1 "]);
 }
 
 #[test]
+#[ignore = "it needs a GPU"]
 fn real_gpu_memory_is_registered_as_a_dma_buf_and_flushed() {
-    if let Err(reason) = weft_cuda::Driver::probe() {
-        // Past the test harness, which hides what a passing test prints.
-        let line = format!("skipped the test of real GPU memory: {reason}\n");
-        return std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
-    }
-    assert_mentions(
-        &Host::with_one_card().run("gpudirect", &[("STAND_IN_GPU", "dmabuf")]),
-        &[DMABUF],
-    );
+    assert_says(&Host::with_one_card().run("gpudirect", &[("STAND_IN_GPU", "dmabuf")]), &[DMABUF]);
 }

@@ -1,18 +1,18 @@
 //! Everything that runs on Soft-RoCE. One test boots the guest and runs itself again in it, where
 //! it goes through the checks. `RUST_TEST_CHECKS` keeps only those whose names contain its value.
 
-use crate::stream::{self, Stream, connect, host, register};
-use crate::{assert_mentions, faults, output_of, stand_in};
+use crate::hosts::{connect, host, traffic};
+use crate::{assert_says, faults, output_of, stand_in};
 use std::process::Command;
 use std::time::Instant;
 use std::{env, panic, ptr};
-use weft_core::transport::{Buffer, Transport};
-use weft_core::{Env, Qos, Report};
+use weft_core::transport::{Buffer, Connection, Transport};
+use weft_core::{Env, Memory, Qos, Report};
 use weft_engine::Engine;
 use weft_testing::traffic::{finish, until};
 
 /// The arguments that make this program run the test below.
-pub const ITSELF: [&str; 3] = ["--exact", "guest::soft_roce", "--nocapture"];
+const ITSELF: [&str; 3] = ["--exact", "guest::soft_roce", "--nocapture"];
 
 macro_rules! named {
     ($($check:path,)+) => { [$((stringify!($check), $check as fn())),+] };
@@ -26,9 +26,6 @@ fn soft_roce() {
         guest.env("RXE_GUEST_TIMEOUT", "1800");
         return assert!(guest.status().unwrap().success());
     }
-    if env::var_os(faults::AS_PEER).is_some() {
-        return faults::receive_for_ever();
-    }
     let checks = named![
         conformance_on_one_device,
         conformance_across_two_devices,
@@ -36,12 +33,10 @@ fn soft_roce() {
         a_low_memlock_limit_is_explained,
         hosts_that_chose_differently_say_so,
         registrations_cover_their_range_and_die_with_it,
-        an_abort_touches_nothing_and_spares_other_connections,
         faults::a_pulled_cable_costs_no_data_and_its_rail_returns,
         faults::losing_the_only_path_fails_both_ends,
         faults::a_switch_with_a_small_mtu_fails_both_ends,
         faults::a_failed_completion_names_both_ends,
-        faults::a_stopped_peer_is_late_and_a_killed_one_is_gone,
     ];
     let wanted = env::var("RUST_TEST_CHECKS").unwrap_or_default();
     let mut failed = Vec::new();
@@ -61,12 +56,12 @@ fn conformance(cards: &str, rails: &str, peer_device: &str) -> String {
 }
 
 fn conformance_on_one_device() {
-    assert_mentions(&conformance("rxe0", "8", "0"), &["rxe0 to rxe0"]);
+    assert_says(&conformance("rxe0", "8", "0"), &["rxe0 to rxe0"]);
 }
 
 /// With more rails, each device would also talk to itself, which crosses no cable.
 fn conformance_across_two_devices() {
-    assert_mentions(&conformance("rxe0,rxe1", "1", "1"), &["rxe0 to rxe1"]);
+    assert_says(&conformance("rxe0,rxe1", "1", "1"), &["rxe0 to rxe1"]);
 }
 
 fn several_queue_pairs_and_adaptive_routing() {
@@ -76,7 +71,7 @@ fn several_queue_pairs_and_adaptive_routing() {
         ("NCCL_IB_ADAPTIVE_ROUTING", "1"),
         ("NCCL_IB_USE_INLINE", "0"),
     ];
-    Stream::new(&host("rxe0", &tuned), &host("rxe1", &[])).deliver(50);
+    traffic(&host("rxe0", &tuned), &host("rxe1", &[])).deliver(50).unwrap();
 }
 
 fn a_low_memlock_limit_is_explained() {
@@ -92,7 +87,7 @@ fn a_low_memlock_limit_is_explained() {
         "its memlock limit is 1048576 bytes",
         "ulimit -l unlimited",
     ];
-    assert_mentions(&log, &expected);
+    assert_says(&log, &expected);
     let pinned =
         log.split("has pinned ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
     assert!(matches!(pinned, Some(4096..1_048_576)), "{log}");
@@ -106,9 +101,9 @@ fn hosts_that_chose_differently_say_so() {
         handle[4] += later_version;
         until(|| from.connect(0, &mut handle, Qos::default())).err().unwrap().to_string()
     };
-    assert_mentions(&refusal(&verbs, &tcp, 0), &["transport verbs and the peer chose tcp"]);
-    assert_mentions(&refusal(&tcp, &verbs, 0), &["transport tcp and the peer chose verbs"]);
-    assert_mentions(&refusal(&verbs, &verbs, 1), &["wire version", "and this host version"]);
+    assert_says(&refusal(&verbs, &tcp, 0), &["transport verbs and the peer chose tcp"]);
+    assert_says(&refusal(&tcp, &verbs, 0), &["transport tcp and the peer chose verbs"]);
+    assert_says(&refusal(&verbs, &verbs, 1), &["wire version", "and this host version"]);
 }
 
 /// A stale registration would name the old pages, which the kernel keeps pinned.
@@ -126,6 +121,10 @@ fn registrations_cover_their_range_and_die_with_it() {
             page = libc::mmap(page, PAGE, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
             let part = |index: usize| page.cast::<u8>().add(index * 1000);
             part(0).write_bytes(round, 500);
+            let register = |end: &dyn Connection, address, len| {
+                let region = Some(end.register(Memory::host(address, len)).unwrap());
+                Buffer { address, len, tag: 0, region }
+            };
             let from = register(&*sender, part(0), 500);
             let rooms: [Buffer; 2] = [1, 2].map(|index| register(&*receiver, part(index), 500));
             for room in rooms {
@@ -139,17 +138,4 @@ fn registrations_cover_their_range_and_die_with_it() {
             sender.deregister(from.region.unwrap()).unwrap();
         }
     }
-}
-
-fn an_abort_touches_nothing_and_spares_other_connections() {
-    let (from, to) = (host("rxe0", &[]), host("rxe1", &[]));
-    let (mut doomed, mut other) = (Stream::new(&from, &to), Stream::new(&from, &to));
-    doomed.deliver(7);
-    let Stream(mut sending, mut receiving) = doomed;
-    receiving.step().and_then(|()| sending.step()).unwrap();
-    let rooms = stream::Receiving::abort(receiving);
-    let failure = until(|| sending.step().map(|()| None::<()>)).unwrap_err().to_string();
-    assert_mentions(&failure, &["closed the connection"]);
-    other.deliver(20);
-    assert!(rooms == vec![0; rooms.len()], "a buffer was written after its deregistration");
 }

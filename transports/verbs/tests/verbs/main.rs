@@ -6,11 +6,12 @@ mod described;
 mod faults;
 mod gpu;
 mod guest;
+mod hosts;
 mod layout;
 mod stand_in;
-mod stream;
 
 use std::process::Command;
+use weft_testing::assert_says;
 
 /// All that `command` prints. It must succeed.
 fn output_of(command: &mut Command) -> String {
@@ -18,11 +19,4 @@ fn output_of(command: &mut Command) -> String {
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success(), "{command:?} ended with {}:\n{text}", output.status);
     text
-}
-
-#[track_caller]
-fn assert_mentions(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "`{part}` is missing from:\n{text}");
-    }
 }

@@ -5,7 +5,7 @@ mod recovery;
 mod session;
 
 use super::flushes::Flushes;
-use super::{Arrival, End, Life, Opened, Role, mention};
+use super::{Arrival, Debt, End, Life, Opened, Role, mention};
 use crate::flow::{Activity, Inbound, Loan, MAX_MESSAGE, Unfinished, Urgency};
 use crate::host::Host;
 use crate::rails::dialer::Dialer;
@@ -38,6 +38,8 @@ pub struct Receiving<F: Fabric> {
     /// The rails that have a link, and those that the sender uses in this epoch.
     joined: RailSet,
     in_epoch: RailSet,
+    /// The rails that had a link when the sender was last heard to begin an epoch.
+    last_working: RailSet,
     /// The sender counts on a link that this end has lost.
     missing_from_epoch: bool,
     control: Option<usize>,
@@ -49,6 +51,8 @@ pub struct Receiving<F: Fabric> {
     recovered: Option<u64>,
     bye_due: bool,
     said_bye: bool,
+    /// Before this end leaves, the sender must hear of the buffers before this one.
+    owed_before: u64,
     sender_doors: Vec<Door>,
     knocks: Vec<Dialer<F>>,
     life: Life<F>,
@@ -74,6 +78,7 @@ impl<F: Fabric> Receiving<F> {
             generations: Generations::default(),
             joined: RailSet::EMPTY,
             in_epoch: RailSet::only(hello.rail),
+            last_working: RailSet::only(hello.rail),
             missing_from_epoch: false,
             control: Some(hello.rail),
             session: Session::new(Inbound::new(eager_limit, hello.first_sequence)),
@@ -82,6 +87,7 @@ impl<F: Fabric> Receiving<F> {
             recovered: None,
             bye_due: false,
             said_bye: false,
+            owed_before: 0,
             sender_doors: hello.sender.doors.clone(),
             knocks: Vec::new(),
             life: Life::new(
@@ -222,6 +228,19 @@ impl<F: Fabric> Receiving<F> {
         }
     }
 
+    fn test_flush(&mut self, request: Request) -> Result<bool> {
+        self.poll_every_rail();
+        self.report(false);
+        if !self.life.poll_closing_links() {
+            return Ok(false);
+        }
+        if self.session.flushes.has_orphaned_writes {
+            self.life.host.fabric.flush_closed_links()?;
+            self.session.flushes.has_orphaned_writes = false;
+        }
+        self.session.flushes.finish(request)
+    }
+
     fn post_flushes(&mut self) {
         let posted = self.session.flushes.iter_mut().try_for_each(|(op, flush)| {
             flush.unposted.into_iter().try_for_each(|rail| {
@@ -281,9 +300,11 @@ impl<F: Fabric> End for Receiving<F> {
     #[inline]
     fn test(&mut self, request: Request, sizes: &mut [usize; MAX_GROUP]) -> Result<Option<usize>> {
         if Flushes::owns(request) {
-            self.poll_every_rail();
-            self.report(false);
-            return Ok(self.session.flushes.finish(request)?.then_some(0));
+            return Ok(self.test_flush(request)?.then_some(0));
+        }
+        if !self.life.poll_closing_links() {
+            self.progress(false);
+            return Ok(None);
         }
         let mut count = self.session.flow.finish(request, sizes)?;
         if count.is_none() {
@@ -292,6 +313,9 @@ impl<F: Fabric> End for Receiving<F> {
                 self.report(false);
             }
             self.progress(false);
+            if !self.life.poll_closing_links() {
+                return Ok(None);
+            }
             count = self.session.flow.finish(request, sizes)?;
         }
         let Some(count) = count else { return self.life.check().map(|()| None) };
@@ -319,6 +343,25 @@ impl<F: Fabric> End for Receiving<F> {
     fn drop_links(&mut self) {
         self.knocks.clear();
         self.joined.for_each(|rail| self.drop_link(rail));
+    }
+
+    fn begin_leaving(&mut self) {
+        self.owed_before = self.session.flow.filled_by_puts();
+        if self.session.flow.owes_acknowledgement() || self.urgency() != Urgency::None {
+            self.report(true);
+        }
+    }
+
+    fn debt(&self) -> Debt {
+        let control = self.control.and_then(|rail| self.links[rail].as_ref());
+        match control {
+            _ if self.session.settled >= self.owed_before => Debt::None,
+            Some(Joined { link, .. }) if !self.missing_from_epoch => {
+                let is_told = self.urgency() == Urgency::None;
+                if is_told && link.is_delivered() { Debt::None } else { Debt::News }
+            }
+            _ => Debt::Delivery,
+        }
     }
 
     fn is_at_rest(&self) -> bool {

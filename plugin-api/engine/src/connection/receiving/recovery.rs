@@ -32,6 +32,7 @@ impl<F: Fabric> Receiving<F> {
         }
         (self.session.epoch, self.in_epoch, self.control) = (recover.epoch, named, Some(control));
         self.missing_from_epoch = recover.live != named.and(self.joined);
+        self.last_working = self.live();
         self.note.truncate(0);
         self.recovered = Some(self.session.flow.recover());
         self.session.progressed = self.live();
@@ -68,7 +69,7 @@ impl<F: Fabric> Receiving<F> {
         let Some(Joined { link, .. }) = self.links[rail].take() else { return };
         self.joined.remove(rail);
         self.session.counters[rail].retransmits += link.retransmits();
-        drop(link);
+        self.life.close_link(link);
         self.generations.0[rail] = self.generations.0[rail].saturating_add(1);
         self.control.take_if(|control| *control == rail);
         self.session.flow.on_link_lost(rail);
@@ -91,7 +92,8 @@ impl<F: Fabric> Receiving<F> {
         self.retire(rail);
         self.missing_from_epoch |= self.in_epoch.contains(rail);
         self.in_epoch.remove(rail);
-        // The sender alone can tell whether anything is being sent, so it watches for futility.
+        // Only the sender knows whether anything is being sent, so only it gives up when link after
+        // link fails.
         match self.life.on_link_lost(device, &cause, false) {
             Ok(()) => self.report_losses(),
             Err(error) => self.fail(error),
@@ -111,9 +113,14 @@ impl<F: Fabric> Receiving<F> {
             let (Life { host, candidates, .. }, mut routes) = (&self.life, Vec::new());
             let reach = |device, peer: &_| host.fabric.reach(device, peer);
             pairing::extend(&mut routes, MAX_RAILS, candidates, &self.sender_doors, reach);
+            let mut working: Vec<_> = self.last_working.map(|rail| self.devices[rail]).collect();
             for route in routes {
-                let near = route.near;
-                self.knocks.push_mut(Dialer::new(route)).proven = near;
+                // A device's best route comes first, and is the one that its link took.
+                let position = working.iter().position(|&device| device == Some(route.device));
+                self.knocks.push(match position.map(|position| working.swap_remove(position)) {
+                    Some(_) => Dialer::proven(route),
+                    None => Dialer::new(route),
+                });
             }
         }
         let knock = |_| Greeting::Knock { connection: self.life.id, generations: self.generations };

@@ -13,6 +13,8 @@ pub struct Session {
     pub flow: Inbound,
     pub flushes: Flushes,
     pub epoch: u64,
+    /// The sender awaits no `Done` for any buffer before this one.
+    pub settled: u64,
     /// The bytes that have landed through each rail's current link.
     pub landed: [u64; MAX_RAILS],
     /// The rails whose count the sender has not heard.
@@ -34,6 +36,7 @@ impl Session {
             flow,
             flushes: Flushes::default(),
             epoch: 0,
+            settled: 0,
             landed: [0; _],
             progressed: RailSet::EMPTY,
             counters: Default::default(),
@@ -100,6 +103,7 @@ impl Session {
                 self.recover = Some((recover, rail))
             }
             Record::Recover(_) => {}
+            Record::Settled { buffer } => self.settled = self.settled.max(buffer),
             Record::Oversize { len, room } => {
                 self.ending = Some(Ending::Fault(Fault::Oversize { len, room }))
             }

@@ -4,7 +4,7 @@ mod recovery;
 mod session;
 mod transmit;
 
-use super::{Arrival, End, Life, Opened, Role, mention};
+use super::{Arrival, Debt, End, Life, Opened, Role, mention, tell_record};
 use crate::flow::{Activity, Admission, Loan, Outbound, Unfinished};
 use crate::host::Host;
 use crate::rails::RailSet;
@@ -19,7 +19,7 @@ use crate::wire::record::Record;
 use session::{Errand, News, Phase, Session};
 use std::sync::Arc;
 use std::time::Duration;
-use weft_core::fabric::{Fabric, Link, Tuning};
+use weft_core::fabric::{Fabric, Link, Posted, Tuning};
 use weft_core::transport::{Buffer, MAX_GROUP, Request};
 use weft_core::{Qos, Result, error, lock};
 
@@ -43,6 +43,10 @@ pub struct Sending<F: Fabric> {
     qos: Qos,
     /// A send has been declined since the last was taken.
     declined: bool,
+    /// Before this end leaves, the eager messages before this one must be delivered.
+    owed_before: u64,
+    /// The eager messages before this one were known to be on the peer's host when a link ended.
+    arrived_before: u64,
     life: Life<F>,
 }
 
@@ -63,6 +67,8 @@ impl<F: Fabric> Sending<F> {
             token: invitation.token,
             qos,
             declined: false,
+            owed_before: 0,
+            arrived_before: 0,
             life: Life::new(host, Role::Sender, id, seat, &invitation.doors[0].address),
         };
         end.plan_rails(&invitation.doors);
@@ -167,6 +173,25 @@ impl<F: Fabric> Sending<F> {
         self.carrying.first()
     }
 
+    /// Whether the peer's host holds every eager message, on a link that it is going to read.
+    fn has_delivered_all(&self) -> bool {
+        let link = self.control().and_then(|rail| self.rails[rail].link.as_ref());
+        let is_told = self.session.phase == Phase::Running && self.session.flow.untold().is_none();
+        is_told && link.is_some_and(Link::is_delivered)
+    }
+
+    /// Lets a receiver that has finished know that it may leave.
+    fn tell_settled(&mut self) {
+        let is_due = self.session.has_new_dones && self.session.phase == Phase::Running;
+        let Some(control) = self.control().filter(|_| is_due) else { return };
+        let link = self.rails[control].link.as_mut().expect("a live rail has a link");
+        let told = tell_record(link, Record::Settled { buffer: self.session.flow.settled() });
+        match told.and_then(|posted| link.push().map(|_| posted)) {
+            Ok(posted) => self.session.has_new_dones = posted == Posted::Busy,
+            Err(error) => self.lose(control, error),
+        }
+    }
+
     /// Polls the links that owe something, or `all`, and sends what can be sent.
     #[inline(never)]
     fn progress(&mut self, all: bool) {
@@ -192,6 +217,7 @@ impl<F: Fabric> Sending<F> {
     fn on_news(&mut self, news: News) {
         match news {
             News::Recovered => {
+                self.rails.iter_mut().for_each(|rail| rail.dialer.on_peer_answered());
                 self.life
                     .on_recovered(self.carrying.map(|rail| self.rails[rail].dialer.route.device));
             }
@@ -222,7 +248,7 @@ impl<F: Fabric> End for Sending<F> {
         if self.life.is_closing() && self.session.bye == Errand::Idle {
             (self.session.bye, self.declined) = (Errand::Due, false);
         }
-        // Polling first lets a farewell explain a link that the peer then closed.
+        // Polling comes first, so that a `Bye` is read before the closed link counts as lost.
         self.progress(true);
         if self.life.should_tend(now) {
             for rail in self.live {
@@ -231,6 +257,7 @@ impl<F: Fabric> End for Sending<F> {
                     self.lose(rail, error);
                 }
             }
+            self.tell_settled();
         }
         if self.life.failure.is_none() {
             self.redial(now);
@@ -240,9 +267,15 @@ impl<F: Fabric> End for Sending<F> {
 
     #[inline]
     fn test(&mut self, request: Request, sizes: &mut [usize; MAX_GROUP]) -> Result<Option<usize>> {
-        let mut len = self.session.flow.finish(request)?;
+        let mut len = None;
+        if self.life.poll_closing_links() {
+            len = self.session.flow.finish(request)?;
+        }
         if len.is_none() {
             self.progress(false);
+            if !self.life.poll_closing_links() {
+                return Ok(None);
+            }
             len = self.session.flow.finish(request)?;
         }
         let Some(len) = len else { return self.life.check().map(|()| None) };
@@ -268,6 +301,21 @@ impl<F: Fabric> End for Sending<F> {
         self.live.for_each(|rail| self.drop_link(rail));
         self.rails.iter_mut().for_each(|rail| rail.dialer.give_up());
         self.begin_epoch();
+    }
+
+    fn begin_leaving(&mut self) {
+        self.owed_before = self.session.flow.unacknowledged().end;
+        self.tell_settled();
+    }
+
+    fn debt(&self) -> Debt {
+        let is_acknowledged = self.session.flow.unacknowledged().start >= self.owed_before;
+        if is_acknowledged || self.has_delivered_all() { Debt::None } else { Debt::Delivery }
+    }
+
+    fn lost_sends(&self) -> u64 {
+        let unacknowledged = self.session.flow.unacknowledged();
+        unacknowledged.end.saturating_sub(unacknowledged.start.max(self.arrived_before))
     }
 
     fn is_at_rest(&self) -> bool {

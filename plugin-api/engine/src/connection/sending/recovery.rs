@@ -28,9 +28,12 @@ impl<F: Fabric> Sending<F> {
     }
 
     pub(super) fn drop_link(&mut self, rail: usize) {
+        if self.has_delivered_all() {
+            self.arrived_before = self.session.flow.unacknowledged().end;
+        }
         let Some(link) = self.rails[rail].link.take() else { return };
         self.rails[rail].counters.retransmits += link.retransmits();
-        drop(link);
+        self.life.close_link(link);
         self.live.remove(rail);
         self.session.flow.on_link_lost(rail);
         self.session.stripe.on_link_lost(rail);
@@ -48,13 +51,16 @@ impl<F: Fabric> Sending<F> {
         self.begin_epoch();
         let needy = self.needs().is_some_and(|unfinished| unfinished.requests > 0 || recovering);
         let has_others = self.rails.len() > 1;
+        if self.live.is_empty() {
+            self.rails.iter_mut().for_each(|rail| rail.dialer.on_outage(self.life.host.now()));
+        }
         let Rail { dialer, probation, counters, .. } = &mut self.rails[rail];
         counters.count_loss(!self.live.is_empty());
         if let Some(ban) = probation.on_lost(stalled && has_others, self.life.host.now()) {
             self.life.on_rail_banned(dialer.route.device, ban);
         }
         let hopeful = self.life.on_link_lost(dialer.route.device, &cause, needy);
-        dialer.fail(cause, self.life.host.now());
+        dialer.on_link_lost(cause, self.life.host.now());
         hopeful.unwrap_or_else(|error| self.fail(error));
     }
 
@@ -120,6 +126,10 @@ impl<F: Fabric> Sending<F> {
                 {
                     self.join(rail, welcomed);
                 }
+            }
+            // If the peer confirms an epoch that began after a refusal, a firewall was refusing.
+            if !self.live.is_empty() && self.rails[rail].dialer.question_refusal() {
+                self.begin_epoch();
             }
             rail += 1;
         }

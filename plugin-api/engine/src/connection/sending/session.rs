@@ -33,6 +33,8 @@ pub struct Session {
     pub phase: Phase,
     pub want: Errand,
     pub bye: Errand,
+    /// Sends may have been acknowledged since the last `Settled`.
+    pub has_new_dones: bool,
     /// Set by a note, and acted on when the poll is over.
     pub news: Option<News>,
 }
@@ -53,6 +55,7 @@ impl Session {
             phase: Phase::Recovering { told: false },
             want: Errand::Idle,
             bye: Errand::Idle,
+            has_new_dones: false,
             news: None,
         }
     }
@@ -122,6 +125,7 @@ impl Session {
             Record::Recovered { epoch, base } if is_control && epoch == self.epoch => {
                 self.flow.on_recovered(base);
                 self.stripe.on_recovered();
+                self.has_new_dones = true;
                 // The receiver starts each epoch by crediting everything.
                 (self.phase, self.want) = (Phase::Running, Errand::Told);
                 if self.bye == Errand::Told {
@@ -132,11 +136,18 @@ impl Session {
             _ if !is_control || self.phase != Phase::Running => {}
             Record::Ack { seen, released } => self.flow.on_ack(seen, released)?,
             Record::Credit(credit) => self.flow.on_credit(&credit)?,
-            Record::Done { buffer } => self.flow.on_done(buffer),
+            Record::Done { buffer } => {
+                self.flow.on_done(buffer);
+                self.has_new_dones = true;
+            }
             Record::Progress { rail, bytes } => self.stripe.on_progress(rail, bytes, now()),
             Record::Quiet => self.want = Errand::Idle,
             Record::Bye => self.announce(News::Bye),
-            Record::Eager(_) | Record::Want | Record::Recover(_) | Record::Recovered { .. } => {
+            Record::Eager(_)
+            | Record::Want
+            | Record::Recover(_)
+            | Record::Recovered { .. }
+            | Record::Settled { .. } => {
                 return Err(error!(Remote, "the receiver sent a record that is out of place"));
             }
         }

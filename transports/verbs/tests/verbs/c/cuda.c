@@ -55,6 +55,9 @@ int cuPointerGetAttribute(void *value, int attribute, uint64_t address) {
 int cuInit(unsigned) { return 0; }
 int cuDriverGetVersion(int *version) { return *version = 12080, 0; }
 int cuDeviceGetCount(int *gpus) { return *gpus = 1, 0; }
+int cuDeviceGet(int *gpu, int ordinal) { return *gpu = ordinal, 0; }
+/* It offers no flush by the host, so that only the NIC's read can make data visible. */
+int cuDeviceGetAttribute(int *value, int, int) { return *value = 0, 0; }
 int cuCtxGetCurrent(void **context) { return *context = allocations, 0; }
 int cuDevicePrimaryCtxRetain(void **context, int) { return *context = allocations, 0; }
 int cuCtxPushCurrent_v2(void *) { return 0; }

@@ -1,26 +1,25 @@
 use crate::{Buffer, Port};
 use weft_core::{Memory, MemoryKind, Result};
 
-const BATCH: usize = 64;
+/// A pool grows by about this much at a time.
+const BATCH_BYTES: usize = 512 << 10;
 
-/// Registered buffers for outgoing messages, shared by a hub's links. There are as many as were
-/// ever in flight at once, so one stalled peer never starves the others.
-pub struct Parcels {
+/// Registered buffers of one size, shared by a hub's links. There are as many as were ever in use
+/// at once, so one stalled peer never starves the others.
+pub struct Pool {
     size: usize,
     free: Vec<Buffer>,
     batches: Vec<*mut [u8]>,
 }
 
 // SAFETY: it owns the batches.
-unsafe impl Send for Parcels {}
+unsafe impl Send for Pool {}
 
-impl Parcels {
+impl Pool {
     /// # Safety
-    /// `port` must be dropped first.
-    pub unsafe fn new(size: usize, port: &mut impl Port) -> Result<Self> {
-        let size = size.next_multiple_of(64);
-        let mut parcels = Self { size, free: Vec::new(), batches: Vec::new() };
-        parcels.grow(port).map(|()| parcels)
+    /// Every port that its methods are given must be dropped first.
+    pub unsafe fn new(size: usize) -> Self {
+        Self { size: size.next_multiple_of(64), free: Vec::new(), batches: Vec::new() }
     }
 
     /// A buffer of full length that nothing else uses.
@@ -33,22 +32,23 @@ impl Parcels {
     }
 
     #[inline]
-    pub fn give_back(&mut self, parcel: Buffer) {
-        self.free.push(Buffer { len: self.size, ..parcel });
+    pub fn give_back(&mut self, buffer: Buffer) {
+        self.free.push(Buffer { len: self.size, ..buffer });
     }
 
     #[cold]
-    fn grow(&mut self, port: &mut impl Port) -> Result<()> {
-        let batch = Box::into_raw(vec![0u8; BATCH * self.size].into_boxed_slice());
+    pub fn grow(&mut self, port: &mut impl Port) -> Result<()> {
+        let count = BATCH_BYTES.div_ceil(self.size);
+        let batch = Box::into_raw(vec![0u8; count * self.size].into_boxed_slice());
         let (first, len, kind) = (batch.cast::<u8>(), self.size, MemoryKind::Host);
         // SAFETY: a batch that is registered is freed only after the port is dropped.
         let region = unsafe {
             port.register(Memory::host(first, batch.len())).inspect_err(|_| free(batch))?
         };
         self.batches.push(batch);
-        self.free.reserve(self.batches.len() * BATCH);
-        let parcel = |at| Buffer { address: first.wrapping_add(at * len), len, kind, region };
-        self.free.extend((0..BATCH).map(parcel));
+        self.free.reserve(self.batches.len() * count);
+        let buffer = |at| Buffer { address: first.wrapping_add(at * len), len, kind, region };
+        self.free.extend((0..count).map(buffer));
         Ok(())
     }
 }
@@ -60,7 +60,7 @@ unsafe fn free(batch: *mut [u8]) {
     drop(unsafe { Box::from_raw(batch) });
 }
 
-impl Drop for Parcels {
+impl Drop for Pool {
     fn drop(&mut self) {
         // SAFETY: each came from a box, and the port that used it is gone.
         self.batches.drain(..).for_each(|batch| unsafe { free(batch) });

@@ -1,0 +1,64 @@
+//! Holds a normal exit back until every send that has completed is delivered.
+//!
+//! Many jobs exit without destroying their communicators, and NCCL before 2.28 never says that it
+//! has finished, so closing cannot be relied on for this.
+
+use crate::connection::Tended;
+use std::panic::catch_unwind;
+use std::sync::{Arc, Mutex, MutexGuard, Once, TryLockError, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use weft_core::PerProcess;
+use weft_core::lock;
+
+const POLL: Duration = Duration::from_millis(1);
+const LOCK_DEADLINE: Duration = Duration::from_secs(1);
+
+/// An engine of any fabric.
+pub trait Exiting: Send + Sync {
+    fn connections(&self) -> Vec<Arc<dyn Tended>>;
+}
+
+static ENGINES: PerProcess<Mutex<Vec<Weak<dyn Exiting>>>> = PerProcess::new(Mutex::default);
+
+pub fn register(engine: Weak<dyn Exiting>) {
+    static HANDLER: Once = Once::new();
+    // SAFETY: the handler lets no panic out, and runs before this library is unloaded.
+    HANDLER.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+    let mut engines = lock(ENGINES.get());
+    engines.retain(|engine| engine.strong_count() > 0);
+    engines.push(engine);
+}
+
+extern "C" fn at_exit() {
+    let _ = catch_unwind(|| {
+        let engines = lock_at_exit(ENGINES.get()).map(|engines| engines.clone());
+        let engines = engines.iter().flatten().filter_map(Weak::upgrade);
+        let connections: Vec<_> = engines.flat_map(|engine| engine.connections()).collect();
+        if !connections.is_empty() {
+            // The exiting thread has lost its thread-locals by now, and a logger needs them.
+            let _ = weft_core::spawn("weft-exit", || deliver(connections)).map(JoinHandle::join);
+        }
+    });
+}
+
+fn deliver(mut connections: Vec<Arc<dyn Tended>>) {
+    // All begin before any is waited for, since two exiting ranks may wait for each other.
+    connections.retain(|connection| connection.begin_exit());
+    while !connections.is_empty() {
+        thread::sleep(POLL);
+        connections.retain(|connection| connection.holds_exit());
+    }
+}
+
+/// Gives up after a while, because `exit` may come from a signal handler on the lock's holder.
+pub fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    let start = Instant::now();
+    loop {
+        match mutex.try_lock() {
+            Ok(guard) => return Some(guard),
+            Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_DEADLINE => thread::yield_now(),
+            Err(_) => return None,
+        }
+    }
+}

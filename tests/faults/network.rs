@@ -1,0 +1,292 @@
+//! Two hosts whose rails meet at a switch, and the faults of such a network.
+//!
+//! Soft-RoCE works only in a kernel's first namespace, so in the guest both hosts and the switch
+//! share it, and differ by their interfaces alone.
+
+use std::collections::BTreeSet;
+use std::env;
+use weft_testing::hosts::Host;
+
+/// Low enough that a queue forms, and that many cases fit on a small machine.
+const RATE: &str = "rate 60mbit burst 64kb latency 20ms";
+
+pub fn is_guest() -> bool {
+    env::var_os("RXE_GUEST_OUT").is_some()
+}
+
+#[derive(Clone)]
+pub struct Nic {
+    pub name: String,
+    address: String,
+    /// The other end of its cable, and the bridge that this belongs to.
+    port: String,
+    bridge: String,
+}
+
+impl Nic {
+    pub fn ip(&self) -> &str {
+        self.address.split('/').next().unwrap()
+    }
+}
+
+pub struct Site {
+    pub host: Host,
+    pub nics: Vec<Nic>,
+    /// What makes a plugin use these NICs.
+    pub settings: Vec<(&'static str, String)>,
+}
+
+/// Which way a packet crosses a NIC.
+#[derive(Clone, Copy, Debug)]
+pub enum Way {
+    In,
+    Out,
+}
+
+/// What a firewall does to a packet.
+#[derive(Clone, Copy, Debug)]
+pub enum Verdict {
+    Drop,
+    /// It answers with ICMP.
+    Reject,
+    Reset,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// Some packets of open connections are answered with a reset.
+    Resets,
+    /// The first flow that carries a long packet this way is dropped, for good.
+    DataFlow(Way),
+    /// The same for the first that carries a short message, and not just an acknowledgement.
+    NoteFlow(Way),
+    /// Everything is dropped one way.
+    Loss(Way),
+    /// Everything that comes in meets this verdict.
+    Firewall(Verdict),
+    /// Only new connections are reset.
+    RefusedCalls,
+    CablePulled,
+    NicDown,
+    AddressLost,
+    NicDeleted,
+}
+
+pub struct Network {
+    switch: Host,
+    pub sites: [Site; 2],
+    /// The scripts that end the present faults.
+    cures: Vec<(Host, String)>,
+}
+
+impl Network {
+    pub fn new(rails: usize) -> Self {
+        let site = |side| if is_guest() { guest_site(side, rails) } else { own_site(side, rails) };
+        let switch = if is_guest() { Host::current() } else { Host::alone() };
+        let network = Self { switch, sites: [0, 1].map(site), cures: Vec::new() };
+        for (side, rail) in (0..rails).flat_map(|rail| [(0, rail), (1, rail)]) {
+            let Site { host, nics, .. } = &network.sites[side];
+            if !is_guest() {
+                if side == 0 {
+                    network
+                        .switch
+                        .sh(&format!("ip link add name {} up type bridge", nics[rail].bridge));
+                }
+                host.sh(&network.plug_in(side, rail));
+            }
+        }
+        network.await_running();
+        network
+    }
+
+    /// The script with which a host gets a NIC.
+    fn plug_in(&self, side: usize, rail: usize) -> String {
+        let Nic { name, address, port, bridge } = &self.sites[side].nics[rail];
+        let switch = self.switch.path();
+        let (mtu, more) = match name.strip_prefix("rail").filter(|_| is_guest()) {
+            Some(number) => (9000, format!("rdma link add rxe{number} type rxe netdev {name}")),
+            None => (1500, format!("tc qdisc add dev {name} root tbf {RATE}")),
+        };
+        format!(
+            "ip link add {name} address 02:00:00:00:01:{side}{rail} mtu {mtu} type veth \
+               peer name {port} mtu {mtu} netns {switch}
+             nsenter --net={switch} ip link set {port} master {bridge} up
+             ip address add {address} dev {name}; ip link set {name} up; {more}"
+        )
+    }
+
+    fn await_running(&self) {
+        for Site { host, nics, .. } in &self.sites {
+            nics.iter().for_each(|nic| host.await_running(&nic.name));
+        }
+    }
+
+    /// Sets the queue of a host's NIC, in the words of `tc`.
+    pub fn shape(&mut self, side: usize, rail: usize, queue: &str) {
+        let Site { host, nics, .. } = &self.sites[side];
+        let name = &nics[rail].name;
+        host.sh(&format!("tc qdisc replace dev {name} root tbf {queue}"));
+        let cure = match is_guest() {
+            true => format!("tc qdisc del dev {name} root"),
+            false => format!("tc qdisc replace dev {name} root tbf {RATE}"),
+        };
+        self.cures.push((host.clone(), cure));
+    }
+
+    /// Starts a fault at one NIC.
+    pub fn begin(&mut self, side: usize, rail: usize, fault: Fault) {
+        let Site { host, nics, .. } = &self.sites[side];
+        let Nic { name, address, port, .. } = &nics[rail];
+        let table = format!("inet fault{}", self.cures.len());
+        let filter = |way, rules: &[&str]| {
+            let (hook, nic) = match way {
+                Way::In => ("input", format!("iifname {name}")),
+                Way::Out => ("output", format!("oifname {name}")),
+            };
+            let rules: String = rules.iter().map(|rule| format!("{nic} {rule}; ")).collect();
+            let script = format!(
+                "nft 'table {table} {{ \
+                   set chosen {{ type inet_service . inet_service; flags dynamic; size 1; }}; \
+                   chain rules {{ type filter hook {hook} priority 0; {rules} }}; }}'"
+            );
+            (host, script, format!("nft delete table {table}"))
+        };
+        let one_flow = |way, packets: &str| {
+            let choose = format!("{packets} add @chosen {{ th sport . th dport }}");
+            filter(way, &[&choose, "th sport . th dport @chosen counter drop"])
+        };
+        let (place, script, cure) = match fault {
+            Fault::Resets => filter(
+                Way::In,
+                &[
+                    "tcp flags & (syn | rst) == 0 numgen random mod 16 == 0 counter reject with tcp reset",
+                ],
+            ),
+            Fault::DataFlow(way) => one_flow(way, "meta length > 1200"),
+            Fault::NoteFlow(way) if is_guest() => {
+                one_flow(way, "meta l4proto udp meta length 60-1200")
+            }
+            Fault::NoteFlow(way) => one_flow(way, "tcp flags & psh == psh meta length < 1200"),
+            Fault::Loss(way) => filter(way, &["counter drop"]),
+            Fault::Firewall(Verdict::Drop) => filter(Way::In, &["counter drop"]),
+            Fault::Firewall(Verdict::Reject) => filter(Way::In, &["counter reject"]),
+            Fault::Firewall(Verdict::Reset) => filter(
+                Way::In,
+                &["meta l4proto tcp counter reject with tcp reset", "counter reject"],
+            ),
+            Fault::RefusedCalls => {
+                filter(Way::In, &["tcp flags & (syn | ack) == syn counter reject with tcp reset"])
+            }
+            Fault::CablePulled => {
+                (&self.switch, format!("ip link set {port} down"), format!("ip link set {port} up"))
+            }
+            Fault::NicDown => {
+                (host, format!("ip link set {name} down"), format!("ip link set {name} up"))
+            }
+            Fault::AddressLost => {
+                let change = |verb| format!("ip address {verb} {address} dev {name}");
+                (host, change("del"), change("add"))
+            }
+            Fault::NicDeleted => (host, format!("ip link del {name}"), self.plug_in(side, rail)),
+        };
+        place.sh(&script);
+        self.cures.push((place.clone(), cure));
+    }
+
+    /// Whether the newest fault, a firewall's, has met a packet.
+    pub fn has_struck(&self) -> bool {
+        let (host, cure) = self.cures.last().unwrap();
+        let listing = host.sh(&cure.replace("delete", "list"));
+        listing.split("counter packets ").skip(1).any(|count| !count.starts_with("0 "))
+    }
+
+    /// Drops the connection that has the most bytes waiting at `side` for a window
+    /// that the peer has closed. Returns false if there is none.
+    pub fn drop_blocked_flow(&mut self, side: usize, way: Way) -> bool {
+        let listing = self.sites[side].host.sh("ss -Htno | grep persist | sort -k3 -n | tail -n 1");
+        let port = |field| listing.split_whitespace().nth(field)?.rsplit(':').next();
+        let (Some(from), Some(to)) = (port(3), port(4)) else { return false };
+        let (side, hook) = match way {
+            Way::Out => (side, "output"),
+            Way::In => (1 - side, "input"),
+        };
+        self.drop_flows(side, hook, &format!("tcp sport {from} tcp dport {to}"));
+        true
+    }
+
+    /// Drops the packets that `pattern` matches, in the words of `nft`.
+    pub fn drop_flows(&mut self, side: usize, hook: &str, pattern: &str) {
+        let host = &self.sites[side].host;
+        host.sh(&format!(
+            "nft 'table inet flows {{ chain rules {{ type filter hook {hook} priority 0; \
+               {pattern} counter drop; }}; }}'"
+        ));
+        self.cures.push((host.clone(), "nft delete table inet flows".into()));
+    }
+
+    /// The local ports of a process's TCP connections.
+    pub fn ports_of(&self, side: usize, process: u32) -> BTreeSet<String> {
+        let listing = self.sites[side].host.sh(&format!("ss -Htnp | grep pid={process},"));
+        let port = |row: &str| Some(row.split_whitespace().nth(3)?.rsplit(':').next()?.into());
+        listing.lines().filter_map(port).collect()
+    }
+
+    /// Resets every TCP connection of a host.
+    pub fn reset_connections(&self, side: usize) {
+        self.sites[side].host.sh("ss -K -t state established");
+    }
+
+    /// Ends the newest fault.
+    pub fn heal_last(&mut self) {
+        let (host, cure) = self.cures.pop().unwrap();
+        host.sh(&cure);
+    }
+
+    pub fn heal(&mut self) {
+        while !self.cures.is_empty() {
+            self.heal_last();
+        }
+        self.await_running();
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        // The next case uses the same devices.
+        if is_guest() {
+            self.heal();
+        }
+    }
+}
+
+fn own_site(side: usize, rails: usize) -> Site {
+    let nic = |rail| Nic {
+        name: format!("rail{rail}"),
+        address: format!("10.77.{rail}.{}/24", side + 1),
+        port: format!("port{side}{rail}"),
+        bridge: format!("bridge{rail}"),
+    };
+    let host = Host::alone();
+    // Or a NIC that has lost its address would still have a link-local one.
+    host.sh("echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6");
+    Site {
+        host,
+        nics: (0..rails).map(nic).collect(),
+        settings: vec![("NCCL_SOCKET_IFNAME", "rail".into())],
+    }
+}
+
+/// Takes every other device of `tests/rigs/rxe-guest`.
+fn guest_site(side: usize, rails: usize) -> Site {
+    let numbers = (0..rails).map(|rail| 2 * rail + side);
+    let nic = |number| Nic {
+        name: format!("rail{number}"),
+        address: format!("192.0.2.{}/24", number + 1),
+        port: format!("sw{number}"),
+        bridge: "switch".into(),
+    };
+    let list =
+        |prefix| numbers.clone().map(|n| format!("{prefix}{n}")).collect::<Vec<_>>().join(",");
+    let settings = vec![("NCCL_IB_HCA", list("rxe")), ("NCCL_SOCKET_IFNAME", list("rail"))];
+    Site { host: Host::current(), nics: numbers.map(nic).collect(), settings }
+}

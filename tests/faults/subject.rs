@@ -1,0 +1,114 @@
+//! The transports under test.
+
+use crate::cases::Outcome;
+use crate::network::is_guest;
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Tcp,
+    Libfabric,
+    Ucx,
+    Verbs,
+    RustTemplate,
+    CTemplate,
+}
+
+pub struct Subject {
+    pub name: &'static str,
+    pub kind: Kind,
+    settings: &'static [(&'static str, &'static str)],
+}
+
+const RMA: (&str, &str) = ("WEFT_LIBFABRIC_TRANSFER", "rma");
+const TAGGED: (&str, &str) = ("WEFT_LIBFABRIC_TRANSFER", "tagged");
+/// A provider with no layer above it. In libfabric 2 it has taken the name `tcp`.
+const NET: (&str, &str) = ("FI_PROVIDER", "net");
+
+const VERBS_RXM: (&str, &str) = ("FI_PROVIDER", "verbs;ofi_rxm");
+/// It needs its events turned off: Soft-RoCE repeats one that a card raises once, and UCX asserts.
+const UCX_RC: (&str, &str) = ("UCX_TLS", "rc");
+
+pub static SUBJECTS: &[Subject] = &[
+    Subject { name: "tcp", kind: Kind::Tcp, settings: &[("WEFT_TCP_WORKERS", "0")] },
+    Subject { name: "tcp_workers", kind: Kind::Tcp, settings: &[("WEFT_TCP_WORKERS", "2")] },
+    Subject { name: "libfabric_tagged", kind: Kind::Libfabric, settings: &[NET, TAGGED] },
+    Subject { name: "libfabric_rma", kind: Kind::Libfabric, settings: &[NET, RMA] },
+    Subject {
+        name: "libfabric_rxm",
+        kind: Kind::Libfabric,
+        settings: &[("FI_PROVIDER", "tcp;ofi_rxm")],
+    },
+    Subject { name: "ucx", kind: Kind::Ucx, settings: &[("UCX_TLS", "tcp")] },
+    Subject { name: "verbs", kind: Kind::Verbs, settings: &[] },
+    Subject { name: "libfabric_verbs", kind: Kind::Libfabric, settings: &[VERBS_RXM] },
+    Subject {
+        name: "ucx_verbs",
+        kind: Kind::Ucx,
+        settings: &[UCX_RC, ("UCX_IB_ASYNC_EVENTS", "n")],
+    },
+    Subject { name: "template_rust", kind: Kind::RustTemplate, settings: &[] },
+    Subject { name: "template_c", kind: Kind::CTemplate, settings: &[] },
+];
+
+/// The project that `weft new` writes in C, built against the shipped kit.
+static C_TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let parent =
+        PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("faults-{}", std::process::id()));
+    let _ = std::fs::remove_dir_all(&parent);
+    std::fs::create_dir_all(&parent).unwrap();
+    let mut build = Command::new("sh");
+    build.args(["-ec", "\"$0\" new acme --lang c && make -C acme"]).arg(weft_testing::program());
+    build.env("PKG_CONFIG_PATH", weft_testing::shipped("lib/pkgconfig")).env_remove("MAKEFLAGS");
+    let built = build.current_dir(&parent).output().unwrap();
+    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    parent.join("acme/build/libnccl-net-acme.so")
+});
+
+impl Subject {
+    pub fn needs_guest(&self) -> bool {
+        self.kind == Kind::Verbs || self.settings.iter().any(|it| [VERBS_RXM, UCX_RC].contains(it))
+    }
+
+    pub fn check_runnable(&self, case: &str) -> Outcome {
+        if self.needs_guest()
+            && self.kind != Kind::Verbs
+            && !matches!(case, "killed_sender" | "killed_receiver")
+        {
+            return Err("too slow under emulation; the same library runs it over sockets");
+        }
+        if self.needs_guest() && !is_guest() {
+            return Err("it needs the emulated guest, where `make test-soft-roce` runs it");
+        }
+        Ok(())
+    }
+
+    pub fn plugin(&self) -> PathBuf {
+        match self.kind {
+            Kind::RustTemplate => weft_testing::example_plugin("acme"),
+            Kind::CTemplate => C_TEMPLATE.clone(),
+            _ => weft_testing::library(),
+        }
+    }
+
+    /// Selects it in `command`'s environment.
+    pub fn configure(&self, command: &mut Command) {
+        let transport = match self.kind {
+            Kind::Tcp => "tcp",
+            Kind::Libfabric => "libfabric",
+            Kind::Ucx => "ucx",
+            Kind::Verbs => "verbs",
+            Kind::RustTemplate | Kind::CTemplate => return,
+        };
+        command.env("WEFT_TRANSPORT", transport).envs(self.settings.iter().copied());
+        if let Some(prefix) = env::var_os("TEST_PREFIX") {
+            command.env("WEFT_LIBFABRIC_PREFIX", &prefix).env("WEFT_UCX_PREFIX", &prefix);
+            if self.settings.contains(&NET) {
+                command.env("FI_PROVIDER", "tcp");
+            }
+        }
+    }
+}

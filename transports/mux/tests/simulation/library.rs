@@ -1,0 +1,217 @@
+//! The library's endpoints, and the flows between them.
+//!
+//! Nothing is ordered. What has left a source outlives its endpoint, as in a kernel's socket. A flow
+//! may stall until one of its endpoints closes, stall and then deliver late, lose what it holds in
+//! silence, or be reported lost.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::{ptr, slice};
+use weft_core::lock;
+use weft_mux::{Buffer, Work};
+use weft_sim::Rng;
+use weft_testing::simulation::{Clock, Medium};
+
+pub type EndpointId = u64;
+
+pub enum Event {
+    Message(Vec<u8>),
+    Done { token: usize, len: usize, stamp: u32 },
+    Cancelled(usize),
+    Failed(usize),
+    Lost(EndpointId),
+}
+
+/// A tagged message at its destination.
+struct Tagged {
+    tag: u32,
+    stamp: u32,
+    bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct Endpoint {
+    pub events: Vec<Event>,
+    /// The work that has yet to end, by its token.
+    pub pending: BTreeMap<usize, (Work, Buffer)>,
+    /// The tokens of the receives that have not matched, oldest first.
+    pub unmatched: Vec<usize>,
+    unexpected: Vec<Tagged>,
+    /// Receives that have matched, and cannot be cancelled.
+    matched: Vec<(usize, Tagged)>,
+}
+
+impl Endpoint {
+    fn finish(&mut self, token: usize, len: usize, stamp: u32) {
+        self.pending.remove(&token).expect("work ends once");
+        self.events.push(Event::Done { token, len, stamp });
+    }
+
+    pub fn match_receives(&mut self) {
+        for message in std::mem::take(&mut self.unexpected) {
+            let wants = |token: &usize| matches!(self.pending[token].0, Work::Receive(tag) if tag == message.tag);
+            match self.unmatched.iter().position(wants) {
+                Some(position) => self.matched.push((self.unmatched.remove(position), message)),
+                None => self.unexpected.push(message),
+            }
+        }
+    }
+
+    fn fill_one(&mut self) {
+        let Some((token, Tagged { stamp, bytes, .. })) = self.matched.pop() else { return };
+        let buffer = self.pending[&token].1;
+        assert!(bytes.len() <= buffer.len, "a put matched another's receive");
+        // SAFETY: a pending receive's buffer is valid, and the bytes fit.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), buffer.address, bytes.len()) };
+        self.finish(token, bytes.len(), stamp);
+    }
+}
+
+pub enum Packet {
+    /// Work that has not read its source yet.
+    Unread(usize),
+    Read {
+        token: usize,
+        work: Work,
+        bytes: Vec<u8>,
+    },
+    /// The write with this token is in place.
+    Placed(usize),
+}
+
+#[derive(Default)]
+pub struct Flow {
+    pub packets: Vec<Packet>,
+    /// In microseconds.
+    stalled_until: u64,
+}
+
+pub struct State {
+    pub endpoints: BTreeMap<EndpointId, Endpoint>,
+    /// By source and destination.
+    pub flows: BTreeMap<(EndpointId, EndpointId), Flow>,
+    /// The address range of each registration.
+    pub regions: BTreeMap<usize, std::ops::Range<usize>>,
+    pub last_id: u64,
+    pub rng: Rng,
+}
+
+impl State {
+    fn advance(&mut self, (from, to): (EndpointId, EndpointId), packet: Packet) -> Option<Packet> {
+        match packet {
+            Packet::Unread(token) => {
+                let source = self.endpoints.get_mut(&from)?;
+                let (work, Buffer { address, len, .. }) = source.pending[&token];
+                // SAFETY: the buffer of pending work is valid.
+                let bytes = unsafe { slice::from_raw_parts(address, len) }.to_vec();
+                if !matches!(work, Work::Write(..)) {
+                    source.finish(token, len, 0);
+                }
+                return Some(Packet::Read { token, work, bytes });
+            }
+            Packet::Read { token, work, bytes } => {
+                let destination = self.endpoints.get_mut(&to)?;
+                match work {
+                    Work::Message(_) => destination.events.push(Event::Message(bytes)),
+                    Work::Send { tag, stamp, .. } => {
+                        destination.unexpected.push(Tagged { tag, stamp, bytes });
+                        destination.match_receives();
+                    }
+                    Work::Write(_, target) => {
+                        let (start, region) =
+                            (target.address as usize, self.regions.get(&(target.key as usize))?);
+                        assert!(region.start <= start && start + bytes.len() <= region.end);
+                        let place = ptr::with_exposed_provenance_mut(start);
+                        // SAFETY: the range is registered, and so is mapped.
+                        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), place, bytes.len()) };
+                        self.flows
+                            .entry((to, from))
+                            .or_default()
+                            .packets
+                            .push(Packet::Placed(token));
+                    }
+                    Work::Receive(_) => unreachable!("a receive sends nothing"),
+                }
+            }
+            Packet::Placed(token) => self.endpoints.get_mut(&to)?.finish(token, 0, 0),
+        }
+        None
+    }
+
+    /// Drops what two endpoints have under way, and fails the work that waited for it.
+    fn disconnect(&mut self, ends: [EndpointId; 2], is_reported: bool) {
+        for (here, there) in [(ends[0], ends[1]), (ends[1], ends[0])] {
+            self.flows.remove(&(here, there));
+            let Some(endpoint) = self.endpoints.get_mut(&here) else { continue };
+            let is_cut = |_: &usize, (work, _): &mut (Work, Buffer)| {
+                crate::port::peer_of(*work) == Some(there)
+            };
+            let failed =
+                endpoint.pending.extract_if(.., is_cut).map(|(token, _)| Event::Failed(token));
+            endpoint.events.extend(failed.chain(is_reported.then_some(Event::Lost(there))));
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Library {
+    state: Arc<Mutex<State>>,
+    pub clock: Clock,
+}
+
+impl Library {
+    pub fn new(seed: u64, clock: Clock) -> Self {
+        let (endpoints, flows, regions) = Default::default();
+        let state = State { endpoints, flows, regions, last_id: 0, rng: Rng(seed ^ 0x5eed) };
+        Self { state: Arc::new(state.into()), clock }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+}
+
+impl Medium for Library {
+    fn step(&self) {
+        let (state, now) = (&mut *self.lock(), self.clock.load(Relaxed));
+        let is_moving =
+            |(_, flow): &(_, &Flow)| flow.stalled_until <= now && !flow.packets.is_empty();
+        let moving: Vec<_> = state.flows.iter().filter(is_moving).map(|(&ends, _)| ends).collect();
+        for ends in moving.into_iter().flat_map(|ends| [ends; 4]) {
+            let packets = &mut state.flows.get_mut(&ends).unwrap().packets;
+            if !packets.is_empty() {
+                // Any of the oldest few may go first.
+                let position = state.rng.below(packets.len().min(4));
+                let packet = packets.remove(position);
+                if let Some(packet) = state.advance(ends, packet) {
+                    state.flows.get_mut(&ends).unwrap().packets.insert(position, packet);
+                }
+            }
+        }
+        state.endpoints.values_mut().for_each(Endpoint::fill_one);
+    }
+
+    fn fail(&self) {
+        let (state, now) = (&mut *self.lock(), self.clock.load(Relaxed));
+        let busiest = state.flows.iter().max_by_key(|(_, flow)| flow.packets.len());
+        let Some((&(from, to), _)) = busiest else { return };
+        let stall = match state.rng.below(4) {
+            0 => u64::MAX,
+            1 => now + state.rng.below(3_000_000) as u64,
+            other => return state.disconnect([from, to], other == 2),
+        };
+        // As into a socket's buffer, most of it has left its sources.
+        let packets = std::mem::take(&mut state.flows.get_mut(&(from, to)).unwrap().packets);
+        let read = |packet| match packet {
+            Packet::Unread(_) if !state.rng.one_in(4) => state.advance((from, to), packet),
+            packet => Some(packet),
+        };
+        let packets = packets.into_iter().filter_map(read).collect();
+        state.flows.insert((from, to), Flow { packets, stalled_until: stall });
+    }
+
+    fn heal(&self) {
+        self.lock().flows.values_mut().for_each(|flow| flow.stalled_until = 0);
+    }
+}
