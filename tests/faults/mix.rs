@@ -10,10 +10,11 @@ use std::env;
 use std::time::{Duration, Instant};
 use weft_sim::Rng;
 
-const FAULTS: [Fault; 12] = [
+const FAULTS: [Fault; 13] = [
     Fault::Resets,
     Fault::DataFlow(Way::In),
     Fault::DataFlow(Way::Out),
+    Fault::DataFlowBothWays,
     Fault::NoteFlow(Way::In),
     Fault::NoteFlow(Way::Out),
     Fault::Loss(Way::In),
@@ -50,7 +51,7 @@ impl Mix<'_> {
         let first = self.rng.below(2);
         for rail in [first, 1 - first].into_iter().take(1 + usize::from(self.rng.one_in(3))) {
             let (side, fault) = (self.rng.below(2), FAULTS[self.rng.below(FAULTS.len())]);
-            // An RDMA device that is deleted stays lost to a running process.
+            // Soft-RoCE cannot remove a device that a process has open.
             if !(self.subject.needs_guest() && matches!(fault, Fault::NicDeleted)) {
                 self.history.push(format!("{fault:?} at rank {side}, rail {rail}"));
                 self.job.network.begin(side, rail, fault);

@@ -58,7 +58,9 @@ pub enum Fault {
     Resets,
     /// The first flow that carries a long packet this way is dropped, for good.
     DataFlow(Way),
-    /// The same for the first that carries a short message, and not just an acknowledgement.
+    /// The same for one that comes in, together with all that goes back.
+    DataFlowBothWays,
+    /// The same as `DataFlow`, for the first that carries a short message, and not just an acknowledgement.
     NoteFlow(Way),
     /// Everything is dropped one way.
     Loss(Way),
@@ -163,6 +165,14 @@ impl Network {
                 ],
             ),
             Fault::DataFlow(way) => one_flow(way, "meta length > 1200"),
+            Fault::DataFlowBothWays => {
+                let (host, script, cure) = one_flow(Way::In, "meta length > 1200");
+                let back = format!(
+                    "nft 'table {table} {{ chain back {{ type filter hook output priority 0; \
+                       th dport . th sport @chosen drop; }}; }}'"
+                );
+                (host, format!("{script}; {back}"), cure)
+            }
             Fault::NoteFlow(way) if is_guest() => {
                 one_flow(way, "meta l4proto udp meta length 60-1200")
             }
@@ -201,16 +211,24 @@ impl Network {
     }
 
     /// Drops the connection that has the most bytes waiting at `side` for a window
-    /// that the peer has closed. Returns false if there is none.
+    /// that the peer has closed. It does so as packets leave or as they arrive, and returns false if
+    /// there is none.
     pub fn drop_blocked_flow(&mut self, side: usize, way: Way) -> bool {
         let listing = self.sites[side].host.sh("ss -Htno | grep persist | sort -k3 -n | tail -n 1");
         let port = |field| listing.split_whitespace().nth(field)?.rsplit(':').next();
         let (Some(from), Some(to)) = (port(3), port(4)) else { return false };
-        let (side, hook) = match way {
-            Way::Out => (side, "output"),
-            Way::In => (1 - side, "input"),
-        };
-        self.drop_flows(side, hook, &format!("tcp sport {from} tcp dport {to}"));
+        let (there, back) = (
+            format!("tcp sport {from} tcp dport {to}"),
+            format!("tcp sport {to} tcp dport {from}"),
+        );
+        match way {
+            Way::Out => self.drop_flows(side, "output", &there),
+            Way::In => {
+                // The news that the window has opened is lost too.
+                self.drop_flows(1 - side, "input", &there);
+                self.drop_flows(side, "input", &back);
+            }
+        }
         true
     }
 

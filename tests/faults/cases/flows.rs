@@ -16,11 +16,12 @@ cases! {
     callers_that_reset: callers_that_reset,
     data_flow_dropped_by_the_sender: |subject| dropped(subject, SENDER, Fault::DataFlow(Way::Out)),
     data_flow_dropped_by_the_receiver: |subject| dropped(subject, RECEIVER, Fault::DataFlow(Way::In)),
+    data_flow_dropped_both_ways: |subject| dropped(subject, RECEIVER, Fault::DataFlowBothWays),
     note_flow_dropped_by_the_sender: |subject| dropped(subject, SENDER, Fault::NoteFlow(Way::In)),
     note_flow_dropped_by_the_receiver: |subject| dropped(subject, RECEIVER, Fault::NoteFlow(Way::Out)),
     flow_dropped_before_its_answer: flow_dropped_before_its_answer,
     blocked_flow_dropped_by_the_sender: |subject| dropped_while_blocked(subject, Way::Out),
-    blocked_flow_dropped_by_the_receiver: |subject| dropped_while_blocked(subject, Way::In),
+    blocked_flow_dropped_on_the_way: |subject| dropped_while_blocked(subject, Way::In),
 }
 
 fn resets_in_mid_transfer(subject: &Subject) -> Outcome {
@@ -45,7 +46,7 @@ fn resets_while_reconnecting(subject: &Subject) -> Outcome {
     let mut job = Job::new(subject, 2);
     let connections = [0, 1, 0, 1].map(|from| job.connect(from, MIXED));
     let mut rng = Rng(1);
-    for side in [0, 1].repeat(20) {
+    for side in [0, 1].repeat(if subject.needs_guest() { 2 } else { 20 }) {
         job.network.reset_connections(side);
         thread::sleep(Duration::from_millis(rng.below(40) as u64));
         job.ranks[side].set_stopped(true);

@@ -1,7 +1,7 @@
 //! Memory that has been taken back, and what an abort leaves behind.
 
 use super::Outcome;
-use crate::job::{EVENTUALLY, Job, MIXED, RECEIVER, REPLACED, SENDER, promised};
+use crate::job::{EVENTUALLY, Job, MIXED, RECEIVER, SENDER, promised};
 use crate::network::{Fault, Network, Way};
 use crate::orders::Order;
 use crate::subject::Subject;
@@ -26,15 +26,21 @@ cases! {
 
 const LARGE: &[usize] = &[200_000];
 
-/// The flow's packets are sent again when it heals, after other paths have completed its receives.
+/// The flow's packets are sent again when it heals, after its successor has completed the receive.
 fn late_write_of_a_dropped_flow(subject: &Subject) -> Outcome {
-    let mut job = Job::new(subject, 2);
-    let connection = job.connect(SENDER, &[32 << 10]);
-    job.run_for(0.5);
-    job.network.begin(RECEIVER, 0, Fault::DataFlow(Way::In));
-    job.await_strike();
-    job.await_flow(connection, promised(REPLACED));
-    job.drain(connection);
+    // The sender gives the flow up first, so that the receiver sees only its side channel close.
+    let mut network = Network::new(1);
+    let patient = ["WEFT_LIBFABRIC_PATIENCE", "WEFT_UCX_PATIENCE"].map(|name| (name, "6s".into()));
+    network.sites[RECEIVER].settings.extend(patient);
+    let mut job = Job::on(subject, network, &[]);
+    let connection = job.connect(SENDER, &[70_000]);
+    let total = job.drain(connection) + 1;
+    job.ranks[RECEIVER].order(Order::Limit(connection.id, total));
+    job.run_for(0.3);
+    job.network.begin(RECEIVER, 0, Fault::DataFlowBothWays);
+    job.set_limit(connection, total);
+    job.wait(EVENTUALLY, "the message", |job| job.end(RECEIVER, connection).done == total);
+    assert!(job.network.has_struck());
     job.network.heal();
     // TCP has doubled its timeout to about as long as the fault lasted.
     job.watch(8.0);
@@ -163,8 +169,14 @@ fn flags_follow_their_data(subject: &Subject) -> Outcome {
         weft_testing::build_library(&source, &library, &["-fno-builtin"]);
         library
     });
-    // With these segments UCX cuts messages within a word, as it does on RDMA cards.
-    let odd_segments = [("UCX_TCP_TX_SEG_SIZE", "8195"), ("UCX_TCP_RX_SEG_SIZE", "8195")];
+    // With these sizes the libraries cut messages within a word, as RDMA cards and jumbo frames do.
+    let odd_segments = [
+        "UCX_TCP_TX_SEG_SIZE",
+        "UCX_TCP_RX_SEG_SIZE",
+        "FI_NET_PREFETCH_RBUF_SIZE",
+        "FI_TCP_PREFETCH_RBUF_SIZE",
+    ]
+    .map(|name| (name, "8195"));
     let (network, plugin, memcpy) = (Network::new(1), subject.plugin(), &*MEMCPY);
     for protocols in ["^LL128", "LL128"] {
         let mut check =

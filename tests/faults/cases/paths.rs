@@ -27,8 +27,16 @@ cases! {
     every_path_dead: every_path_dead,
 }
 
+fn check_removable(subject: &Subject, fault: Fault) -> Outcome {
+    match subject.needs_guest() && matches!(fault, Fault::NicDeleted) {
+        true => Err("Soft-RoCE cannot remove a device that a process has open"),
+        false => Ok(()),
+    }
+}
+
 /// The first rail is the one that carries the notes.
 fn one_rail_fails(subject: &Subject, side: usize, fault: Fault) -> Outcome {
+    check_removable(subject, fault)?;
     let mut job = Job::new(subject, 2);
     let connection = job.start_traffic();
     job.network.begin(side, 0, fault);
@@ -36,9 +44,7 @@ fn one_rail_fails(subject: &Subject, side: usize, fault: Fault) -> Outcome {
     // Only a rail that has come back can carry the traffic when the other fails.
     job.network.heal();
     job.network.begin(side, 1, Fault::Loss(Way::In));
-    if !(subject.needs_guest() && matches!(fault, Fault::NicDeleted)) {
-        job.await_flow(connection, EVENTUALLY);
-    }
+    job.await_flow(connection, EVENTUALLY);
     job.heal_and_watch(connection);
     Ok(())
 }
@@ -54,6 +60,7 @@ fn before(subject: &Subject, fault: Fault) -> Outcome {
 
 /// NCCL goes on asking for the device that it was first told of.
 fn between(subject: &Subject, fault: Fault) -> Outcome {
+    check_removable(subject, fault)?;
     for has_connected in [false, true] {
         let mut job = Job::new(subject, 2);
         job.order_both(&Order::Init(0));
@@ -95,7 +102,7 @@ fn blip_beside_a_rail_that_always_refused(subject: &Subject) -> Outcome {
 fn blip_beside_a_rail_that_began_to_refuse(subject: &Subject) -> Outcome {
     let mut job = Job::new(subject, 2);
     let connection = job.start_traffic();
-    (0..2).for_each(|side| job.network.begin(side, 1, Fault::Firewall(Verdict::Reset)));
+    job.network.begin(RECEIVER, 1, Fault::Firewall(Verdict::Reset));
     job.await_flow(connection, promised(REPLACED));
     job.run_for(3.0);
     job.network.begin(RECEIVER, 0, Fault::Firewall(Verdict::Drop));

@@ -42,10 +42,8 @@ pub fn for_tcp(version: Version, env: &Env) -> Vec<Change> {
         (c"RNDV_THRESH", "inf"),
         (c"KEEPALIVE_INTERVAL", "inf"),
         (c"RESOLVE_REMOTE_EP_ID", "off"),
-        // And it aborts if both ends connect at once and one of them then tries again.
+        // A connect that fails is dialled again by the engine, which keeps the deadlines.
         (named(c"MAX_CONN_RETRIES", c"TCP_MAX_CONN_RETRIES"), "1"),
-        // Or if one socket's event closes another that has an event in the same batch.
-        (named(c"MAX_POLL", c"TCP_MAX_POLL"), "1"),
         // A connect to a filtered port would block for minutes, with the device's lock held.
         (named(c"CONN_NB", c"TCP_CONN_NB"), "y"),
     ];

@@ -1,4 +1,4 @@
-//! The data path: one worker, with one endpoint for each peer.
+//! The data path: a worker, or over TCP one for each direction, and one endpoint for each peer.
 
 use crate::api::request;
 use crate::context::{Context, memory_type};
@@ -30,8 +30,13 @@ pub enum Carrier {
 }
 
 pub struct UcxPort {
-    /// Null after a reset.
+    /// The one that peers send to. Null after a reset.
     worker: ucp_worker_h,
+    /// Over TCP, the one that has the endpoints; otherwise null.
+    ///
+    /// A worker that both connects and accepts merges the two sockets to one peer. If either is
+    /// reset meanwhile, UCX frees an endpoint that is in use, or a build with assertions aborts.
+    outbound: ucp_worker_h,
     endpoints: Vec<ucp_ep_h>,
     mappings: Slab<ucp_mem_h>,
     tray: *mut Tray,
@@ -58,6 +63,7 @@ impl UcxPort {
                 Carrier::TaggedMessages => vec![0; MAILBOXES * MAX_MESSAGE],
             },
             worker: ptr::null_mut(),
+            outbound: ptr::null_mut(),
             endpoints: Vec::new(),
             mappings: Slab::with_capacity(0),
             tray: Tray::new(context.ucp),
@@ -66,7 +72,7 @@ impl UcxPort {
         port.reopen().map(|()| port)
     }
 
-    /// Creates the worker, if there is none.
+    /// Creates the workers, if there are none.
     fn reopen(&mut self) -> Result<()> {
         if !self.worker.is_null() {
             return Ok(());
@@ -92,11 +98,26 @@ impl UcxPort {
             };
             let created = (ucp.ucp_worker_create)(self.context.raw, &params, &mut self.worker);
             ucp.check("ucp_worker_create", created)?;
-            let set = (ucp.ucp_worker_set_am_recv_handler)(self.worker, &handler);
-            ucp.check("ucp_worker_set_am_recv_handler", set).inspect_err(|_| self.reset())
-        })?;
+            match self.carrier {
+                Carrier::ActiveMessages => {
+                    let set = (ucp.ucp_worker_set_am_recv_handler)(self.worker, &handler);
+                    ucp.check("ucp_worker_set_am_recv_handler", set)
+                }
+                Carrier::TaggedMessages => {
+                    let created =
+                        (ucp.ucp_worker_create)(self.context.raw, &params, &mut self.outbound);
+                    ucp.check("ucp_worker_create", created)
+                }
+            }
+        })
+        .inspect_err(|_| self.reset())?;
         let mut mailboxes = 0..self.mailboxes.len() / MAX_MESSAGE;
         mailboxes.try_for_each(|mailbox| self.post_mailbox(mailbox)).inspect_err(|_| self.reset())
+    }
+
+    #[inline]
+    fn workers(&self) -> impl Iterator<Item = ucp_worker_h> + use<> {
+        [self.outbound, self.worker].into_iter().filter(|worker| !worker.is_null())
     }
 
     #[inline]
@@ -287,7 +308,8 @@ unsafe impl Port for UcxPort {
                 err_handler: ucp_err_handler_t { cb: Some(tray::on_lost), arg: self.tray.cast() },
                 ..mem::zeroed()
             };
-            (ucp.ucp_ep_create)(self.worker, &params, &mut endpoint)
+            let worker = if self.outbound.is_null() { self.worker } else { self.outbound };
+            (ucp.ucp_ep_create)(worker, &params, &mut endpoint)
         };
         ucp.check("ucp_ep_create", status)?;
         self.endpoints.push(endpoint);
@@ -332,9 +354,10 @@ unsafe impl Port for UcxPort {
 
     #[inline]
     fn progress(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()> {
-        for _ in 0..if self.worker.is_null() { 0 } else { MAX_ROUNDS } {
+        for _ in 0..MAX_ROUNDS {
             // SAFETY: the worker exists, and the tray is not borrowed.
-            let events = unsafe { (self.context.ucp.ucp_worker_progress)(self.worker) };
+            let advance = |worker| unsafe { (self.context.ucp.ucp_worker_progress)(worker) };
+            let events: u32 = self.workers().map(advance).sum();
             if events == 0 || !self.tray().news.is_empty() {
                 break;
             }
@@ -351,10 +374,13 @@ unsafe impl Port for UcxPort {
         while let Some(&endpoint) = self.endpoints.last() {
             self.close(endpoint);
         }
-        // SAFETY: the worker exists, and is forgotten now with whatever requests it still holds.
+        // SAFETY: the workers exist, and are forgotten now with whatever requests they still hold.
         unsafe {
-            (0..MAX_ROUNDS).for_each(|_| _ = (self.context.ucp.ucp_worker_progress)(self.worker));
-            (self.context.ucp.ucp_worker_destroy)(mem::take(&mut self.worker));
+            for worker in self.workers() {
+                (0..MAX_ROUNDS).for_each(|_| _ = (self.context.ucp.ucp_worker_progress)(worker));
+                (self.context.ucp.ucp_worker_destroy)(worker);
+            }
+            (self.worker, self.outbound) = (ptr::null_mut(), ptr::null_mut());
             for ticket in 0..self.tray().tickets() {
                 (*Tray::ticket(self.tray, ticket)).request = ptr::null_mut();
             }
