@@ -305,6 +305,12 @@ fn guest_site(side: usize, rails: usize) -> Site {
     };
     let list =
         |prefix| numbers.clone().map(|n| format!("{prefix}{n}")).collect::<Vec<_>>().join(",");
-    let settings = vec![("NCCL_IB_HCA", list("rxe")), ("NCCL_SOCKET_IFNAME", list("rail"))];
+    // The libraries take many seconds to open each device here, so they get one.
+    let settings = vec![
+        ("NCCL_IB_HCA", list("rxe")),
+        ("NCCL_SOCKET_IFNAME", list("rail")),
+        ("FI_VERBS_DEVICE_NAME", format!("rxe{side}")),
+        ("UCX_NET_DEVICES", format!("rxe{side}:1")),
+    ];
     Site { host: Host::current(), nics: numbers.map(nic).collect(), settings }
 }

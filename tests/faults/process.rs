@@ -115,7 +115,11 @@ impl Drop for Rank {
             let (log, case) = (self.log(), crate::cases::current());
             let lines: Vec<_> = log.lines().collect();
             let last = lines[lines.len().saturating_sub(40)..].join("\n");
-            eprintln!("--- {case}: the end of the log of {}\n{last}", self.name);
+            let mut threads = Command::new("ps");
+            threads.args(["-Lo", "comm,state,wchan:32", "-p", &self.id().to_string()]);
+            let threads = threads.output().map(|it| it.stdout).unwrap_or_default();
+            let threads = String::from_utf8_lossy(&threads);
+            eprintln!("--- {case}: the end of the log of {}\n{last}\n{threads}", self.name);
         }
         // A group keeps its id for as long as it has a member.
         self.signal(-(self.process.id() as libc::pid_t), libc::SIGKILL);

@@ -1,4 +1,4 @@
-//! Single flows that are reset or dropped, on a path that is otherwise sound. There is one rail,
+//! Single flows that are reset or dropped, on a path that is otherwise sound. Most have one rail,
 //! so the flow itself has to be replaced.
 
 use super::Outcome;
@@ -17,6 +17,7 @@ cases! {
     data_flow_dropped_by_the_sender: |subject| dropped(subject, SENDER, Fault::DataFlow(Way::Out)),
     data_flow_dropped_by_the_receiver: |subject| dropped(subject, RECEIVER, Fault::DataFlow(Way::In)),
     data_flow_dropped_both_ways: |subject| dropped(subject, RECEIVER, Fault::DataFlowBothWays),
+    data_flow_dropped_beside_one_the_other_way: dropped_beside_one_the_other_way,
     note_flow_dropped_by_the_sender: |subject| dropped(subject, SENDER, Fault::NoteFlow(Way::In)),
     note_flow_dropped_by_the_receiver: |subject| dropped(subject, RECEIVER, Fault::NoteFlow(Way::Out)),
     flow_dropped_before_its_answer: flow_dropped_before_its_answer,
@@ -85,6 +86,19 @@ fn dropped(subject: &Subject, side: usize, fault: Fault) -> Outcome {
     job.await_strike();
     job.await_flow(connection, promised(REPLACED));
     job.heal_and_watch(connection);
+    Ok(())
+}
+
+/// The other connection has its notes on the first rail, so it keeps the second busy and must not
+/// make it seem sound.
+fn dropped_beside_one_the_other_way(subject: &Subject) -> Outcome {
+    let mut job = Job::new(subject, 2);
+    let other = job.connect(RECEIVER, MIXED);
+    let connection = job.start_traffic();
+    job.network.begin(RECEIVER, 1, Fault::DataFlow(Way::In));
+    job.await_strike();
+    job.await_flow(connection, promised(REPLACED));
+    [connection, other].into_iter().for_each(|connection| job.heal_and_watch(connection));
     Ok(())
 }
 

@@ -123,8 +123,8 @@ fn every_path_dead(subject: &Subject) -> Outcome {
     let in_set_up = longest_turns(&mut job);
     (0..2).for_each(|rail| job.network.begin(RECEIVER, rail, Fault::Firewall(Verdict::Drop)));
     for rank in [SENDER, RECEIVER] {
-        let error = job.await_failure(rank, connection, EVENTUALLY);
-        assert_says(&error, &["WEFT_TIMEOUT", "bytes outstanding"]);
+        job.await_failure(rank, connection, EVENTUALLY);
+        assert_says(&job.ranks[rank].log(), &["WEFT_TIMEOUT", "bytes outstanding"]);
     }
     for (longest, in_set_up) in longest_turns(&mut job).into_iter().zip(in_set_up) {
         assert!(longest <= promised(Duration::from_millis(250)).max(in_set_up), "{longest:?}");

@@ -28,7 +28,7 @@ cases! {
 const REPORTED: Duration = Duration::from_secs(2);
 const DEAF: Fault = Fault::Firewall(Verdict::Drop);
 /// Every transport completes such a send before it has arrived.
-const SMALL: &[usize] = &[200];
+const SMALL: &[usize] = &[100];
 
 /// A peer that is stopped for longer than this would be failed, if it were taken for dead.
 fn with_timeout(subject: &Subject, seconds: &str) -> Job {

@@ -17,6 +17,9 @@ pub struct Signs {
     pub frames: u64,
     /// Counts the puts that any link finished with this peer. A ping may be queued behind them.
     pub transfers: u64,
+    /// How many it can be queued behind. Any more are no sign: they may go one way while the other
+    /// is blocked.
+    pub longest_queue: u64,
     /// A library that reconnects by itself can lose what was under way, and tell neither end. So
     /// what gets through while a frame or a put is missing is no sign that it will come.
     pub misses_frame: bool,
@@ -56,6 +59,8 @@ pub struct Watch {
     silence: Duration,
     /// The time since the link's own last frame or ping.
     since_frame: Duration,
+    /// The age of the first ping since the link's last frame, and the count of transfers then.
+    unanswered: Option<(Duration, u64)>,
     stage: Stage,
     hung_up: bool,
 }
@@ -84,7 +89,12 @@ impl Watch {
         let step = now.saturating_sub(std::mem::replace(&mut self.looked, now)).min(LONGEST_STEP);
         let before = std::mem::replace(&mut self.signs, signs);
         let has_frames = signs.frames != before.frames;
-        let has_transfers = signs.transfers != before.transfers;
+        self.unanswered =
+            self.unanswered.filter(|_| !has_frames).map(|(age, then)| (age + step, then));
+        let overtaken = self
+            .unanswered
+            .filter(|(_, then)| signs.transfers.abs_diff(*then) > signs.longest_queue);
+        let has_transfers = signs.transfers != before.transfers && overtaken.is_none();
         let shows_life = if self.hung_up || signs.misses_frame {
             has_frames
         } else {
@@ -95,6 +105,9 @@ impl Watch {
         if shows_life {
             (self.silence, self.stage) = (Duration::ZERO, Stage::Calm);
         }
+        if let Some((age, _)) = overtaken.filter(|_| !self.hung_up) {
+            self.silence = self.silence.max(age.min(self.patience / 2));
+        }
         let (silence, patience) = (self.silence, self.patience);
         match self.stage {
             _ if self.hung_up && silence > CLOSE_GRACE => Step::HungUp,
@@ -103,6 +116,7 @@ impl Watch {
             // lost, only a later one shows the peer so.
             Stage::Calm if silence.max(self.since_frame) > patience / 4 => {
                 (self.stage, self.since_frame) = (Stage::Pinged, Duration::ZERO);
+                self.unanswered.get_or_insert((Duration::ZERO, signs.transfers));
                 Step::Ping
             }
             Stage::Pinged if silence > patience / 2 => {
@@ -148,10 +162,19 @@ mod tests {
         let mut pings = 0;
         let busy_neighbours = |watch: &mut Watch, _, step, signs: &mut Signs| {
             watch.on_answer();
-            signs.transfers += 1;
+            (signs.transfers, signs.longest_queue) = (signs.transfers + 1, 1000);
             pings += u32::from(step == Step::Ping);
         };
         assert_eq!((fails_at(busy_neighbours), pings), (None, 99));
+    }
+
+    #[test]
+    fn transfers_that_a_ping_cannot_be_queued_behind_keep_no_link_alive() {
+        let one_way_only = |watch: &mut Watch, _, _, signs: &mut Signs| {
+            watch.on_answer();
+            (signs.transfers, signs.longest_queue) = (signs.transfers + 10, 100);
+        };
+        assert!(matches!(fails_at(one_way_only), Some(20..=32)));
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! What a link's data streams share with the thread that calls the link: the exposed buffers, the
 //! puts that wait for a stream, and the events that wait for a poll.
 
-use crate::frames::{Destination, Outgoing, PutHeader};
+use crate::frames::{Outgoing, PutHeader};
+use crate::inbox::Destination;
 use crate::lending::Proof;
 use std::collections::VecDeque;
 use std::sync::Mutex;

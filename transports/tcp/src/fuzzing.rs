@@ -2,7 +2,8 @@
 
 use crate::address;
 use crate::board::Board;
-use crate::frames::{Destination, HEADER, Inbox, PutHeader, Recipient};
+use crate::frames::{HEADER, PutHeader};
+use crate::inbox::{Destination, Inbox, Recipient};
 use crate::lending::Proof;
 use crate::preamble::{MAX_STREAMS, Preamble};
 use socket2::{Domain, Socket, Type};

@@ -12,6 +12,7 @@ mod dial;
 mod frames;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod inbox;
 mod inline;
 mod interfaces;
 mod lending;

@@ -2,7 +2,8 @@
 
 use crate::Tcp;
 use crate::board::{Board, EVENTS};
-use crate::frames::{Destination, HEADER, Inbox, Outbox, Outgoing, PutHeader, Recipient};
+use crate::frames::{HEADER, Outbox, Outgoing, PutHeader};
+use crate::inbox::{Destination, Inbox, Recipient};
 use crate::inline::Inlining;
 use crate::lending::{Proof, Retraction};
 use crate::pool::Driver;

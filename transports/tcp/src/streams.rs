@@ -1,7 +1,8 @@
 //! A link's data streams.
 
 use crate::board::{Board, EVENTS, QUEUE};
-use crate::frames::{Destination, HEADER, Inbox, Outgoing, PutHeader, Recipient};
+use crate::frames::{HEADER, Outgoing, PutHeader};
+use crate::inbox::{Destination, Inbox, Recipient};
 use crate::lending::{LentPuts, Retraction};
 use crate::pool::{Driver, Job, Poller};
 use crate::socket::{self, Connected, is_writable, retransmits};

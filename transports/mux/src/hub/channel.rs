@@ -8,7 +8,7 @@ use weft_core::fabric::{Event, SLOTS, Target};
 use weft_core::{Error, Result, copy_in_order, error};
 
 /// A link with this many operations outgoing takes no more notes or puts.
-const MAX_OUTGOING: usize = 48;
+pub const MAX_OUTGOING: usize = 48;
 /// The room for notes at first. It grows to the longest burst that the engine's window allows.
 const NOTES_AHEAD: usize = 20 << 10;
 

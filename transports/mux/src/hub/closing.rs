@@ -68,6 +68,7 @@ impl<P: Port> Hub<P> {
             self.reset(&aborted());
         }
         self.drop_backlog(link);
+        self.leave_contact(link);
         for (_, op) in self.ops.iter_mut() {
             op.link.take_if(|owner| *owner == link);
         }
@@ -132,9 +133,15 @@ impl<P: Port> Hub<P> {
 
     /// Fails a link whose peer can no longer be named.
     pub(super) fn cut_off(&mut self, link: usize, cause: &Error) {
-        self.channels[link].contact = None;
+        self.leave_contact(link);
         self.channels[link].fail(cause.clone());
         self.drop_backlog(link);
+    }
+
+    fn leave_contact(&mut self, link: usize) {
+        if let Some(contact) = self.channels[link].contact.take() {
+            self.contacts[contact].links -= 1;
+        }
     }
 
     fn drop_backlog(&mut self, link: usize) {

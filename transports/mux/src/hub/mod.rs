@@ -10,7 +10,7 @@ mod transfers;
 use crate::frame::{Control, Frame, Header, Name, Tag};
 use crate::watch::Signs;
 use crate::{Buffer, Peer, Plan, Port, Slab, Start, Transfer, Work, longest_message};
-use channel::Channel;
+use channel::{Channel, MAX_OUTGOING};
 use pool::Pool;
 use progress::Chore;
 use reopening::{Backoff, Reopening};
@@ -27,6 +27,8 @@ struct Contact {
     peer: Option<Peer>,
     /// Counts the puts that finished with it. They show a live path while pings queue behind them.
     transfers: u64,
+    /// How many links lead to it.
+    links: usize,
     /// It has let a close go unanswered, so that others need not wait as long.
     is_unresponsive: bool,
 }
@@ -125,6 +127,7 @@ impl<P: Port> Hub<P> {
                 address,
                 peer: None,
                 transfers: 0,
+                links: 0,
                 is_unresponsive: false,
             });
             self.contacts.len() - 1
@@ -132,6 +135,7 @@ impl<P: Port> Hub<P> {
         let peer = self.contacts[contact].peer.map_or_else(|| self.port.connect(address), Ok)?;
         self.contacts[contact].peer = Some(peer);
         self.contacts[contact].is_unresponsive = false;
+        self.contacts[contact].links += 1;
         let channel = &mut self.channels[link];
         (channel.remote, channel.peer, channel.contact) = (remote, peer, Some(contact));
         Ok(())
@@ -139,9 +143,11 @@ impl<P: Port> Hub<P> {
 
     pub fn signs_of_life(&mut self, link: usize) -> Signs {
         let channel = &mut self.channels[link];
+        let contact = channel.contact.map(|contact| &self.contacts[contact]);
         Signs {
             frames: channel.heard,
-            transfers: channel.contact.map_or(0, |contact| self.contacts[contact].transfers),
+            transfers: contact.map_or(0, |contact| contact.transfers),
+            longest_queue: contact.map_or(0, |contact| (contact.links * MAX_OUTGOING) as u64),
             misses_frame: channel.sequencer.has_gap(),
             misses_put: channel.misses_puts(),
         }

@@ -96,12 +96,12 @@ impl<P: Port> Hub<P> {
     #[cold]
     pub(super) fn reset(&mut self, cause: &Error) {
         self.port.reset();
-        self.contacts.clear();
         (self.reopening, self.leftovers) = (None, 0);
         for link in self.links() {
             self.cut_off(link, cause);
             self.channels[link].is_revoked = true;
         }
+        self.contacts.clear();
         let tokens: Vec<_> = self.ops.iter().map(|(token, _)| token).collect();
         tokens.into_iter().for_each(|token| _ = self.retire(token));
     }
