@@ -160,8 +160,9 @@ pub fn run(subject: &Subject) -> Outcome {
         rounds += 1;
     }
     mix.rest();
-    // A library's sockets come and go as it sees fit, up to one each way for each rail.
-    let spare = if matches!(subject.kind, Kind::Libfabric | Kind::Ucx) { 4 } else { 0 };
+    // A library's sockets come and go as it sees fit, one each way for each rail, and it keeps
+    // those of a peer that vanished until the endpoint is next reopened.
+    let spare = if matches!(subject.kind, Kind::Libfabric | Kind::Ucx) { 8 } else { 0 };
     let heap = before.heap + if subject.kind == Kind::Ucx { UCX_POOLS } else { 0 };
     let most = Footprint { heap, descriptors: before.descriptors + spare, ..before };
     mix.job.await_footprint(LASTING, most, SLACK);

@@ -4,6 +4,7 @@ use crate::api::{Object, call};
 use crate::endpoint::Endpoint;
 use crate::later::{FI_MR_DMABUF, Grown, fi_mr_dmabuf};
 use crate::offer::Offer;
+use crate::orphans::Sockets;
 use crate::sys::*;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -100,11 +101,16 @@ impl Domain {
     /// happens to get the same address. The domain must go because the socket providers leave
     /// half-accepted connections in it, which point to the closed endpoint and crash the next poll.
     pub fn close(&mut self, endpoint: Endpoint) {
+        let is_over_sockets = matches!(&*self.offer.core(), "tcp" | "net");
+        let address = endpoint.address().ok().filter(|_| is_over_sockets);
+        let sockets = address.map(|address| Sockets::at(&address)).unwrap_or_default();
         // Registrations that are bound to it would keep it from closing.
         let still_open = self.offer.has_mr_mode(FI_MR_ENDPOINT).then_some(endpoint);
         self.ranges.iter_mut().for_each(|(_, range)| range.mr = None);
         drop(still_open);
         self.objects = None;
+        // SAFETY: the endpoint held their port when they were listed, and all of it is closed.
+        unsafe { sockets.close_remaining() };
     }
 
     /// Registers what [`close`](Self::close) has closed, and what has come since.

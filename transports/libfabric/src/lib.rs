@@ -7,6 +7,7 @@ mod gpu;
 mod later;
 mod negotiate;
 mod offer;
+mod orphans;
 mod port;
 #[rustfmt::skip]
 mod sys;
