@@ -88,10 +88,8 @@ fn shm_keeps_the_hosts_signal_handlers_or_is_refused_where_it_can_hang() {
 
 #[test]
 fn tagged_transfers_are_refused_where_an_abort_would_crash() {
-    alone(crate::RXM, || match open(&[("WEFT_LIBFABRIC_TRANSFER", "tagged")]).0 {
-        Ok(_) => assert!(is_newer_installation()),
-        Err(error) => {
-            assert_says(&error.to_string(), &["crashes", "install libfabric 1.18 or later"])
-        }
+    alone(crate::RXM, || {
+        let refusal = refusal(&[("WEFT_LIBFABRIC_TRANSFER", "tagged")]);
+        assert_says(&refusal, &["crashes", "install a libfabric from 1.18 to 2.0"]);
     });
 }

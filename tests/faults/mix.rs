@@ -52,7 +52,8 @@ impl Mix<'_> {
         for rail in [first, 1 - first].into_iter().take(1 + usize::from(self.rng.one_in(3))) {
             let (side, fault) = (self.rng.below(2), FAULTS[self.rng.below(FAULTS.len())]);
             // Soft-RoCE cannot remove a device that a process has open.
-            if !(self.subject.needs_guest() && matches!(fault, Fault::NicDeleted)) {
+            let can_begin = !(self.subject.needs_guest() && matches!(fault, Fault::NicDeleted));
+            if can_begin && (rail == 1 || self.subject.can_take_back(fault)) {
                 self.history.push(format!("{fault:?} at rank {side}, rail {rail}"));
                 self.job.network.begin(side, rail, fault);
             }

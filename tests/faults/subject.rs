@@ -1,7 +1,7 @@
 //! The transports under test.
 
 use crate::cases::Outcome;
-use crate::network::is_guest;
+use crate::network::{Fault, is_guest};
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
@@ -84,6 +84,12 @@ impl Subject {
             return Err("it needs the emulated guest, where `make test-soft-roce` runs it");
         }
         Ok(())
+    }
+
+    /// Whether a running process uses a NIC again after `fault`. Newer UCX reads the routing table
+    /// once, and a NIC that is made again has another index.
+    pub fn can_take_back(&self, fault: Fault) -> bool {
+        !(self.kind == Kind::Ucx && matches!(fault, Fault::NicDeleted))
     }
 
     pub fn plugin(&self) -> PathBuf {

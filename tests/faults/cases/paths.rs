@@ -43,8 +43,10 @@ fn one_rail_fails(subject: &Subject, side: usize, fault: Fault) -> Outcome {
     job.await_flow(connection, promised(REPLACED));
     // Only a rail that has come back can carry the traffic when the other fails.
     job.network.heal();
-    job.network.begin(side, 1, Fault::Loss(Way::In));
-    job.await_flow(connection, EVENTUALLY);
+    if subject.can_take_back(fault) {
+        job.network.begin(side, 1, Fault::Loss(Way::In));
+        job.await_flow(connection, EVENTUALLY);
+    }
     job.heal_and_watch(connection);
     Ok(())
 }

@@ -47,7 +47,7 @@ settings! {
         /// The directory under which libfabric is installed. Unset, the dynamic loader finds it.
         prefix: Option<PathBuf> = ("WEFT_LIBFABRIC_PREFIX", ""),
         /// How long messages travel. `auto` prefers tagged messages, but RMA writes for GPU
-        /// memory and on `tcp;ofi_rxm` before libfabric 1.18.
+        /// memory, and where `ofi_rxm` would crash on aborting a tagged one.
         transfer: Option<Wanted> = ("WEFT_LIBFABRIC_TRANSFER", "auto"),
         /// Messages up to this size are copied and sent at once, with no wait for the receiver.
         eager_limit: Bytes<0, 65536> = ("WEFT_LIBFABRIC_EAGER_LIMIT", "8KiB"),
@@ -75,15 +75,16 @@ impl Stack for Provider {
         let api = Api::load(prefix.as_deref(), report)?;
         let agreement = negotiate::agree(api, transfer.map(|it| it.0), env, interfaces, report)?;
         let Agreement { provider, transfer, devices, .. } = &agreement;
-        let reads = *transfer == Transfer::Tagged || longest_message(eager_limit) > RXM_EAGER;
-        if reads && negotiate::has_fragile_reads(api, provider) {
+        let sends_long = *transfer == Transfer::Tagged || longest_message(eager_limit) > RXM_EAGER;
+        if sends_long && negotiate::has_fragile_long_messages(api, provider) {
             return Err(error!(
                 Usage,
                 "{provider} of libfabric {} crashes when a stalled tagged or long eager message is \
-                 aborted; install libfabric {} or later, or unset WEFT_LIBFABRIC_TRANSFER and \
-                 WEFT_LIBFABRIC_EAGER_LIMIT",
+                 aborted; unset WEFT_LIBFABRIC_TRANSFER and WEFT_LIBFABRIC_EAGER_LIMIT, or \
+                 install a libfabric from {} to {}",
                 api.version,
-                Version::SOUND_READS
+                Version::SOUND_READS,
+                Version::LAST_SOUND_SEGMENTS
             ));
         }
         if provider == "shm" && api.version < Version::LOCK_FREE_SHM {

@@ -30,10 +30,14 @@ pub fn name_of(transfer: Transfer) -> &'static str {
     }
 }
 
-/// Whether the provider crashes if it is closed in the middle of a read, which is how RxM moves
-/// any message above 16 KiB. The socket providers free such a read twice.
-pub fn has_fragile_reads(api: Api, provider: &str) -> bool {
-    api.version < Version::SOUND_READS && ["tcp;ofi_rxm", "net;ofi_rxm"].contains(&provider)
+/// Whether RxM crashes if a connection closes in the middle of a message above 16 KiB.
+///
+/// The old socket providers free the read that moves one twice. Later, RxM itself follows a wild
+/// pointer for one whose segments have not all come, on any provider.
+pub fn has_fragile_long_messages(api: Api, provider: &str) -> bool {
+    let is_over_sockets = ["tcp;ofi_rxm", "net;ofi_rxm"].contains(&provider);
+    (is_over_sockets && api.version < Version::SOUND_READS)
+        || (provider.ends_with(";ofi_rxm") && api.version > Version::LAST_SOUND_SEGMENTS)
 }
 
 fn choose_provider(api: Api, env: &Env) -> Result<String> {
@@ -124,7 +128,7 @@ pub fn agree(
     let (trial, offered) = match gpu::may_claim(&provider, &trial.path, env, report) {
         true => (trial, offered),
         false => {
-            let transfers = allowed(match has_fragile_reads(api, &provider) {
+            let transfers = allowed(match has_fragile_long_messages(api, &provider) {
                 true => [Transfer::Rma, Transfer::Tagged],
                 false => [Transfer::Tagged, Transfer::Rma],
             });
