@@ -49,6 +49,7 @@ fn main() -> ExitCode {
     }
     let mut arguments = Arguments::from_args();
     if network::is_guest() {
+        network::keep_hooks_patched();
         // The cases share the guest's four devices.
         arguments.test_threads = Some(1);
         let subjects = SUBJECTS.iter().filter(|subject| subject.needs_guest());

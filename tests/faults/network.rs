@@ -14,6 +14,17 @@ pub fn is_guest() -> bool {
     env::var_os("RXE_GUEST_OUT").is_some()
 }
 
+/// The kernel patches its own code when a hook gets its first chain or loses its last, and QEMU can
+/// crash on code that is patched while it runs. These chains stay, so that it happens only once.
+pub fn keep_hooks_patched() {
+    let chain = |hook| format!("chain {hook} {{ type filter hook {hook} priority 0; }};");
+    Host::current().sh(&format!(
+        "nft 'table inet lasting {{ {} {} }}'",
+        chain("input"),
+        chain("output")
+    ));
+}
+
 #[derive(Clone)]
 pub struct Nic {
     pub name: String,

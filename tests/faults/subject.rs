@@ -28,6 +28,8 @@ const TAGGED: (&str, &str) = ("WEFT_LIBFABRIC_TRANSFER", "tagged");
 /// A provider with no layer above it. In libfabric 2 it has taken the name `tcp`.
 const NET: (&str, &str) = ("FI_PROVIDER", "net");
 
+/// RxM fills 100 MB for each endpoint, which takes seconds when many cases do it at once.
+const FEW_BUFFERS: (&str, &str) = ("FI_OFI_RXM_MSG_RX_SIZE", "128");
 const VERBS_RXM: (&str, &str) = ("FI_PROVIDER", "verbs;ofi_rxm");
 /// It needs its events turned off: Soft-RoCE repeats one that a card raises once, and UCX asserts.
 const UCX_RC: (&str, &str) = ("UCX_TLS", "rc");
@@ -40,7 +42,7 @@ pub static SUBJECTS: &[Subject] = &[
     Subject {
         name: "libfabric_rxm",
         kind: Kind::Libfabric,
-        settings: &[("FI_PROVIDER", "tcp;ofi_rxm")],
+        settings: &[("FI_PROVIDER", "tcp;ofi_rxm"), FEW_BUFFERS],
     },
     Subject { name: "ucx", kind: Kind::Ucx, settings: &[("UCX_TLS", "tcp")] },
     Subject { name: "verbs", kind: Kind::Verbs, settings: &[] },
