@@ -284,8 +284,19 @@ impl Drop for Network {
         // The next case uses the same devices.
         if is_guest() {
             self.heal();
+            replace_spoilt_devices();
         }
     }
+}
+
+/// When a Soft-RoCE port goes down, the queue pair of the kernel's connection manager fails for
+/// good. Weft's verbs transport does without it, but libfabric could connect no more.
+fn replace_spoilt_devices() {
+    Host::current().sh(
+        "for n in $(rdma resource show qp | sed -n 's|^link rxe\\(.\\)/.* GSI state ERR .*|\\1|p'); do
+           rdma link delete rxe$n; rdma link add rxe$n type rxe netdev rail$n
+         done",
+    );
 }
 
 fn own_site(side: usize, rails: usize) -> Site {
