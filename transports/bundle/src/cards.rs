@@ -10,7 +10,7 @@ const PCI_CLASSES: [&str; 3] = ["0x0207", "0x0208", "0x0c06"];
 /// `reasons` say why each other transport was not taken.
 pub fn warn_of_unused(sysfs: &Path, env: &Env, reasons: &[String], report: &mut Report) {
     let cards = rdma_cards(sysfs);
-    if cards.is_empty() || env.get("NCCL_IB_DISABLE") == Some("1") {
+    if cards.is_empty() || weft_verbs::is_disabled(env).unwrap_or(false) {
         return;
     }
     let reason =
@@ -61,6 +61,8 @@ mod tests {
         );
         add("class/infiniband/mlx5_0", "");
         assert!(warnings(Env::default()).contains("(mlx5_0) but uses TCP"));
-        assert_eq!(warnings(Env::default().with("NCCL_IB_DISABLE", 1)), "");
+        for off in ["1", "true"] {
+            assert_eq!(warnings(Env::default().with("NCCL_IB_DISABLE", off)), "");
+        }
     }
 }

@@ -8,19 +8,15 @@ use weft_core::{Context, Result, error};
 const FLUSH_VERSION: u32 = 11_030;
 
 impl Driver {
-    /// Fails if it is too old for [`flush_writes`].
-    pub fn with_flush(self) -> Result<Self> {
-        if self.version() < FLUSH_VERSION {
-            return Err(error!(System, "{self} cannot flush a NIC's writes; 11.3 can"));
-        }
-        Ok(self)
-    }
-
-    /// Fails unless [`flush_writes`] works on every GPU.
-    pub fn check_flush(self) -> Result<()> {
+    /// Finds the driver, and fails unless [`flush_writes`] works on every GPU.
+    pub fn probe_with_flush() -> Result<Self> {
         use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS as OPTIONS;
         use sys::CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST as HOST;
-        (0..self.with_flush()?.gpus() as i32).try_for_each(|ordinal| {
+        let driver = Self::probe()?;
+        if driver.version() < FLUSH_VERSION {
+            return Err(error!(System, "{driver} cannot flush a NIC's writes; 11.3 can"));
+        }
+        for ordinal in 0..driver.gpus() as i32 {
             let (mut gpu, mut options) = (0, 0);
             // SAFETY: the driver is initialised, and each call stores one `int`.
             unsafe {
@@ -28,13 +24,15 @@ impl Driver {
                 let asked = sys::cuDeviceGetAttribute(&mut options, OPTIONS, gpu);
                 check("cuDeviceGetAttribute", asked)?;
             }
-            let unable = || error!(System, "GPU {ordinal} cannot flush a NIC's writes");
-            (options & HOST as i32 != 0).then_some(()).ok_or_else(unable)
-        })
+            if options & HOST as i32 == 0 {
+                return Err(error!(System, "GPU {ordinal} cannot flush a NIC's writes"));
+            }
+        }
+        Ok(driver)
     }
 }
 
-/// Flushes for the GPU of the calling thread's context. [`Driver::check_flush`] must have passed.
+/// Flushes for the GPU of the calling thread's context, once [`Driver::probe_with_flush`] has passed.
 pub fn flush_writes() -> Result<()> {
     use sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER as OWNER;
     use sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;

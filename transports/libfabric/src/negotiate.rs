@@ -117,7 +117,7 @@ pub fn agree(
 
     // Only a write is sure to go straight to the GPU. For the host, a tagged put is one message
     // and a write is two.
-    let for_gpu = gpu::driver().and_then(|driver| {
+    let for_gpu = weft_cuda::Driver::probe_with_flush().and_then(|driver| {
         let transfers = allowed([Transfer::Rma, Transfer::Tagged]);
         let (transfer, offers) = first_offered(api, Request { gpu: true, ..request }, transfers)?
             .ok_or_else(|| error!(System, "this build of it lacks FI_HMEM"))?;

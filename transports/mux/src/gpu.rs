@@ -5,8 +5,7 @@
 //! line arrives whole, or if `NCCL_PROTO` has ruled those protocols out.
 
 use weft_core::settings::Protocols;
-use weft_core::{Env, Report, Result, Verdict};
-use weft_cuda::Driver;
+use weft_core::{Env, Report, Verdict};
 
 /// How a library would bring bytes into GPU memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,26 +14,18 @@ pub enum Path {
     None(String),
     /// With CUDA copies, which can wait for ever behind NCCL's spinning kernel.
     Copied,
-    /// The NIC writes them.
+    /// The NIC writes them, and [the driver can flush](weft_cuda::Driver::probe_with_flush).
     Direct {
         /// Each aligned 128-byte line becomes visible whole.
         whole_lines: bool,
     },
 }
 
-/// The driver, if it can do all that direct writes need.
-pub fn driver() -> Result<Driver> {
-    Driver::probe()?.with_flush()
-}
-
 /// Whether `device` may claim GPU memory. The report says why, and what would change the answer.
 pub fn may_claim(device: &str, path: &Path, env: &Env, report: &mut Report) -> bool {
     let Protocols { ll, ll128 } = Protocols::read(env);
-    let is_direct = matches!(path, Path::Direct { .. });
-    let unflushable = is_direct.then(|| Driver::probe()?.check_flush()).and_then(Result::err);
-    let unflushable = unflushable.map(|error| Path::None(error.to_string()));
     let mut remedy = None;
-    let (claims, reason) = match unflushable.as_ref().unwrap_or(path) {
+    let (claims, reason) = match path {
         Path::None(reason) => (false, &**reason),
         Path::Copied => {
             (false, "the library would copy with CUDA, which deadlocks behind NCCL's kernel")

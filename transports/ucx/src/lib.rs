@@ -66,7 +66,7 @@ impl Stack for Contexts {
             let registers = |(uct, card): (_, &String)| devices::registers_cuda(uct, card);
             let path = if !survey.knows_cuda() {
                 Path::None("this UCX has no CUDA support, or UCX_TLS leaves it out".into())
-            } else if let Err(error) = gpu::driver() {
+            } else if let Err(error) = weft_cuda::Driver::probe_with_flush() {
                 Path::None(error.to_string())
             } else if changes::allows_zero_copy(env)
                 && uct.as_ref().zip(card.as_ref()).is_some_and(registers)

@@ -6,7 +6,7 @@ use crate::gpudirect::Trial;
 use crate::nic::{DeviceList, Listed};
 use crate::port::Port;
 use crate::queue::largest_inline;
-use crate::settings::{Settings, Switch};
+use crate::settings::{Settings, is_disabled};
 use crate::{INLINE_BYTES, memlock};
 use std::sync::Arc;
 use weft_core::{Env, Error, ErrorKind, Report, Result, Verdict, error};
@@ -27,7 +27,7 @@ struct Survey<'a> {
 
 /// The usable ports. An error of kind `Usage` says that the settings are to blame.
 pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
-    if env.read::<Switch>("NCCL_IB_DISABLE", "0")?.0 == Some(true) {
+    if is_disabled(env)? {
         return Err(error!(System, "NCCL_IB_DISABLE=1 turns it off"));
     }
     let api = Api::get()?;

@@ -22,6 +22,8 @@ mod side;
 mod sys;
 mod wire;
 
+pub use settings::is_disabled;
+
 use gid::Wire;
 use handshake::{Dial, Listener};
 use key::Key;
@@ -32,7 +34,7 @@ use side::Side;
 use std::sync::Arc;
 use weft_core::fabric::{Address, Fabric, Reach, Tuning};
 use weft_core::settings::Declaration;
-use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result};
+use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, error};
 use weft_tcp::Subnet;
 use wire::Location;
 
@@ -48,6 +50,8 @@ pub struct Verbs {
     ports: Vec<Arc<Port>>,
     subnets: Vec<Subnet>,
     side: Side,
+    /// Whether the CUDA driver can flush in a link's stead. `None` if nothing needs flushing.
+    driver_flush: Option<Result<()>>,
 }
 
 impl Fabric for Verbs {
@@ -71,7 +75,10 @@ impl Fabric for Verbs {
             }
             devices.push(device);
         }
+        let is_flushed = ports[0].settings.skip_flush.0 != Some(true)
+            && devices.iter().any(|device| device.cuda || device.dmabuf);
         Ok(Self {
+            driver_flush: is_flushed.then(|| weft_cuda::Driver::probe_with_flush().map(drop)),
             devices,
             ports: ports.into_iter().map(Arc::new).collect(),
             subnets: weft_tcp::subnets()?,
@@ -111,12 +118,15 @@ impl Fabric for Verbs {
 
     fn flush_closed_links(&self) -> Result<()> {
         // A link flushes through its own port, which may be down by now.
-        let is_wanted = self.ports[0].settings.skip_flush.0 != Some(true);
-        if is_wanted && weft_cuda::Driver::probe().and_then(weft_cuda::Driver::check_flush).is_ok()
-        {
-            weft_cuda::flush_writes()?;
+        match &self.driver_flush {
+            None => Ok(()),
+            Some(Ok(())) => weft_cuda::flush_writes(),
+            Some(Err(cause)) => Err(error!(
+                System,
+                "a link was lost, and what it wrote may not have reached the GPU: {cause}. To \
+                 outlive lost links on this host, set NCCL_NET_GDR_LEVEL=LOC"
+            )),
         }
-        Ok(())
     }
 
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Key> {

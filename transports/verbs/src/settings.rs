@@ -1,7 +1,7 @@
 use crate::gid::{Family, Range};
 use std::time::Duration;
-use weft_core::settings;
 use weft_core::settings::{Count, NameFilter, Value};
+use weft_core::{Env, Result, settings};
 
 /// The most data queue pairs in one link.
 pub const MAX_LANES: usize = 32;
@@ -26,6 +26,11 @@ impl Number<255> {
     pub fn byte(self) -> Option<u8> {
         self.0.map(|number| number as u8)
     }
+}
+
+/// Whether the user has turned RDMA off with `NCCL_IB_DISABLE`.
+pub fn is_disabled(env: &Env) -> Result<bool> {
+    Ok(env.read::<Switch>("NCCL_IB_DISABLE", "0")?.0 == Some(true))
 }
 
 /// One of NCCL's switches, which also take 2 and negative numbers for "choose for me".

@@ -28,6 +28,16 @@ fn each_mode_is_claimed_only_if_a_trial_registration_works() {
 }
 
 #[test]
+fn what_a_lost_link_wrote_is_flushed_by_the_driver_or_the_flush_fails() {
+    let (host, gpu) = (Host::with_one_card().gpu(), ("STAND_IN_GPU", "dmabuf"));
+    let able = host.run("flush_after_failover", &[gpu, ("STAND_IN_HOST_FLUSH", "1")]);
+    assert_says(&able, &["the driver flushed", "the flush ended with 0"]);
+
+    let unable = host.run("flush_after_failover", &[gpu]);
+    assert_says(&unable, &["GPU 0 cannot flush", "NCCL_NET_GDR_LEVEL", "the flush ended with 2"]);
+}
+
+#[test]
 #[ignore = "it needs a GPU"]
 fn real_gpu_memory_is_registered_as_a_dma_buf_and_flushed() {
     assert_says(&Host::with_one_card().run("gpudirect", &[("STAND_IN_GPU", "dmabuf")]), &[DMABUF]);

@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -215,7 +216,34 @@ static void gpudirect(void) {
   CHECK(verified > 0);
 }
 
+/* Breaks every link of this process, by ending its side channel. */
+static void end_side_channels(void) {
+  for (int fd = 3; fd < 256; fd++) {
+    struct sockaddr_storage peer;
+    socklen_t len = sizeof peer;
+    if (!getpeername(fd, (void *)&peer, &len) && peer.ss_family != AF_UNIX) shutdown(fd, SHUT_RDWR);
+  }
+}
+
+/* Loses the link between a receive and its flush. */
+static void flush_after_failover(void) {
+  Communicator communicator = start();
+  Connection connection = connect_devices(&communicator, 0, 0);
+  End from = gpu_end(connection.sender, DMABUF), to = gpu_end(connection.receiver, DMABUF);
+  void *flush, *data = to.data;
+  int size = 4096, done = 0, code = OK;
+  transfer(connection, from, to, size);
+  end_side_channels();
+  /* Both ends notice while they are idle, and the next message shows that they have recovered. */
+  sleep(2);
+  transfer(connection, from, to, size);
+  TRY(net->iflush(connection.receiver, 1, &data, &size, &to.key, &flush));
+  UNTIL(done || code != OK) code = net->test(flush, &done, NULL);
+  printf("the flush ended with %d\n", code);
+}
+
 const Case traffic_cases[] = {
-    {"devices", devices}, {"across", across}, {"cost", cost}, {"gpudirect", gpudirect}, {NULL, NULL}};
+    {"devices", devices},     {"across", across}, {"cost", cost},
+    {"gpudirect", gpudirect}, {"flush_after_failover", flush_after_failover}, {NULL, NULL}};
 const Case process_cases[] = {{NULL, NULL}}, shim_cases[] = {{NULL, NULL}};
 const Case teardown_cases[] = {{NULL, NULL}};

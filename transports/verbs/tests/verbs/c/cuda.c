@@ -2,6 +2,8 @@
  * is also its dma-buf, and is mapped so that the CPU faults on it. */
 #define _GNU_SOURCE
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -56,8 +58,9 @@ int cuInit(unsigned) { return 0; }
 int cuDriverGetVersion(int *version) { return *version = 12080, 0; }
 int cuDeviceGetCount(int *gpus) { return *gpus = 1, 0; }
 int cuDeviceGet(int *gpu, int ordinal) { return *gpu = ordinal, 0; }
-/* It offers no flush by the host, so that only the NIC's read can make data visible. */
-int cuDeviceGetAttribute(int *value, int, int) { return *value = 0, 0; }
+int cuDeviceGetAttribute(int *value, int, int) { return *value = !!getenv("STAND_IN_HOST_FLUSH"), 0; }
+/* It moves nothing, so that only the NIC's read can make data visible. */
+int cuFlushGPUDirectRDMAWrites(int, int) { return puts("the driver flushed"), 0; }
 int cuCtxGetCurrent(void **context) { return *context = allocations, 0; }
 int cuDevicePrimaryCtxRetain(void **context, int) { return *context = allocations, 0; }
 int cuCtxPushCurrent_v2(void *) { return 0; }
