@@ -82,9 +82,9 @@ pub trait Transport: Send + Sync {
     /// Gives up an unfinished [`connect`](Self::connect) to the listener of `handle`.
     fn abandon(&self, _handle: &Handle) {}
 
-    /// Says that the last user has left: abandons unfinished connects, waits until closed
-    /// connections have delivered their completed sends, and stops idle threads. The transport
-    /// stays usable.
+    /// Says that the last user has left: abandons unfinished connects, waits up to 6 s for closed
+    /// connections to deliver their completed sends, and stops idle threads. The transport stays
+    /// usable.
     fn settle(&self) {}
 }
 

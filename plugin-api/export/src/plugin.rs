@@ -165,6 +165,8 @@ pub fn finalize(context: Key) {
     state.listeners.retain(|_, listening| listening.context != context);
     if state.contexts.is_empty() && !state.used_without_context {
         state.devices.uncount_fused();
+        // The lock stays held, or this would abandon the connects of a communicator that has just
+        // begun. It is brief unless a completed send is still undelivered.
         state.transport.settle();
         logger::detach();
     }

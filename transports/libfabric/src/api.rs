@@ -3,6 +3,7 @@
 use crate::sys::{self, fi_fabric_attr, fi_info, fid, fid_fabric};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::ptr::{self, NonNull};
 use weft_core::{Error, ErrorKind, Report, Result, Verdict, error};
@@ -156,12 +157,28 @@ macro_rules! call {
 }
 pub(crate) use call;
 
-impl<T> Drop for Object<T> {
-    fn drop(&mut self) {
+impl<T> Object<T> {
+    /// Like dropping it, but says whether the provider has let go of it.
+    pub fn close(self) -> bool {
+        // SAFETY: it is not dropped.
+        unsafe { ManuallyDrop::new(self).close_in_place() }
+    }
+
+    /// # Safety
+    /// The object must not be used afterwards.
+    unsafe fn close_in_place(&mut self) -> bool {
         // SAFETY: the object is open, and its owner has closed those that depend on it.
         let status: c_int = unsafe { call!(self.fid(), ops.close(self.fid())) };
         if status != 0 {
             weft_core::info!("libfabric could not close an object (error {status})");
         }
+        status == 0
+    }
+}
+
+impl<T> Drop for Object<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is its last use.
+        unsafe { self.close_in_place() };
     }
 }

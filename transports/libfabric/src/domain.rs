@@ -108,9 +108,11 @@ impl Domain {
         let still_open = self.offer.has_mr_mode(FI_MR_ENDPOINT).then_some(endpoint);
         self.ranges.iter_mut().for_each(|(_, range)| range.mr = None);
         drop(still_open);
-        self.objects = None;
-        // SAFETY: the endpoint held their port when they were listed, and all of it is closed.
-        unsafe { sockets.close_remaining() };
+        if self.objects.take().is_some_and(|(domain, _fabric)| domain.close()) {
+            // SAFETY: the endpoint held their port when they were listed, and a domain closes only
+            // after all that was opened on it.
+            unsafe { sockets.close_remaining() };
+        }
     }
 
     /// Registers what [`close`](Self::close) has closed, and what has come since.

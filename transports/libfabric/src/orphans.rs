@@ -3,10 +3,10 @@
 //! It accepts a connection before it reads the caller's request. If the endpoint closes in
 //! between, as it does when that flow has been dropped, nothing refers to the socket any more.
 
-use std::fs;
-use std::mem::MaybeUninit;
-use std::os::fd::RawFd;
+use socket2::{Protocol, SockAddr, SockRef};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::path::PathBuf;
+use std::{fs, slice};
 
 /// Some of this process's sockets, each with what identifies it beyond its number.
 #[derive(Default)]
@@ -17,22 +17,16 @@ fn identity(descriptor: RawFd) -> Option<PathBuf> {
 }
 
 fn is_tcp_at(descriptor: RawFd, address: &[u8]) -> bool {
-    let (mut local, mut protocol) =
-        ([0u8; size_of::<libc::sockaddr_storage>()], MaybeUninit::new(0));
-    let mut lens = [size_of_val(&local), size_of_val(&protocol)].map(|len| len as libc::socklen_t);
-    // SAFETY: the lengths keep both calls within their buffers, and they only read the descriptor.
-    unsafe {
-        libc::getsockname(descriptor, local.as_mut_ptr().cast(), &mut lens[0]) == 0
-            && local.get(..lens[0] as usize) == Some(address)
-            && libc::getsockopt(
-                descriptor,
-                libc::SOL_SOCKET,
-                libc::SO_PROTOCOL,
-                protocol.as_mut_ptr().cast(),
-                &mut lens[1],
-            ) == 0
-            && protocol.assume_init() == libc::IPPROTO_TCP
-    }
+    // SAFETY: it is only asked about. If another thread has closed it, the questions fail or are
+    // answered for another file, and `close_remaining` checks its identity.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    let socket = SockRef::from(&descriptor);
+    let is_here = |local: SockAddr| {
+        // SAFETY: the kernel has written that many bytes.
+        address == unsafe { slice::from_raw_parts(local.as_ptr().cast(), local.len() as usize) }
+    };
+    socket.local_addr().is_ok_and(is_here)
+        && socket.protocol().is_ok_and(|protocol| protocol == Some(Protocol::TCP))
 }
 
 impl Sockets {

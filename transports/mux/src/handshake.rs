@@ -196,6 +196,8 @@ impl<P: Port, S: Fabric> Dial<P, S> {
                     return Ok(Some(link));
                 }
                 first_note(link.side())?;
+                // The ping may be queued behind other links' puts. If those only hide a blocked
+                // flow, the links that make them find that out, and end this dial too.
                 let since = if signs.transfers == transfers { since } else { now };
                 if now > since + plan.patience {
                     link.replace_flow();

@@ -62,9 +62,17 @@ mod tests {
     #[test]
     fn the_user_chooses_the_segments_and_nothing_that_would_abort() {
         let under = |name| for_tcp((1, 22), &Env::default().with(name, "4k"));
-        let segment = (c"TCP_TX_SEG_SIZE", "256k");
-        let changes = under("UCX_ZCOPY_THRESH");
-        assert!(changes.contains(&(c"ZCOPY_THRESH", "inf")) && changes.contains(&segment));
-        assert!(!under("UCX_TCP_RX_SEG_SIZE").contains(&segment));
+        let guards = [
+            (c"ZCOPY_THRESH", "inf"),
+            (c"RNDV_THRESH", "inf"),
+            (c"KEEPALIVE_INTERVAL", "inf"),
+            (c"RESOLVE_REMOTE_EP_ID", "off"),
+            (c"TCP_MAX_CONN_RETRIES", "1"),
+            (c"TCP_CONN_NB", "y"),
+        ];
+        let segments = [(c"TCP_TX_SEG_SIZE", "256k"), (c"TCP_RX_SEG_SIZE", "256k")];
+        assert_eq!(under("UCX_ZCOPY_THRESH"), [&guards[..], &segments].concat());
+        assert_eq!(under("UCX_TCP_CONN_NB"), [&guards[..], &segments].concat());
+        assert_eq!(under("UCX_TCP_RX_SEG_SIZE"), guards);
     }
 }

@@ -1,6 +1,5 @@
 //! What both ends track alike: who the peer is, whether it can be reached, and how it all ends.
 
-use super::closing_links::ClosingLinks;
 use super::outage::{Outage, Verdict};
 use super::{Mailbox, Role};
 use crate::flow::{Activity, Fault, Unfinished};
@@ -14,7 +13,7 @@ use crate::wire::Secret;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use weft_core::fabric::{Address, Fabric};
+use weft_core::fabric::{Address, Fabric, Link};
 use weft_core::{DeviceId, Error, ErrorKind, Result, error, info, lock, warn};
 
 /// A wait that outlasts this is no ordinary failover, and gets a warning.
@@ -41,7 +40,9 @@ pub struct Life<F: Fabric> {
     pub failure: Option<Error>,
     pub counters: Counters,
     pub mailbox: Arc<Mailbox<F>>,
-    closing_links: ClosingLinks<F::Link>,
+    /// Links that were given up, and may still touch the caller's memory. While there is one, no
+    /// request completes and no registration ends.
+    closing_links: Vec<F::Link>,
     /// Since when there have been closing links, until that has been warned of.
     closing_links_since: Option<Duration>,
     closed_at: Option<Duration>,
@@ -78,7 +79,7 @@ impl<F: Fabric> Life<F> {
             failure: None,
             counters: Counters::default(),
             mailbox: Arc::new(mailbox),
-            closing_links: ClosingLinks::new(),
+            closing_links: Vec::new(),
             closing_links_since: None,
             closed_at: None,
             outage: None,
@@ -162,9 +163,9 @@ impl<F: Fabric> Life<F> {
     /// Closes and drops `link`, now or in later calls of [`poll_closing_links`].
     ///
     /// [`poll_closing_links`]: Self::poll_closing_links
-    pub fn close_link(&mut self, link: F::Link) {
-        self.closing_links.add(link);
-        if !self.closing_links.is_empty() {
+    pub fn close_link(&mut self, mut link: F::Link) {
+        if !link.poll_close() {
+            self.closing_links.push(link);
             self.closing_links_since.get_or_insert(self.host.now());
             self.mailbox.has_closing_links.store(true, Relaxed);
             self.host.hurry();
@@ -179,7 +180,8 @@ impl<F: Fabric> Life<F> {
 
     #[cold]
     fn advance_closing_links(&mut self) -> bool {
-        let (all_closed, now) = (self.closing_links.poll(), self.host.now());
+        self.closing_links.retain_mut(|link| !link.poll_close());
+        let (all_closed, now) = (self.closing_links.is_empty(), self.host.now());
         self.mailbox.has_closing_links.store(!all_closed, Relaxed);
         let ended =
             self.closing_links_since.take_if(|since| all_closed || now > *since + LONG_WAIT);

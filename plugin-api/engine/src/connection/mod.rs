@@ -2,7 +2,6 @@
 //! and the service thread share.
 
 mod cell;
-mod closing_links;
 mod flushes;
 mod leaving;
 mod life;
