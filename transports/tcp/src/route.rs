@@ -1,45 +1,48 @@
 //! Asks the kernel which interface a connection's packets leave through.
 
+use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_route::route::{RouteAttribute, RouteMessage};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use socket2::{Domain, Protocol, Socket, Type};
 use std::io::Read;
 use std::net::IpAddr;
 
-/// The lengths of `nlmsghdr` and `rtmsg` together, and of `rtattr`.
-const HEADERS: usize = 28;
-const ATTRIBUTE_HEADER: usize = 4;
-
 /// The index of that interface, by the routing table as it stands.
 pub fn outgoing_interface(source: IpAddr, destination: IpAddr) -> Option<u32> {
-    let (family, bits) = if source.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
-    let mut request = vec![0; HEADERS];
-    request[4..6].copy_from_slice(&libc::RTM_GETROUTE.to_ne_bytes());
-    request[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
-    request[16..19].copy_from_slice(&[family as u8, bits, bits]);
-    for (kind, address) in [(libc::RTA_DST, destination), (libc::RTA_SRC, source)] {
-        request.extend((ATTRIBUTE_HEADER as u16 + u16::from(bits / 8)).to_ne_bytes());
-        request.extend(kind.to_ne_bytes());
-        match address {
-            IpAddr::V4(address) => request.extend(address.octets()),
-            IpAddr::V6(address) => request.extend(address.octets()),
-        }
-    }
-    let len = request.len() as u32;
-    request[..4].copy_from_slice(&len.to_ne_bytes());
+    let (family, bits) =
+        if source.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) };
+    let mut query = RouteMessage::default();
+    query.header.address_family = family;
+    query.header.source_prefix_length = bits;
+    query.header.destination_prefix_length = bits;
+    query.attributes = vec![
+        RouteAttribute::Source(source.into()),
+        RouteAttribute::Destination(destination.into()),
+    ];
+    let RouteNetlinkMessage::NewRoute(route) = ask(RouteNetlinkMessage::GetRoute(query))? else {
+        return None;
+    };
+    route.attributes.into_iter().find_map(|attribute| match attribute {
+        RouteAttribute::Oif(index) => Some(index),
+        _ => None,
+    })
+}
+
+fn ask(query: RouteNetlinkMessage) -> Option<RouteNetlinkMessage> {
+    let mut request = NetlinkMessage::from(query);
+    request.header.flags = NLM_F_REQUEST;
+    request.finalize();
+    let mut bytes = [0; 1024];
+    request.serialize(&mut bytes);
 
     let (netlink, routes) = (Domain::from(libc::AF_NETLINK), Protocol::from(libc::NETLINK_ROUTE));
     let mut socket = Socket::new(netlink, Type::DGRAM.nonblocking(), Some(routes)).ok()?;
     // The kernel answers before `send` returns.
-    let mut reply = [0; 1024];
-    let len = socket.send(&request).and_then(|_| socket.read(&mut reply)).ok()?;
-    let is_route = reply[4..6] == libc::RTM_NEWROUTE.to_ne_bytes();
-    let mut attributes = reply.get(HEADERS..len).filter(|_| is_route)?;
-    loop {
-        let (&[a, b, c, d], value) = attributes.split_first_chunk()?;
-        if u16::from_ne_bytes([c, d]) == libc::RTA_OIF {
-            return value.first_chunk().copied().map(u32::from_ne_bytes);
-        }
-        let len = usize::from(u16::from_ne_bytes([a, b])).max(ATTRIBUTE_HEADER);
-        attributes = attributes.get(len.next_multiple_of(4)..)?;
+    socket.send(&bytes[..request.buffer_len()]).ok()?;
+    let len = socket.read(&mut bytes).ok()?;
+    match NetlinkMessage::deserialize(&bytes[..len]).ok()?.payload {
+        NetlinkPayload::InnerMessage(reply) => Some(reply),
+        _ => None,
     }
 }
 
