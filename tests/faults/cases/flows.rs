@@ -23,6 +23,35 @@ cases! {
     flow_dropped_before_its_answer: flow_dropped_before_its_answer,
     blocked_flow_dropped_by_the_sender: |subject| dropped_while_blocked(subject, Way::Out),
     blocked_flow_dropped_on_the_way: |subject| dropped_while_blocked(subject, Way::In),
+    slow_flow_is_kept: |subject| slow_flow_is_kept(subject, "10mbit", 1),
+    very_slow_flow_gets_through: very_slow_flow_gets_through,
+    long_queue_is_kept: |subject| slow_flow_is_kept(subject, "50mbit", 8),
+}
+
+/// The messages take longer than any transport's patience, and nothing is wrong.
+fn slow_flow_is_kept(subject: &Subject, rate: &str, messages: usize) -> Outcome {
+    let mut job = Job::new(subject, 1);
+    job.network.shape(SENDER, 0, &format!("rate {rate} burst 64kb limit 16mb"));
+    let connection = job.open(SENDER, &[4 << 20], messages);
+    job.wait(EVENTUALLY, "every message", |job| job.end(RECEIVER, connection).done == messages);
+    job.watch(0.5);
+    for rank in &job.ranks {
+        assert!(!rank.log().contains("WARN"), "a sound flow was replaced");
+    }
+    Ok(())
+}
+
+/// Not even one put ends within the patience, so the flow may be taken for dropped at first.
+fn very_slow_flow_gets_through(subject: &Subject) -> Outcome {
+    if subject.kind == Kind::Verbs {
+        return Err("no RDMA network is this slow");
+    }
+    let mut job = Job::new(subject, 1);
+    job.network.shape(SENDER, 0, "rate 2mbit burst 16kb latency 100ms");
+    let connection = job.open(SENDER, &[1 << 20], 1);
+    job.wait(EVENTUALLY, "the message", |job| job.end(RECEIVER, connection).done == 1);
+    job.watch(0.5);
+    Ok(())
 }
 
 fn resets_in_mid_transfer(subject: &Subject) -> Outcome {

@@ -149,7 +149,7 @@ enum Stage<P: Port, S: Fabric> {
     CardShown(MuxLink<P, S::Link>),
     Pinged {
         link: MuxLink<P, S::Link>,
-        /// Since when nothing has come from the peer, and its count of transfers then.
+        /// Since when nothing has come from the peer, and its count of transfers and reports then.
         since: Duration,
         transfers: u64,
     },
@@ -198,16 +198,17 @@ impl<P: Port, S: Fabric> Dial<P, S> {
                 first_note(link.side())?;
                 // The ping may be queued behind other links' puts. If those only hide a blocked
                 // flow, the links that make them find that out, and end this dial too.
-                let since = if signs.transfers == transfers { since } else { now };
-                if now > since + plan.patience {
+                let latest = signs.transfers + signs.reports;
+                let since = if latest == transfers { since } else { now };
+                let patience = plan.patience + signs.grace;
+                if now > since + patience {
                     link.replace_flow();
-                    let patience = plan.patience;
                     return Err(error!(
                         Remote,
                         "the peer answers over TCP, but was not heard for {patience:.1?}"
                     ));
                 }
-                Stage::Pinged { link, since, transfers: signs.transfers }
+                Stage::Pinged { link, since, transfers: latest }
             }
         });
         Ok(None)

@@ -35,8 +35,8 @@ use weft_tcp::Tcp;
 /// The longest put: a 32nd of the longest message.
 pub const LONGEST_PUT: usize = 64 << 20;
 /// The libraries cut a put up better than we could, but say nothing until all of it is done. One
-/// of this size shows within the patience that even a slow path is alive.
-const USUAL_PUT: usize = 4 << 20;
+/// of this size ends within the default patience on any flow that gets 4 Mbit/s.
+const USUAL_PUT: usize = 1 << 20;
 
 type SharedHub<P> = Arc<Mutex<Hub<P>>>;
 

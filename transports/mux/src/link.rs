@@ -11,6 +11,9 @@ use weft_core::{Memory, Result, error, lock};
 
 const ASK: &[u8] = b"?";
 const ANSWER: &[u8] = b"!";
+/// Writes of this end's have finished. The peer's library does not tell it so, and the frames that
+/// do can wait for seconds behind further writes.
+const WROTE: &[u8] = b"+";
 
 /// A registration with one hub.
 pub struct Key<P: Port> {
@@ -46,6 +49,8 @@ pub struct MuxLink<P: Port, S: Link> {
     /// `None` once the peer has hung up.
     side: Option<S>,
     watch: Watch,
+    /// The count of finished writes at the last [`WROTE`].
+    reported_writes: u32,
     writes_gpu: bool,
 }
 
@@ -64,6 +69,7 @@ impl<P: Port, S: Link> MuxLink<P, S> {
             index: name.index as usize,
             side: Some(side),
             watch: Watch::new(plan.patience),
+            reported_writes: 0,
             writes_gpu: plan.writes_gpu,
         };
         Ok((link, address, name))
@@ -95,18 +101,29 @@ impl<P: Port, S: Link> MuxLink<P, S> {
 
     fn serve_side(&mut self) {
         let Some(side) = &mut self.side else { return };
-        let mut asked = false;
+        let (mut asked, mut wrote) = (false, false);
         let polled = side.poll(&mut |event| match event {
             Event::Note(ASK) => asked = true,
             Event::Note(ANSWER) => self.watch.on_answer(),
+            Event::Note(WROTE) => wrote = true,
             _ => {}
         });
         if polled.is_err() {
             self.side = None;
-            self.watch.on_hang_up();
-        } else if asked {
-            // A failure shows in the next poll.
+            return self.watch.on_hang_up();
+        }
+        let mut hub = lock(&self.hub);
+        if wrote {
+            hub.on_writes_reported(self.index);
+        }
+        let writes = hub.finished_writes(self.index);
+        drop(hub);
+        // A failure to say either shows in the next poll.
+        if asked {
             let _ = say(side, ANSWER);
+        }
+        if std::mem::replace(&mut self.reported_writes, writes) != writes {
+            let _ = say(side, WROTE);
         }
     }
 
@@ -118,7 +135,7 @@ impl<P: Port, S: Link> MuxLink<P, S> {
             (Step::Ask, Some(side)) => match say(side, ASK) {
                 Ok(Posted::Busy) => self.watch.ask_again(),
                 // A failure shows in the next poll.
-                Ok(Posted::Yes) | Err(_) => {}
+                Ok(Posted::Yes) | Err(_) => lock(&self.hub).on_silence(),
             },
             (Step::Probe, Some(side)) => side.tend(now)?,
             (Step::HungUp, _) => {

@@ -20,6 +20,11 @@ pub struct Signs {
     /// How many it can be queued behind. Any more are no sign: they may go one way while the other
     /// is blocked.
     pub longest_queue: u64,
+    /// Counts the peer's reports of finished writes. They need no such bound: a peer that gets no
+    /// frame through soon has no buffer left to write to.
+    pub reports: u64,
+    /// How much longer than the patience a silence may last, on a path that is known to be slow.
+    pub grace: Duration,
     /// A library that reconnects by itself can lose what was under way, and tell neither end. So
     /// what gets through while a frame or a put is missing is no sign that it will come.
     pub misses_frame: bool,
@@ -94,7 +99,8 @@ impl Watch {
         let overtaken = self
             .unanswered
             .filter(|(_, then)| signs.transfers.abs_diff(*then) > signs.longest_queue);
-        let has_transfers = signs.transfers != before.transfers && overtaken.is_none();
+        let has_transfers = (signs.transfers != before.transfers && overtaken.is_none())
+            || signs.reports != before.reports;
         let shows_life = if self.hung_up || signs.misses_frame {
             has_frames
         } else {
@@ -111,7 +117,9 @@ impl Watch {
         let (silence, patience) = (self.silence, self.patience);
         match self.stage {
             _ if self.hung_up && silence > CLOSE_GRACE => Step::HungUp,
-            Stage::Answered(then) if silence > then + patience / 2 => Step::Unheard(silence),
+            Stage::Answered(then) if silence > then + patience / 2 + signs.grace => {
+                Step::Unheard(silence)
+            }
             // Other links' transfers must not keep this one from pinging: if its last frame was
             // lost, only a later one shows the peer so.
             Stage::Calm if silence.max(self.since_frame) > patience / 4 => {

@@ -332,10 +332,15 @@ impl<F: Fabric> Life<F> {
             let outcome = dialer.last_error.as_ref().map_or("no answer".into(), Error::to_string);
             format!("{device} to {} ({outcome})", self.host.fabric.describe(to))
         };
+        let is_running = dialers.clone().any(|dialer| dialer.is_unknown_to_peer);
         let tried = dialers.map(attempt).collect::<Vec<_>>().join(", ");
         let (peer, Unfinished { requests, bytes }) = (self.peer(), needs.unwrap_or_default());
         let pending = format!("{bytes} bytes outstanding in {requests} messages");
         Err(match (self.is_established, gone) {
+            (true, true) if is_running => error!(
+                Remote,
+                "{peer} has dropped the connection or has restarted, with {pending}; tried {tried}; look for an abort or an earlier error in its log"
+            ),
             (true, true) => error!(
                 Remote,
                 "{peer} is gone, with {pending}; tried {tried}; look for a crash or an earlier error in its log"

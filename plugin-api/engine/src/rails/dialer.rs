@@ -62,6 +62,8 @@ pub struct Dialer<F: Fabric> {
     /// The peer has answered on this route before.
     pub proven: bool,
     pub last_error: Option<Error>,
+    /// A running process has answered that it has no such connection.
+    pub is_unknown_to_peer: bool,
     refusals: Refusals,
     stage: Stage<F>,
     failures: u32,
@@ -75,6 +77,7 @@ impl<F: Fabric> Dialer<F> {
             generation: 0,
             proven: false,
             last_error: None,
+            is_unknown_to_peer: false,
             refusals: Refusals::Ignored,
             stage: Stage::Resting { until: Duration::ZERO },
             failures: 0,
@@ -218,11 +221,12 @@ impl<F: Fabric> Dialer<F> {
                 };
                 let at_once = self.proven && self.failures == 1 && now < self.attempted_at + PROMPT;
                 (self.proven, self.failures) = (true, 0);
-                self.refusals = Refusals::Believed;
+                (self.refusals, self.is_unknown_to_peer) = (Refusals::Believed, false);
                 self.last_error.take_if(|error| error.kind() == ErrorKind::Refused);
                 Ok(Some(Welcomed { link, opened, at_once, peer }))
             }
             Some(_) => {
+                self.is_unknown_to_peer = true;
                 Err(error!(Refused, "the process that answered does not know this connection"))
             }
         }

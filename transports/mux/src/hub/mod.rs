@@ -2,6 +2,7 @@
 
 mod channel;
 mod closing;
+mod grace;
 mod pool;
 mod progress;
 mod reopening;
@@ -11,6 +12,7 @@ use crate::frame::{Control, Frame, Header, Name, Tag};
 use crate::watch::Signs;
 use crate::{Buffer, Peer, Plan, Port, Slab, Start, Transfer, Work, longest_message};
 use channel::{Channel, MAX_OUTGOING};
+use grace::Grace;
 use pool::Pool;
 use progress::Chore;
 use reopening::{Backoff, Reopening};
@@ -27,6 +29,8 @@ struct Contact {
     peer: Option<Peer>,
     /// Counts the puts that finished with it. They show a live path while pings queue behind them.
     transfers: u64,
+    /// Counts the times that it said, on a side channel, that writes to this port had finished.
+    reports: u64,
     /// How many links lead to it.
     links: usize,
     /// It has let a close go unanswered, so that others need not wait as long.
@@ -77,6 +81,9 @@ pub struct Hub<P> {
     last_serial: u32,
     reopening: Option<Reopening>,
     backoff: Backoff,
+    /// `None` beside other devices. Striping makes puts short, and a rail that drops only long
+    /// packets must be left quickly.
+    grace: Option<Grace>,
     /// How many links have been aborted with puts in doubt, since the endpoint opened.
     leftovers: usize,
 }
@@ -101,6 +108,7 @@ impl<P: Port> Hub<P> {
             last_serial: 0,
             reopening: None,
             backoff: Backoff::default(),
+            grace: (plan.devices.len() == 1).then(|| Grace::new(plan.patience)),
             leftovers: 0,
         };
         hub.frames.grow(&mut hub.port).map(|()| hub)
@@ -127,6 +135,7 @@ impl<P: Port> Hub<P> {
                 address,
                 peer: None,
                 transfers: 0,
+                reports: 0,
                 links: 0,
                 is_unresponsive: false,
             });
@@ -147,10 +156,27 @@ impl<P: Port> Hub<P> {
         Signs {
             frames: channel.heard,
             transfers: contact.map_or(0, |contact| contact.transfers),
+            reports: contact.map_or(0, |contact| contact.reports),
             longest_queue: contact.map_or(0, |contact| (contact.links * MAX_OUTGOING) as u64),
+            grace: self.grace.as_ref().map(|grace| grace.at(self.port.now())).unwrap_or_default(),
             misses_frame: channel.sequencer.has_gap(),
             misses_put: channel.misses_puts(),
         }
+    }
+
+    /// How many RMA writes `link` has finished. It wraps.
+    pub fn finished_writes(&self, link: usize) -> u32 {
+        let channel = &self.channels[link];
+        if self.transfer == Transfer::Rma { channel.puts_sent() } else { 0 }
+    }
+
+    pub fn on_writes_reported(&mut self, link: usize) {
+        self.channels[link].contact.inspect(|&contact| self.contacts[contact].reports += 1);
+    }
+
+    /// A link has been silent for half of the patience.
+    pub fn on_silence(&mut self) {
+        self.grace.iter_mut().for_each(|grace| grace.on_silence(self.port.now()));
     }
 
     pub fn ping(&mut self, link: usize) {

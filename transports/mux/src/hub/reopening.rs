@@ -63,6 +63,12 @@ impl<P: Port> Hub<P> {
         if let Some(contact) = channel.contact.filter(|_| !is_flowing)
             && (has_worked || self.backoff.allows(self.port.now()))
         {
+            if let Some(grace) = &mut self.grace
+                && has_worked
+                && self.reopening.is_none()
+            {
+                grace.on_replaced(self.port.now(), self.contacts[contact].transfers > 0);
+            }
             self.contacts[contact].is_unresponsive = true;
             self.begin_reopening(&error!(System, "the endpoint was reopened to replace a flow"));
         }

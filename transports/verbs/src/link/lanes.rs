@@ -20,6 +20,8 @@ use weft_core::{MemoryKind, Result, error};
 
 /// The requests of a sending lane, and the receives of a receiving one.
 pub const DEPTH: u32 = 256;
+/// A put this long gets a completion of its own, or a slow lane would seem stalled for a whole batch.
+const SIGNALLED_BYTES: usize = 64 << 10;
 const LENGTH_BYTES: usize = size_of::<u32>();
 /// Each lane's share of the link's registered memory.
 pub const BYTES: usize = DEPTH as usize * LENGTH_BYTES;
@@ -89,6 +91,9 @@ impl SendingLane {
             let length = self.lengths.stage(offset, &(len as u32).to_le_bytes());
             self.append(IBV_WR_SEND_WITH_IMM, length, true, put.stamp);
         }
+        if let Some((last, _)) = self.batch.last_mut().filter(|_| len >= SIGNALLED_BYTES) {
+            last.send_flags |= IBV_SEND_SIGNALED;
+        }
         self.puts.push_back((put.op, self.posted));
         Ok(Posted::Yes)
     }
@@ -110,7 +115,7 @@ impl SendingLane {
         &mut self.batch.push_mut((request, source)).0
     }
 
-    /// Posts the batch as one chain, of which only the last request asks for a completion.
+    /// Posts the batch as one chain, whose last request asks for a completion.
     #[inline]
     pub fn start(&mut self) -> Result<()> {
         let Some((last, _)) = self.batch.last_mut() else { return Ok(()) };
