@@ -102,10 +102,10 @@ MUTANTS = [
         MUX,
     ),
     Mutant(
-        "a frame that was lost goes unnoticed",
+        "a put that was lost goes unnoticed",
         "watch.rs",
-        "Stage::Answered(then) if silence",
-        "Stage::Answered(then) if !signs.misses_frame && silence",
+        "(has_frames && !signs.misses_put)",
+        "has_frames",
         MUX,
     ),
 ]

@@ -49,6 +49,8 @@ pub struct MuxLink<P: Port, S: Link> {
     /// `None` once the peer has hung up.
     side: Option<S>,
     watch: Watch,
+    /// The peer asks only once, so an answer that finds no room must be kept.
+    owes_answer: bool,
     /// The count of finished writes at the last [`WROTE`].
     reported_writes: u32,
     writes_gpu: bool,
@@ -69,6 +71,7 @@ impl<P: Port, S: Link> MuxLink<P, S> {
             index: name.index as usize,
             side: Some(side),
             watch: Watch::new(plan.patience),
+            owes_answer: false,
             reported_writes: 0,
             writes_gpu: plan.writes_gpu,
         };
@@ -101,9 +104,9 @@ impl<P: Port, S: Link> MuxLink<P, S> {
 
     fn serve_side(&mut self) {
         let Some(side) = &mut self.side else { return };
-        let (mut asked, mut wrote) = (false, false);
+        let mut wrote = false;
         let polled = side.poll(&mut |event| match event {
-            Event::Note(ASK) => asked = true,
+            Event::Note(ASK) => self.owes_answer = true,
             Event::Note(ANSWER) => self.watch.on_answer(),
             Event::Note(WROTE) => wrote = true,
             _ => {}
@@ -119,8 +122,8 @@ impl<P: Port, S: Link> MuxLink<P, S> {
         let writes = hub.finished_writes(self.index);
         drop(hub);
         // A failure to say either shows in the next poll.
-        if asked {
-            let _ = say(side, ANSWER);
+        if self.owes_answer {
+            self.owes_answer = matches!(say(side, ANSWER), Ok(Posted::Busy));
         }
         if std::mem::replace(&mut self.reported_writes, writes) != writes {
             let _ = say(side, WROTE);

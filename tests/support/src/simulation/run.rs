@@ -97,7 +97,13 @@ impl Faults {
         }
         self.left -= 1;
         match (self.rng.below(3), &world.medium) {
-            (_, Some(medium)) if self.rng.one_in(2) => medium.fail(),
+            (_, Some(medium)) if self.rng.one_in(2) => {
+                medium.fail();
+                // What breaks a flow often breaks the side channels too, which is then seen first.
+                if self.rng.one_in(3) {
+                    (0..4).for_each(|_| world.network.reset_one());
+                }
+            }
             (0, _) => {
                 let cable = self.rng.below(3);
                 world.network.set_cut(cable, true);

@@ -1,15 +1,15 @@
 //! The library's endpoints, and the flows between them.
 //!
 //! Nothing is ordered. What has left a source outlives its endpoint, as in a kernel's socket. A flow
-//! may stall until one of its endpoints closes, stall and then deliver late, lose what it holds in
-//! silence, or be reported lost.
+//! may stall until one of its endpoints closes, stall and then deliver late, lose what it holds or
+//! only one tagged put in silence, or be reported lost.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{ptr, slice};
 use weft_core::lock;
-use weft_mux::{Buffer, Work};
+use weft_mux::{Buffer, Region, Work};
 use weft_sim::Rng;
 use weft_testing::simulation::{Clock, Medium};
 
@@ -95,6 +95,7 @@ pub struct State {
     pub regions: BTreeMap<usize, std::ops::Range<usize>>,
     pub last_id: u64,
     pub rng: Rng,
+    loses_next_put: bool,
 }
 
 impl State {
@@ -114,6 +115,7 @@ impl State {
                 let destination = self.endpoints.get_mut(&to)?;
                 match work {
                     Work::Message(_) => destination.events.push(Event::Message(bytes)),
+                    Work::Send { .. } if std::mem::take(&mut self.loses_next_put) => {}
                     Work::Send { tag, stamp, .. } => {
                         destination.unexpected.push(Tagged { tag, stamp, bytes });
                         destination.match_receives();
@@ -139,6 +141,14 @@ impl State {
         None
     }
 
+    /// Whether a write to `region` has left its source for an endpoint that is still open.
+    pub fn may_write(&self, region: Region) -> bool {
+        let open = self.flows.iter().filter(|((_, to), _)| self.endpoints.contains_key(to));
+        open.flat_map(|(_, flow)| &flow.packets).any(|packet| {
+            matches!(packet, Packet::Read { work: Work::Write(_, it), .. } if it.key == region.0 as u64)
+        })
+    }
+
     /// Drops what two endpoints have under way, and fails the work that waited for it.
     fn disconnect(&mut self, ends: [EndpointId; 2], is_reported: bool) {
         for (here, there) in [(ends[0], ends[1]), (ends[1], ends[0])] {
@@ -162,8 +172,9 @@ pub struct Library {
 
 impl Library {
     pub fn new(seed: u64, clock: Clock) -> Self {
-        let (endpoints, flows, regions) = Default::default();
-        let state = State { endpoints, flows, regions, last_id: 0, rng: Rng(seed ^ 0x5eed) };
+        let (endpoints, flows, regions, last_id, loses_next_put) = Default::default();
+        let state =
+            State { endpoints, flows, regions, last_id, rng: Rng(seed ^ 0x5eed), loses_next_put };
         Self { state: Arc::new(state.into()), clock }
     }
 
@@ -196,10 +207,11 @@ impl Medium for Library {
         let (state, now) = (&mut *self.lock(), self.clock.load(Relaxed));
         let busiest = state.flows.iter().max_by_key(|(_, flow)| flow.packets.len());
         let Some((&(from, to), _)) = busiest else { return };
-        let stall = match state.rng.below(4) {
+        let stall = match state.rng.below(5) {
             0 => u64::MAX,
             1 => now + state.rng.below(3_000_000) as u64,
-            other => return state.disconnect([from, to], other == 2),
+            2 => return state.loses_next_put = true,
+            other => return state.disconnect([from, to], other == 3),
         };
         // As into a socket's buffer, most of it has left its sources.
         let packets = std::mem::take(&mut state.flows.get_mut(&(from, to)).unwrap().packets);

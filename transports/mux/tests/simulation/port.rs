@@ -68,6 +68,7 @@ unsafe impl Port for SimPort {
         let state = &mut *self.library.lock();
         let mut pending = state.endpoints.values().flat_map(|endpoint| endpoint.pending.values());
         assert!(pending.all(|(_, buffer)| buffer.region != region), "a busy region was ended");
+        assert!(!state.may_write(region), "a write could have landed up to the region's end");
         state.regions.remove(&region.0).expect("a region is ended once");
     }
 
