@@ -9,6 +9,7 @@
 //!
 //! On any other path, such as from a container's veth to another host, streams copy.
 
+use crate::neighbour::Flow;
 use crate::socket::{self, Connected};
 use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
@@ -16,7 +17,7 @@ use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 /// Where a process on the same kernel finds a [`Revocation`].
@@ -181,18 +182,38 @@ impl LentPuts {
     }
 }
 
+/// A working interface has sent what it held for a socket within this time.
+const DRAIN_TIME: Duration = Duration::from_millis(20);
+
 /// Takes back the pages that some sockets were lent. Dropping it waits until they are back.
-pub struct Retraction(Vec<Connected>);
+pub struct Retraction {
+    /// A flow is taken when its packets are displaced, which is tried once.
+    lenders: Vec<(Connected, Option<Flow>)>,
+    since: Instant,
+}
 
 impl Retraction {
-    /// The `lenders` must have been [reset](socket::reset), which drops what TCP had queued.
-    pub fn begin(lenders: Vec<Connected>) -> Self {
-        Self(lenders)
+    pub fn begin() -> Self {
+        Self { lenders: Vec::new(), since: Instant::now() }
+    }
+
+    /// Resets `lender`, which drops what TCP had queued. The layers below may hold more.
+    pub fn add(&mut self, lender: Connected) {
+        let flow = Flow::of(&lender);
+        socket::reset(&lender);
+        self.lenders.push((lender, flow));
     }
 
     pub fn is_complete(&mut self) -> bool {
-        self.0.retain(|socket| socket::has_packets_out(socket.as_raw_fd()));
-        self.0.is_empty()
+        self.lenders.retain_mut(|(socket, flow)| {
+            let is_held = || socket::has_packets_out(socket.as_raw_fd());
+            if let Some(flow) = flow.take_if(|_| self.since.elapsed() > DRAIN_TIME && is_held()) {
+                // It only shortens the wait. The socket's own count is the proof.
+                let _ = flow.displace(socket);
+            }
+            is_held()
+        });
+        self.lenders.is_empty()
     }
 }
 
@@ -207,6 +228,45 @@ impl Drop for Retraction {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use socket2::Domain;
+    use std::net::{SocketAddr, TcpListener};
+    use weft_testing::hosts::{Host, isolated};
+
+    #[test]
+    fn packets_that_wait_for_a_neighbour_do_not_hold_up_a_retraction() {
+        isolated(|| {
+            for (peer_address, is_pinned) in
+                [("10.77.0.2:7000", true), ("10.77.0.2:7000", false), ("[fd00::2]:7000", true)]
+            {
+                let [host, peer] = Host::pair(1);
+                peer.sh("ip address add fd00::2/64 dev rail0 nodad");
+                host.sh("ip address add fd00::1/64 dev rail0 nodad");
+                let peer_address: SocketAddr = peer_address.parse().unwrap();
+                peer.enter();
+                let _listener = TcpListener::bind(peer_address).unwrap();
+                host.enter();
+                let lender = socket::open(Domain::for_address(peer_address)).unwrap();
+                lender.bind_device(is_pinned.then_some(b"rail0")).unwrap();
+                lender.connect(&peer_address.into()).unwrap();
+
+                // The kernel would ask for longer than any test may run.
+                for table in ["arp_cache", "ndisc_cache"] {
+                    host.sh(&format!("ip ntable change name {table} dev rail0 retrans 600000"));
+                }
+                peer.sh("ip address flush dev rail0");
+                host.sh("ip neighbour flush dev rail0");
+                lender.send(&[0; 8000]).unwrap();
+                let mut retraction = Retraction::begin();
+                retraction.add(lender);
+                assert!(socket::has_packets_out(retraction.lenders[0].0.as_raw_fd()));
+
+                thread::sleep(2 * DRAIN_TIME);
+                let is_complete = retraction.is_complete();
+                host.sh("ip link delete rail0");
+                assert!(is_complete, "{peer_address}, pinned: {is_pinned}");
+            }
+        });
+    }
 
     #[test]
     fn a_page_is_found_only_under_the_name_of_its_link() {

@@ -18,6 +18,7 @@ mod interfaces;
 mod lending;
 mod link;
 mod listener;
+mod neighbour;
 mod pool;
 mod preamble;
 mod probe;

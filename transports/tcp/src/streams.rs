@@ -301,22 +301,23 @@ impl Streams {
     /// Fences the workers, closes the streams, and starts taking lent pages back.
     pub fn close(&mut self) -> Retraction {
         self.board.closing.store(true, Ordering::Relaxed);
-        let mut lenders = Vec::new();
+        let mut retraction = Retraction::begin();
         for stream in self.streams.drain(..) {
             let mut open = lock(&stream.open);
             if let Driver::Workers(pool) = &self.driver {
                 pool.poller.remove(stream.fd);
             }
             if let Some((socket, Direction::Out(outbound))) = open.take() {
-                socket::reset(&socket);
+                if outbound.has_lent_pages() {
+                    retraction.add(socket);
+                } else {
+                    socket::reset(&socket);
+                }
                 // Even a put that TCP has acknowledged may lie unread at a peer on this kernel.
                 self.board.proof.revoke();
-                if outbound.has_lent_pages() {
-                    lenders.push(socket);
-                }
             }
         }
-        Retraction::begin(lenders)
+        retraction
     }
 }
 
