@@ -45,8 +45,6 @@ pub struct Sending<F: Fabric> {
     declined: bool,
     /// Before this end leaves, the eager messages before this one must be delivered.
     owed_before: u64,
-    /// The eager messages before this one were known to be on the peer's host when a link ended.
-    arrived_before: u64,
     life: Life<F>,
 }
 
@@ -68,7 +66,6 @@ impl<F: Fabric> Sending<F> {
             qos,
             declined: false,
             owed_before: 0,
-            arrived_before: 0,
             life: Life::new(host, Role::Sender, id, seat, &invitation.doors[0].address),
         };
         end.plan_rails(&invitation.doors);
@@ -315,7 +312,7 @@ impl<F: Fabric> End for Sending<F> {
 
     fn lost_sends(&self) -> u64 {
         let unacknowledged = self.session.flow.unacknowledged();
-        unacknowledged.end.saturating_sub(unacknowledged.start.max(self.arrived_before))
+        unacknowledged.end.saturating_sub(unacknowledged.start.max(self.session.arrived_before))
     }
 
     fn is_at_rest(&self) -> bool {

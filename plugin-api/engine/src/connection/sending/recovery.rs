@@ -29,7 +29,7 @@ impl<F: Fabric> Sending<F> {
 
     pub(super) fn drop_link(&mut self, rail: usize) {
         if self.has_delivered_all() {
-            self.arrived_before = self.session.flow.unacknowledged().end;
+            self.session.arrived_before = self.session.flow.unacknowledged().end;
         }
         let Some(link) = self.rails[rail].link.take() else { return };
         self.rails[rail].counters.retransmits += link.retransmits();

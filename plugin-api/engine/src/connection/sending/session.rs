@@ -35,6 +35,8 @@ pub struct Session {
     pub bye: Errand,
     /// Sends may have been acknowledged since the last `Settled`.
     pub has_new_dones: bool,
+    /// The eager messages before this one are on the peer's host, though the flow has not heard so.
+    pub arrived_before: u64,
     /// Set by a note, and acted on when the poll is over.
     pub news: Option<News>,
 }
@@ -56,6 +58,7 @@ impl Session {
             want: Errand::Idle,
             bye: Errand::Idle,
             has_new_dones: false,
+            arrived_before: 0,
             news: None,
         }
     }
@@ -133,6 +136,10 @@ impl Session {
                 }
                 self.announce(News::Recovered);
             }
+            // A receiver that closes drops every link, and its last note can lose that race.
+            Record::Ack { seen, .. } if !is_control || self.phase != Phase::Running => {
+                self.arrived_before = self.arrived_before.max(seen);
+            }
             _ if !is_control || self.phase != Phase::Running => {}
             Record::Ack { seen, released } => self.flow.on_ack(seen, released)?,
             Record::Credit(credit) => self.flow.on_credit(&credit)?,
@@ -152,5 +159,24 @@ impl Session {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use weft_core::wire::Writer;
+
+    #[test]
+    fn an_acknowledgement_during_a_recovery_still_shows_what_arrived() {
+        let mut session = Session::new(Outbound::new(1024, 0));
+        for (seen, is_control, arrived) in [(2, true, 2), (5, false, 5), (3, true, 5)] {
+            let mut note = [0; 64];
+            let mut writer = Writer::new(&mut note);
+            Record::Ack { seen, released: 0 }.write(&mut writer);
+            session.on_event(Event::Note(writer.written()), 0, is_control, Duration::default);
+            assert_eq!(session.arrived_before, arrived);
+            assert!(session.news.is_none() && session.flow.unacknowledged().start == 0);
+        }
     }
 }
