@@ -59,7 +59,9 @@ fn agrees(transport: &str, headers: &[&str]) {
 
 #[test]
 fn libfabric_bindings_match_the_headers() {
-    agrees("libfabric", &["stddef.h", "rdma/fi_cm.h", "rdma/fi_rma.h", "rdma/fi_tagged.h"]);
+    let headers =
+        ["stddef.h", "rdma/fi_cm.h", "rdma/fi_ext.h", "rdma/fi_rma.h", "rdma/fi_tagged.h"];
+    agrees("libfabric", &headers);
 }
 
 #[test]

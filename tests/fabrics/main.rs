@@ -7,6 +7,7 @@ mod conformance;
 mod footprint;
 mod gpu;
 mod layout;
+mod monitor;
 
 use std::process::{Command, Output};
 use weft_core::transport::Transport;

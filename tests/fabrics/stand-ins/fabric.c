@@ -39,6 +39,10 @@ static void *lost;
 uint32_t fi_version(void) { return FI_VERSION(1, is("old") ? 11 : is("dmabuf") ? 22 : 17); }
 const char *fi_strerror(int code) { return strerror(code); }
 void fi_freeinfo(struct fi_info *info) { REAL(fi_freeinfo)(info); }
+int fi_open(uint32_t version, const char *name, void *attr, size_t len, uint64_t flags,
+            struct fid **fid, void *context) {
+  return REAL(fi_open)(version, name, attr, len, flags, fid, context);
+}
 struct fi_info *fi_dupinfo(const struct fi_info *info) { return REAL(fi_dupinfo)(info); }
 
 static void rename_provider(struct fi_info *info, const char *name) {

@@ -17,7 +17,7 @@ const WANTED: Wanted = Wanted::new("libfabric.so.1", "libfabric (Debian's libfab
 pub struct Version(pub u32);
 
 impl Version {
-    const OLDEST: Self = Self(1 << 16 | 15);
+    pub const OLDEST: Self = Self(1 << 16 | 15);
     /// The first whose socket provider can be closed in the middle of a read.
     pub const SOUND_READS: Self = Self(1 << 16 | 18);
     /// The last whose RxM can be closed in the middle of a segmented message.
@@ -37,6 +37,8 @@ impl fmt::Display for Version {
 type Text = *const c_char;
 type GetInfo =
     unsafe extern "C" fn(u32, Text, Text, u64, *const fi_info, *mut *mut fi_info) -> c_int;
+type OpenByName =
+    unsafe extern "C" fn(u32, Text, *mut c_void, usize, u64, *mut *mut fid, *mut c_void) -> c_int;
 
 #[derive(Clone, Copy)]
 pub struct Api {
@@ -47,6 +49,7 @@ pub struct Api {
     pub dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     pub fabric:
         unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
+    pub open_by_name: OpenByName,
     strerror: unsafe extern "C" fn(c_int) -> Text,
 }
 
@@ -57,6 +60,7 @@ const _: Api = Api {
     freeinfo: sys::fi_freeinfo,
     dupinfo: sys::fi_dupinfo,
     fabric: sys::fi_fabric,
+    open_by_name: sys::fi_open,
     strerror: sys::fi_strerror,
 };
 
@@ -82,6 +86,7 @@ impl Api {
                 freeinfo: library.required(Symbol::versioned(c"fi_freeinfo", c"FABRIC_1.3"))?,
                 dupinfo: library.required(Symbol::versioned(c"fi_dupinfo", c"FABRIC_1.3"))?,
                 fabric: library.required(Symbol::versioned(c"fi_fabric", c"FABRIC_1.1"))?,
+                open_by_name: library.required(c"fi_open")?,
                 strerror: library.required(c"fi_strerror")?,
             })
         }

@@ -5,6 +5,7 @@ mod domain;
 mod endpoint;
 mod gpu;
 mod later;
+mod monitor;
 mod negotiate;
 mod offer;
 mod orphans;

@@ -3,6 +3,7 @@
 use crate::api::{Api, Version};
 use crate::endpoint::Setting;
 use crate::gpu::Trial;
+use crate::monitor;
 use crate::offer::{Offer, Request};
 use crate::sys::{FI_MR_ENDPOINT, FI_MR_LOCAL, FI_SOCKADDR_IN};
 use weft_core::{Device, Env, Report, Result, Verdict, error};
@@ -111,6 +112,8 @@ pub fn agree(
     report: &mut Report,
 ) -> Result<Agreement> {
     let provider = choose_provider(api, env)?;
+    // Before the first domain opens, which the trial of GPU memory may do.
+    monitor::avoid_patching_libc(api, &provider, env);
     let request = Request { provider: Some(&provider), ..Request::default() };
     let allowed =
         |order: [Transfer; 2]| order.into_iter().filter(|&t| wanted.is_none_or(|w| w == t));

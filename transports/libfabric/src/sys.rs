@@ -257,6 +257,36 @@ pub struct fi_link_attr {
     pub state: fi_link_state,
     pub network_type: *mut c_char,
 }
+pub const FI_CLASS_UNSPEC: _bindgen_ty_6 = 0;
+pub const FI_CLASS_FABRIC: _bindgen_ty_6 = 1;
+pub const FI_CLASS_DOMAIN: _bindgen_ty_6 = 2;
+pub const FI_CLASS_EP: _bindgen_ty_6 = 3;
+pub const FI_CLASS_SEP: _bindgen_ty_6 = 4;
+pub const FI_CLASS_RX_CTX: _bindgen_ty_6 = 5;
+pub const FI_CLASS_SRX_CTX: _bindgen_ty_6 = 6;
+pub const FI_CLASS_TX_CTX: _bindgen_ty_6 = 7;
+pub const FI_CLASS_STX_CTX: _bindgen_ty_6 = 8;
+pub const FI_CLASS_PEP: _bindgen_ty_6 = 9;
+pub const FI_CLASS_INTERFACE: _bindgen_ty_6 = 10;
+pub const FI_CLASS_AV: _bindgen_ty_6 = 11;
+pub const FI_CLASS_MR: _bindgen_ty_6 = 12;
+pub const FI_CLASS_EQ: _bindgen_ty_6 = 13;
+pub const FI_CLASS_CQ: _bindgen_ty_6 = 14;
+pub const FI_CLASS_CNTR: _bindgen_ty_6 = 15;
+pub const FI_CLASS_WAIT: _bindgen_ty_6 = 16;
+pub const FI_CLASS_POLL: _bindgen_ty_6 = 17;
+pub const FI_CLASS_CONNREQ: _bindgen_ty_6 = 18;
+pub const FI_CLASS_MC: _bindgen_ty_6 = 19;
+pub const FI_CLASS_NIC: _bindgen_ty_6 = 20;
+pub const FI_CLASS_AV_SET: _bindgen_ty_6 = 21;
+pub const FI_CLASS_MR_CACHE: _bindgen_ty_6 = 22;
+pub const FI_CLASS_MEM_MONITOR: _bindgen_ty_6 = 23;
+pub const FI_CLASS_PEER_CQ: _bindgen_ty_6 = 24;
+pub const FI_CLASS_PEER_SRX: _bindgen_ty_6 = 25;
+pub const FI_CLASS_LOG: _bindgen_ty_6 = 26;
+pub const FI_CLASS_PEER_AV: _bindgen_ty_6 = 27;
+pub const FI_CLASS_PEER_AV_SET: _bindgen_ty_6 = 28;
+pub type _bindgen_ty_6 = c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct fi_ops {
@@ -649,6 +679,29 @@ pub struct fi_ops_rma {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+pub struct fi_ops_mem_monitor {
+    pub size: usize,
+    pub start: Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor) -> c_int>,
+    pub stop: Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor)>,
+    pub subscribe: Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor, addr: *const c_void, len: usize) -> c_int>,
+    pub unsubscribe: Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor, addr: *const c_void, len: usize)>,
+    pub valid: Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor, addr: *const c_void, len: usize) -> bool>,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_ops_mem_notify {
+    pub size: usize,
+    pub notify: Option<unsafe extern "C" fn(monitor: *mut fid_mem_monitor, addr: *const c_void, len: usize)>,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fid_mem_monitor {
+    pub fid: fid,
+    pub export_ops: *mut fi_ops_mem_monitor,
+    pub import_ops: *mut fi_ops_mem_notify,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct fi_ops_cm {
     pub size: usize,
     pub setname: Option<unsafe extern "C" fn(fid: fid_t, addr: *mut c_void, addrlen: usize) -> c_int>,
@@ -668,4 +721,5 @@ unsafe extern "C" {
     pub fn fi_freeinfo(info: *mut fi_info);
     pub fn fi_dupinfo(info: *const fi_info) -> *mut fi_info;
     pub fn fi_fabric(attr: *mut fi_fabric_attr, fabric: *mut *mut fid_fabric, context: *mut c_void) -> c_int;
+    pub fn fi_open(version: u32, name: *const c_char, attr: *mut c_void, attr_len: usize, flags: u64, fid: *mut *mut fid, context: *mut c_void) -> c_int;
 }
