@@ -7,7 +7,7 @@ mod conformance;
 mod footprint;
 mod gpu;
 mod layout;
-mod monitor;
+mod verbs_provider;
 
 use std::process::{Command, Output};
 use weft_core::transport::Transport;
