@@ -1,6 +1,8 @@
 //! Two ways in which libfabric's `verbs;ofi_rxm` crashes its process, on emulated Soft-RoCE.
 
+use crate::choosing::refusal;
 use crate::{VERBS_RXM, configure, open, succeed};
+use weft_testing::assert_says;
 use weft_testing::hosts::{rerun, role};
 use weft_testing::traffic::Traffic;
 
@@ -45,5 +47,7 @@ fn an_endpoint_closes_with_messages_unread_on_soft_roce() {
             drop(traffic);
             ends.rotate_left(round % 2);
         }
+        let refusal = refusal(&[("FI_OFI_RXM_USE_SRX", "No")]);
+        assert_says(&refusal, &["FI_OFI_RXM_USE_SRX off", "crashes", "unset it"]);
     });
 }

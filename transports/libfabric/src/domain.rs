@@ -5,6 +5,7 @@ use crate::endpoint::Endpoint;
 use crate::later::{FI_MR_DMABUF, Grown, fi_mr_dmabuf};
 use crate::offer::Offer;
 use crate::orphans::Sockets;
+use crate::shared_receive;
 use crate::sys::*;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -35,6 +36,8 @@ pub struct Domain {
     /// `None` from a [`close`](Self::close) until the next endpoint needs them.
     objects: Option<Objects>,
     pub offer: Offer,
+    /// The offer as the library is given it back, for the domain and its endpoints.
+    pub terms: Offer,
     pub transfer: Transfer,
 }
 
@@ -44,6 +47,7 @@ impl Domain {
             ranges: Slab::with_capacity(0),
             objects: None,
             offer: offer.duplicate()?,
+            terms: shared_receive::terms(offer)?,
             transfer,
         })
     }
@@ -60,11 +64,12 @@ impl Domain {
             let attributes = offer.info().fabric_attr;
             let fabric = api.open("fi_fabric", |new| (api.fabric)(attributes, new, none))?;
             let domain = api.open("fi_domain", |new| {
-                call!(fabric.raw(), ops.domain(fabric.raw(), offer.raw(), new, none))
+                call!(fabric.raw(), ops.domain(fabric.raw(), self.terms.raw(), new, none))
             })?;
             Ok((domain, fabric))
         });
-        Ok(self.objects.insert(objects?).0.raw())
+        let objects = objects.map_err(|cause| shared_receive::explain(offer, cause))?;
+        Ok(self.objects.insert(objects).0.raw())
     }
 
     /// With no `endpoint`, the provider hears of the memory at the next [`bind`](Self::bind).

@@ -61,7 +61,7 @@ impl Endpoint {
                     call!(raw, ops.av_open(raw, &mut table, new, none))
                 })?,
                 object: api.open("fi_endpoint", |new| {
-                    call!(raw, ops.endpoint(raw, offer.raw(), new, none))
+                    call!(raw, ops.endpoint(raw, domain.terms.raw(), new, none))
                 })?,
                 api,
                 named_by_string: offer.info().addr_format == FI_ADDR_STR,

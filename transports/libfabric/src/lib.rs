@@ -10,6 +10,7 @@ mod negotiate;
 mod offer;
 mod orphans;
 mod port;
+mod shared_receive;
 #[rustfmt::skip]
 mod sys;
 
@@ -97,6 +98,7 @@ impl Stack for Provider {
                 Version::LOCK_FREE_SHM
             ));
         }
+        shared_receive::check(provider, env)?;
         let plan = Plan {
             devices: devices.clone(),
             dialect: format!("{provider} with {} transfers", name_of(*transfer)),

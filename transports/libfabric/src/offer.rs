@@ -2,7 +2,7 @@
 
 use crate::api::{Api, Version, text};
 use crate::sys::*;
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::ptr::{self, NonNull};
 use weft_core::{Device, Result, error, pci_function};
 use weft_loader::keeping_signals;
@@ -26,7 +26,7 @@ pub struct Offer {
     info: NonNull<fi_info>,
 }
 
-// SAFETY: it is plain data, which nothing changes once it is made.
+// SAFETY: it is plain data, which changes only through `&mut self`.
 unsafe impl Send for Offer {}
 // SAFETY: as above.
 unsafe impl Sync for Offer {}
@@ -41,10 +41,12 @@ impl Offer {
     }
 
     fn hints(api: Api, request: Request<'_>) -> Result<Self> {
-        let provider = request.provider.and_then(|name| CString::new(name).ok());
-        // SAFETY: an empty `fi_info` has all its attributes, and frees the name with them.
+        // SAFETY: an empty `fi_info` has all its attributes.
         unsafe {
-            let hints = Self::copy(api, ptr::null())?;
+            let mut hints = Self::copy(api, ptr::null())?;
+            if let Some(name) = request.provider.and_then(|name| CString::new(name).ok()) {
+                hints.set_provider(&name);
+            }
             let info = &mut *hints.raw();
             let domain = &mut *info.domain_attr;
             info.caps = u64::from(match request.transfer {
@@ -54,8 +56,6 @@ impl Offer {
             }) | if request.gpu { FI_HMEM } else { 0 };
             info.mode = FI_CONTEXT | FI_CONTEXT2;
             (*info.ep_attr).type_ = FI_EP_RDM;
-            (*info.fabric_attr).prov_name =
-                provider.map_or(ptr::null_mut(), |name| libc::strdup(name.as_ptr()));
             domain.mr_mode = MR_MODES as _;
             domain.threading = FI_THREAD_DOMAIN;
             domain.resource_mgmt = FI_RM_ENABLED;
@@ -123,6 +123,15 @@ impl Offer {
     pub fn provider(&self) -> String {
         // SAFETY: every `fi_info` has these attributes, and their names are terminated.
         unsafe { text((*self.info().fabric_attr).prov_name) }
+    }
+
+    pub fn set_provider(&mut self, name: &CStr) {
+        // SAFETY: every `fi_info` has these attributes. The name is null or from `malloc`, and
+        // the library frees the new one with them.
+        unsafe {
+            let slot = &mut (*self.info().fabric_attr).prov_name;
+            libc::free(std::mem::replace(slot, libc::strdup(name.as_ptr())).cast());
+        }
     }
 
     /// The provider at the bottom of the stack.

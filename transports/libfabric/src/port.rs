@@ -7,7 +7,6 @@ use crate::sys::*;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
-use std::time::{Duration, Instant};
 use weft_core::fabric::Target;
 use weft_core::{Memory, Result, error};
 use weft_mux::{Buffer, Completion, Peer, Port, Region, Start, Work};
@@ -18,11 +17,6 @@ const ANYONE: fi_addr_t = fi_addr_t::MAX;
 const MAX_MAILBOXES: usize = 64;
 const CONTEXTS_PER_BLOCK: usize = 256;
 const BATCH: usize = 16;
-/// Nothing more is under way once this long and this many polls have brought nothing. A poll may
-/// spend itself on the provider's own messages, so one empty poll says little.
-const QUIET: (Duration, usize) = (Duration::from_millis(2), 64);
-/// A peer that keeps sending delays a close by no more than this.
-const LONGEST_DRAIN: Duration = Duration::from_millis(100);
 
 /// What an operation lends the provider, and gets back with its completion.
 #[repr(C)]
@@ -159,31 +153,6 @@ impl LibfabricPort {
             self.unposted.pop();
         }
         Ok(())
-    }
-
-    /// Discards completions until no more come.
-    ///
-    /// RxM frees a connection before it reads that connection's last completions, and for each
-    /// message among them it posts a receive on what it has freed. Over verbs, the NIC adds such
-    /// completions whether or not anything polls.
-    #[cold]
-    fn drain(&mut self) {
-        let start = Instant::now();
-        let (mut quiet_since, mut empty_polls) = (start, 0);
-        loop {
-            // Read before the poll, so that a pause of this thread ends with one more poll.
-            let (now, mut is_empty) = (Instant::now(), true);
-            if self.progress(&mut |_| is_empty = false).is_err() || now > start + LONGEST_DRAIN {
-                return;
-            }
-            (quiet_since, empty_polls) = match is_empty {
-                true => (quiet_since, empty_polls + 1),
-                false => (Instant::now(), 0),
-            };
-            if now > quiet_since + QUIET.0 && empty_polls >= QUIET.1 {
-                return;
-            }
-        }
     }
 }
 
@@ -334,9 +303,6 @@ unsafe impl Port for LibfabricPort {
     }
 
     fn reset(&mut self) {
-        if self.endpoint.is_some() && self.domain.offer.provider() == "verbs;ofi_rxm" {
-            self.drain();
-        }
         if let Some(endpoint) = self.endpoint.take() {
             self.domain.close(endpoint);
         }
