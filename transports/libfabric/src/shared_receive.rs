@@ -6,6 +6,7 @@
 //! outlives the connections.
 
 use crate::offer::Offer;
+use weft_core::settings::Value;
 use weft_core::{Env, Error, Result, error};
 
 const PROVIDER: &str = "verbs;ofi_rxm";
@@ -33,8 +34,8 @@ pub fn explain(offer: &Offer, cause: Error) -> Error {
 
 /// Refuses an environment that turns the shared queue off, which overrides our terms.
 pub fn check(provider: &str, env: &Env) -> Result<()> {
-    let is_off = |value: &str| ["0", "false", "no", "off"].contains(&&*value.to_lowercase());
-    if provider == PROVIDER && env.get(SWITCH).is_some_and(is_off) {
+    // libfabric spells on and off as our own settings do.
+    if provider == PROVIDER && env.get(SWITCH).and_then(bool::parse) == Some(false) {
         return Err(error!(
             Usage,
             "with {SWITCH} off, {PROVIDER} crashes if a connection closes while one of its \
