@@ -3,11 +3,11 @@
 use crate::api::Api;
 use crate::gid::preferences_met;
 use crate::gpudirect::Trial;
-use crate::nic::{DeviceList, Listed};
+use crate::nic::{DeviceList, Listed, Nic};
 use crate::port::Port;
 use crate::queue::largest_inline;
 use crate::settings::{Settings, is_disabled};
-use crate::{INLINE_BYTES, memlock};
+use crate::{INLINE_BYTES, memlock, numbering};
 use std::sync::Arc;
 use weft_core::{Env, Error, ErrorKind, Report, Result, Verdict, error};
 
@@ -23,6 +23,8 @@ struct Survey<'a> {
     seen: Vec<(String, u32)>,
     /// The ports that the settings allow and that do not work.
     failures: Vec<Error>,
+    /// How many devices NCCL's own transport makes of them.
+    listed_by_nccl: usize,
 }
 
 /// The usable ports. An error of kind `Usage` says that the settings are to blame.
@@ -41,13 +43,18 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
         ));
     }
     report.add(Verdict::Note, "libibverbs", api.path.display().to_string());
-    // Hosts that are built alike must number their devices alike.
-    cards.sort_by_cached_key(|card| (card.name().len(), card.name()));
     api.prepare_for_forks();
 
     let settings = Arc::new(Settings::read(env)?);
-    let mut survey =
-        Survey { settings, report, chosen: Vec::new(), seen: Vec::new(), failures: Vec::new() };
+    numbering::sort(&mut cards, &settings);
+    let mut survey = Survey {
+        settings,
+        report,
+        chosen: Vec::new(),
+        seen: Vec::new(),
+        failures: Vec::new(),
+        listed_by_nccl: 0,
+    };
     cards.into_iter().for_each(|card| survey.visit(card));
     survey.warn_of_unmatched_entries();
     if survey.chosen.is_empty() {
@@ -76,7 +83,7 @@ impl Survey<'_> {
                 continue;
             }
             let nic = opened.get_or_insert_with(|| card.open().map(Arc::new)).clone();
-            match nic.and_then(|nic| self.try_port(Port::open(&nic, number, &self.settings)?)) {
+            match nic.and_then(|nic| self.try_port(&nic, number)) {
                 Ok(port) => self.choose(subject, port),
                 Err(cause) => {
                     self.failures.push(Error::new(cause.kind(), format!("{subject}: {cause}")));
@@ -86,7 +93,13 @@ impl Survey<'_> {
         }
     }
 
-    fn try_port(&self, mut port: Port) -> Result<Port> {
+    fn try_port(&mut self, nic: &Arc<Nic>, number: u8) -> Result<Port> {
+        let is_listed = numbering::is_listed_by_nccl(&nic.query_port(number)?);
+        let nccl_index = is_listed.then_some(self.listed_by_nccl);
+        self.listed_by_nccl += usize::from(is_listed);
+
+        let mut port = Port::open(nic, number, &self.settings)?;
+        port.nccl_index = nccl_index;
         if self.chosen.len() == MAX_PORTS {
             return Err(error!(System, "{MAX_PORTS} ports are in use already"));
         }

@@ -15,6 +15,7 @@ mod key;
 mod link;
 mod memlock;
 mod nic;
+mod numbering;
 mod port;
 mod queue;
 mod settings;
@@ -65,16 +66,7 @@ impl Fabric for Verbs {
 
     fn open(env: &Env, report: &mut Report) -> Result<Self> {
         let ports = discovery::ports(env, report)?;
-        let mut devices: Vec<Device> = Vec::new();
-        for mut device in ports.iter().map(Port::device) {
-            // Each port of an mlx5 card is port 1 of a function of its own, and NCCL would take
-            // equal GUIDs and numbers for one cable.
-            while devices.iter().any(|other| (other.guid, other.port) == (device.guid, device.port))
-            {
-                device.port += 1;
-            }
-            devices.push(device);
-        }
+        let devices = numbering::devices(&ports, report);
         let is_flushed = ports[0].settings.skip_flush.0 != Some(true)
             && devices.iter().any(|device| device.cuda || device.dmabuf);
         Ok(Self {

@@ -26,6 +26,8 @@ pub struct Port {
     /// The bytes that one of its work requests can carry.
     pub inline: usize,
     pub gpu: Modes,
+    /// Its position among the devices of NCCL's own transport, if it is one of them.
+    pub nccl_index: Option<usize>,
     pub farewells: Farewells,
     /// The threads that are connecting its queue pairs.
     pub builders: AtomicUsize,
@@ -67,6 +69,7 @@ impl Port {
             is_ethernet,
             inline: 0,
             gpu: Modes::default(),
+            nccl_index: None,
             farewells: Farewells::default(),
             builders: AtomicUsize::new(0),
             folder,

@@ -54,6 +54,8 @@ settings! {
         disable: Switch = ("NCCL_IB_DISABLE", "0"),
         /// The RDMA ports to use, each as `name` or `name:port`. Unset, Weft takes every active one.
         cards: Option<NameFilter> = ("NCCL_IB_HCA", ""),
+        /// Numbers the cards by PCI address, as NCCL does. Off, they keep the order of libibverbs.
+        pci_order: Switch = ("NCCL_IB_DEVICE_PCI_ORDER", "1"),
         /// The GID of every RoCE port. `auto` chooses for each port, and prefers a routable IPv4
         /// address over RoCE v2.
         gid_index: Number<255> = ("NCCL_IB_GID_INDEX", "auto"),

@@ -14,6 +14,39 @@ fn four_ports() -> Host {
     host.infiniband("mlx5_1", 1).infiniband("mlx5_11", 1)
 }
 
+/// Puts `card` below the sysfs directory `parent`.
+fn plug(host: &Host, card: &str, parent: &str) {
+    let parent = host.folder.join("pci0000:00").join(parent);
+    fs::create_dir_all(&parent).unwrap();
+    std::os::unix::fs::symlink(parent, host.folder.join("sys").join(card).join("device")).unwrap();
+}
+
+#[test]
+fn cards_are_numbered_by_pci_address_as_in_nccl() {
+    let cards = ["a_virtual", "mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3", "mlx5_bond_0"];
+    let host = cards.iter().fold(Host::bare(), |host, card| host.infiniband(card, 1));
+    plug(&host, "mlx5_0", "0000:00:01.0/10000:01:00.0");
+    plug(&host, "mlx5_1", "0000:00:02.0/e000:01:00.0");
+    plug(&host, "mlx5_2", "0000:00:03.0/0000:9a:00.1");
+    plug(&host, "mlx5_3", "0000:00:03.0/0000:9a:00.1/mlx5_core.sf.2");
+    plug(&host, "mlx5_bond_0", "0000:00:04.0/0000:9a:00.0");
+    let sorted = device_names(&host.run("devices", &[]));
+    assert_eq!(sorted, "mlx5_3 mlx5_bond_0 mlx5_2 mlx5_1 mlx5_0 a_virtual");
+    let listed = device_names(&host.run("devices", &[("NCCL_IB_DEVICE_PCI_ORDER", "0")]));
+    assert_eq!(listed, cards.join(" "));
+}
+
+#[test]
+fn a_device_has_nccl_s_name_only_with_nccl_s_index() {
+    // NCCL counts `c`, which has no address, and not `a`, which is down.
+    let host = Host::bare().infiniband("a", 1).file("a/ports/1/state", "1: DOWN");
+    let host = host.infiniband("b", 1).roce("c", 2, &[]).infiniband("d", 1);
+    let output = host.run("devices", &[]);
+    assert_eq!(device_names(&output), "b d-weft");
+    assert_says(&output, &["it is device 1 here and 2 to NCCL's GIN and RMA"]);
+    assert_eq!(device_names(&host.run("devices", &[("NCCL_IB_HCA", "^c")])), "b d");
+}
+
 #[test]
 fn card_lists_follow_nccl() {
     let host = four_ports();
