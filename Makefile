@@ -65,7 +65,7 @@ bench-veth: deps library program
 
 # The libfabric and UCX tests again, on conda-forge's newer builds. It needs micromamba.
 test-conda: deps all $(TARGET)/conda/installed
-	TEST_PREFIX=$(TARGET)/conda $(CARGO) test --locked --test fabrics -- --include-ignored --skip gpu:: --skip layout:: --skip soft_roce
+	TEST_PREFIX=$(TARGET)/conda $(CARGO) test --locked --test fabrics -- --include-ignored --skip hardware:: --skip layout:: --skip soft_roce
 	TEST_PREFIX=$(TARGET)/conda $(CARGO) test --locked --test faults -- libfabric_
 	TEST_PREFIX=$(TARGET)/conda $(CARGO) test --locked --test faults -- ucx::
 

@@ -5,7 +5,7 @@
 mod choosing;
 mod conformance;
 mod footprint;
-mod gpu;
+mod hardware;
 mod layout;
 mod verbs_provider;
 
@@ -66,13 +66,20 @@ fn succeed(command: &mut Command) -> String {
 
 /// Runs the calling test in a process of its own, since both libraries read their settings once.
 fn alone(settings: &[(&str, &str)], test: impl FnOnce()) {
+    alone_under(&[], settings, test);
+}
+
+/// The same, in a process that `launcher` starts.
+fn alone_under(launcher: &[&str], settings: &[(&str, &str)], test: impl FnOnce()) {
     match role() {
         Some(_) => {
             end_if_hung();
             test()
         }
         None => {
-            assert!(succeed(configure(&mut rerun(&[], "alone"), settings)).contains("1 passed"))
+            assert!(
+                succeed(configure(&mut rerun(launcher, "alone"), settings)).contains("1 passed")
+            )
         }
     }
 }

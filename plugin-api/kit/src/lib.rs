@@ -86,8 +86,8 @@ pub use weft_core::fabric::{
 #[doc(inline)]
 pub use weft_core::{
     CloseOnFork, Context, Device, DeviceId, DmaBuf, Env, Error, ErrorKind, Finding, LINE, Memory,
-    MemoryKind, Qos, Report, Result, Verdict, copy_in_order, error, info, pci_function, settings,
-    spawn, warn, wire,
+    MemoryKind, Qos, Report, Result, Verdict, copy_in_order, error, guid_on_this_host, info,
+    pci_function, settings, spawn, warn, wire,
 };
 #[doc(inline)]
 pub use weft_export::export_plugin;

@@ -6,6 +6,12 @@
 //   reorders     completions come in reverse
 //   loses        the third tagged send completes, and never leaves
 //   busy         every other fi_cancel has no room
+//
+// Without STAND_IN_CARDS, its domains are the host's interfaces. With it, they are these cards, one a
+// line, and all of them carry their traffic over loopback. `#` starts a comment line.
+//   # provider  domain         PCI address   Gbit/s  link address      PCI device id (optional)
+//   efa         rdmap16s27-rdm 0000:10:1b.0  100     EFA-fe80::4:1     0xefa0
+// The PCI path that Weft reports is where /sys/bus/pci/devices/ADDRESS leads.
 #include "stand_in.h"
 
 #include <dlfcn.h>
@@ -45,17 +51,24 @@ int fi_open(uint32_t version, const char *name, void *attr, size_t len, uint64_t
 }
 struct fi_info *fi_dupinfo(const struct fi_info *info) { return REAL(fi_dupinfo)(info); }
 
-static void rename_provider(struct fi_info *info, const char *name) {
-  free(info->fabric_attr->prov_name);
-  info->fabric_attr->prov_name = strdup(name);
+static void rename_to(char **slot, const char *name) {
+  free(*slot);
+  *slot = strdup(name);
 }
+
+#include "cards.h"
 
 static struct fi_info *undressed(const struct fi_info *info) {
   struct fi_info *plain = fi_dupinfo(info);
-  rename_provider(plain, "net");
+  rename_to(&plain->fabric_attr->prov_name, "net");
+  if (plain->nic && plain->nic->fid.ops == &card_ops) rename_to(&plain->domain_attr->name, "lo"), plain->nic = NULL;
   plain->caps &= ~FI_HMEM;
   plain->domain_attr->mr_mode &= ~(FI_MR_ENDPOINT | FI_MR_LOCAL);
   return plain;
+}
+
+static int is_of(const struct fi_info *info, const char *provider) {
+  return !strcmp(info->fabric_attr->prov_name, provider);
 }
 
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
@@ -63,12 +76,19 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
   if (version > fi_version()) return -FI_ENOSYS;
   if (hints->caps & FI_HMEM && !is("hmem")) return -FI_ENODATA;
   int status = REAL(fi_getinfo)(FI_VERSION(1, 17), node, service, flags, undressed(hints), list);
-  for (struct fi_info *info = status ? NULL : *list; info; info = info->next) {
-    if (strcmp(info->fabric_attr->prov_name, "net")) continue;
-    rename_provider(info, is("efa") ? "efa" : is("cxi") ? "cxi" : "net");
-    if (is("cxi")) info->domain_attr->mr_mode |= FI_MR_ENDPOINT | FI_MR_LOCAL;
+  if (status) return status;
+  if (getenv("STAND_IN_CARDS")) {
+    struct fi_info *all = *list, *loopback = all;
+    while (!is_of(loopback, "net") || strcmp(loopback->domain_attr->name, "lo") || loopback->addr_format != FI_SOCKADDR_IN)
+      loopback = loopback->next;
+    *list = offers_of_cards(getenv("STAND_IN_CARDS"), loopback);
+    fi_freeinfo(all);
   }
-  return status;
+  for (struct fi_info *info = *list; info; info = info->next) {
+    if (is_of(info, "net")) rename_to(&info->fabric_attr->prov_name, is("efa") ? "efa" : is("cxi") ? "cxi" : "net");
+    if (is_of(info, "cxi")) info->domain_attr->mr_mode |= FI_MR_ENDPOINT | FI_MR_LOCAL;
+  }
+  return *list ? 0 : -FI_ENODATA;
 }
 
 static int bind_region(struct fid *region, struct fid *endpoint, uint64_t flags) {

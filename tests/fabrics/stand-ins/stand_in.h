@@ -6,7 +6,10 @@
 
 static inline int is(const char *trait) {
   const char *traits = getenv("STAND_IN");
-  return traits && strstr(traits, trait);
+  size_t len = strlen(trait);
+  for (const char *at = traits; at && (at = strstr(at, trait)); at += len)
+    if ((at == traits || at[-1] == ' ') && (!at[len] || at[len] == ' ')) return 1;
+  return 0;
 }
 
 #define RECORD(...)                                 \

@@ -1,6 +1,7 @@
 // The system's UCX over loopback, dressed as another. Its traits:
 //   old   version 1.12.1                      rdma         its device is a port of mlx5_0
 //   cuda  a build that knows CUDA memory      peer-memory  that card registers GPU memory
+//   two-cards  mlx5_1 is listed too           gda          mlx5_0 is listed again for a GPU
 #include "stand_in.h"
 
 #include <dlfcn.h>
@@ -24,6 +25,8 @@ ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr) 
 void ucp_context_print_info(ucp_context_h context, FILE *stream) {
   REAL(ucp_context_print_info)(context, stream);
   if (is("rdma")) fputs("#      resource 9  :  md 9  dev 9  flags -- rc_verbs/mlx5_0:1\n", stream);
+  if (is("two-cards")) fputs("#      resource 10 :  md 10 dev 10 flags -- rc_verbs/mlx5_1:1\n", stream);
+  if (is("gda")) fputs("#      resource 11 :  md 9  dev 11 flags -- rc_gda/cuda0-mlx5_0:1\n", stream);
 }
 
 ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value) {

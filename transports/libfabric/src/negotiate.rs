@@ -91,7 +91,7 @@ fn choose_devices(
     offers.sort_by_key(|offer| offer.info().addr_format != FI_SOCKADDR_IN);
     let mut domains: Vec<(Offer, Device)> = Vec::new();
     for offer in offers {
-        let mut device = offer.device(domains.len());
+        let mut device = offer.device();
         if let Some(interface) = interfaces.iter().find(|interface| interface.name == device.name) {
             (device.pci_path, device.speed_mbps) =
                 (interface.pci_path.clone(), interface.speed_mbps);
@@ -100,6 +100,12 @@ fn choose_devices(
             domains.push((offer, device));
         }
     }
+    // Names follow the order of probing, so only this gives a card the same number on every host.
+    // Domains that are not on the bus go last, in the library's order.
+    domains.sort_by_cached_key(|(offer, _)| {
+        let address = offer.pci_address();
+        (address.is_none(), address)
+    });
     prefer_interfaces(&mut domains, |(_, device)| &device.name, interfaces, report);
     domains.into_iter().unzip()
 }

@@ -4,7 +4,7 @@ use crate::api::{Api, Version, text};
 use crate::sys::*;
 use std::ffi::{CStr, CString};
 use std::ptr::{self, NonNull};
-use weft_core::{Device, Result, error, pci_function};
+use weft_core::{Device, Result, error, guid_on_this_host, pci_function};
 use weft_loader::keeping_signals;
 use weft_mux::{LONGEST_PUT, Transfer};
 
@@ -164,26 +164,48 @@ impl Offer {
         self.domain().mr_mode as u32 & mode != 0
     }
 
-    /// The domain as a device, at `position` among the devices.
-    pub fn device(&self, position: usize) -> Device {
-        // SAFETY: the name is terminated, and a NIC's attributes are each null or whole.
+    /// The bus address of its card. As text, these sort in PCI order.
+    pub fn pci_address(&self) -> Option<String> {
+        // SAFETY: a NIC's attributes are each null or whole, and the type says which bus it is on.
+        let fi_pci_attr { domain_id, bus_id, device_id, function_id } = unsafe {
+            let bus = self.info().nic.as_ref()?.bus_attr.as_ref()?;
+            (bus.bus_type == FI_BUS_PCI).then_some(bus.attr.pci)?
+        };
+        Some(format!("{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}"))
+    }
+
+    /// The domain as a device.
+    pub fn device(&self) -> Device {
+        // SAFETY: names are null or terminated, and a NIC's attributes are each null or whole.
         unsafe {
             let mut device = Device::new(text(self.domain().name));
-            device.guid = position as u64;
-            let Some(nic) = self.info().nic.as_ref() else { return device };
-            if let Some(link) = nic.link_attr.as_ref().filter(|link| link.speed >= 1_000_000) {
+            let nic = self.info().nic.as_ref();
+            let link = nic.and_then(|nic| nic.link_attr.as_ref());
+            let card = nic.and_then(|nic| nic.device_attr.as_ref());
+            let address = link.map(|link| text(link.address)).unwrap_or_default();
+            device.guid = guid_on_this_host(&format!("{} {address}", device.name));
+            if let Some(link) = link.filter(|link| link.speed >= 1_000_000) {
                 device.speed_mbps = u32::try_from(link.speed / 1_000_000).unwrap_or(u32::MAX);
             }
-            if let Some(bus) = nic.bus_attr.as_ref().filter(|bus| bus.bus_type == FI_BUS_PCI) {
-                let fi_pci_attr { domain_id, bus_id, device_id, function_id } = bus.attr.pci;
-                let id = format!("{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}");
-                device.pci_path = pci_function(format!("/sys/bus/pci/devices/{id}"));
-            } else if let Some(attributes) = nic.device_attr.as_ref() {
-                let card = text(attributes.name);
-                device.pci_path = pci_function(format!("/sys/class/infiniband/{card}/device"));
+            if self.core() == "efa" {
+                let model = card.map(|card| text(card.device_id)).unwrap_or_default();
+                device.latency_us = efa_latency_us(&model);
             }
+            let on_bus = self.pci_address().map(|at| format!("/sys/bus/pci/devices/{at}"));
+            let by_name =
+                || card.map(|card| format!("/sys/class/infiniband/{}/device", text(card.name)));
+            device.pci_path = on_bus.or_else(by_name).and_then(pci_function);
             device
         }
+    }
+}
+
+/// NCCL's own estimate suits InfiniBand, and on EFA would favour algorithms of many steps. These are
+/// the figures that AWS's plugin gives NCCL for the hosts with each PCI device id.
+fn efa_latency_us(device_id: &str) -> f32 {
+    match device_id {
+        "0xefa0" | "0xefa1" | "" => 75.0,
+        _ => 35.0,
     }
 }
 

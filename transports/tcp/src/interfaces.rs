@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io, ptr};
-use weft_core::{Context, Device, Result, pci_function};
+use weft_core::{Context, Device, Result, guid_on_this_host, pci_function};
 
 /// One address of an interface.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,9 +73,9 @@ impl Interface {
         address.into()
     }
 
-    pub fn device(&self, position: usize) -> Device {
+    pub fn device(&self) -> Device {
         let mut device = Device::new(&self.name);
-        device.guid = position as u64;
+        device.guid = guid_on_this_host(&self.name);
         device.speed_mbps = self.speed().unwrap_or(device.speed_mbps);
         device.pci_path = self.folder().and_then(|folder| pci_function(folder.join("device")));
         device

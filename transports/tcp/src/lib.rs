@@ -100,7 +100,7 @@ impl Fabric for Tcp {
             format!("{workers} workers and {streams} data streams a link, for {cores} cores");
         report.add(Verdict::Note, "tcp", plan);
         Ok(Self {
-            devices: interfaces.iter().enumerate().map(|(index, nic)| nic.device(index)).collect(),
+            devices: interfaces.iter().map(|nic| nic.device()).collect(),
             interfaces,
             own_addresses: found.iter().flat_map(addresses).collect(),
             nics: found.iter().filter(|it| it.is_nic()).map(|it| it.index).collect(),

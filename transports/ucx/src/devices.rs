@@ -5,7 +5,7 @@ use crate::context::Resource;
 use crate::sys::*;
 use std::ffi::{CStr, CString};
 use std::{fs, mem, ptr};
-use weft_core::{Device, Env, Report, Result, Verdict, error, pci_function};
+use weft_core::{Device, Env, Report, Result, Verdict, error, guid_on_this_host, pci_function};
 use weft_mux::prefer_interfaces;
 
 /// A network device, and its transports.
@@ -21,10 +21,10 @@ impl Found {
         Some((card, port.parse().ok()?))
     }
 
-    fn device(&self, position: usize, interfaces: &[Device]) -> Device {
+    fn device(&self, interfaces: &[Device]) -> Device {
         let interface = interfaces.iter().find(|interface| interface.name == self.name);
         let mut device = interface.cloned().unwrap_or_else(|| Device::new(&self.name));
-        device.guid = position as u64;
+        device.guid = guid_on_this_host(self.card().map_or(&self.name, |(card, _)| card));
         if let Some((card, port)) = self.card() {
             let folder = format!("/sys/class/infiniband/{card}");
             let rate =
@@ -37,6 +37,12 @@ impl Found {
     }
 }
 
+/// Shared memory and GPUs reach only this host. And `rc_gda`, by which a GPU drives a card itself,
+/// lists that card again for each visible GPU, under a name such as `cuda0-mlx5_0:1`.
+fn is_network(Resource { transport, device }: &Resource) -> bool {
+    transport == "tcp" || (device.contains(':') && transport != "rc_gda")
+}
+
 /// The devices, each with its card if it is an RDMA port.
 pub fn choose(
     resources: &[Resource],
@@ -45,9 +51,7 @@ pub fn choose(
     report: &mut Report,
 ) -> Result<Vec<(Device, Option<String>)>> {
     let mut found: Vec<Found> = Vec::new();
-    // The rest reach only this host: shared memory and GPUs.
-    let is_network = |it: &&Resource| it.transport == "tcp" || it.device.contains(':');
-    for Resource { transport, device } in resources.iter().filter(is_network) {
+    for Resource { transport, device } in resources.iter().filter(|it| is_network(it)) {
         match found.iter_mut().find(|known| known.name == *device) {
             Some(known) => known.transports.push(transport.clone()),
             None => found.push(Found { name: device.clone(), transports: vec![transport.clone()] }),
@@ -69,8 +73,15 @@ pub fn choose(
             env.get("UCX_NET_DEVICES").unwrap_or("all")
         ));
     }
-    let chosen = found.iter().enumerate().map(|(position, found)| {
-        let device = found.device(position, interfaces);
+    let mut found: Vec<_> = found.iter().map(|found| (found.device(interfaces), found)).collect();
+    // Names follow the order of probing, so only this gives a card the same number on every host.
+    // Interfaces keep UCX's order.
+    found.sort_by_cached_key(|(device, found)| {
+        let function = found.card().and(device.pci_path.as_ref()).and_then(|path| path.file_name());
+        // A domain may have more than four digits.
+        (function.is_none(), function.map(|name| (name.len(), name.to_owned())), device.port)
+    });
+    let chosen = found.into_iter().map(|(device, found)| {
         let reason = format!("{}, at {} Mbit/s", found.transports.join(", "), device.speed_mbps);
         report.add(Verdict::Chosen, &device.name, reason);
         (device, found.card().map(|(card, _)| card.to_owned()))

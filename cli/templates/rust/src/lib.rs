@@ -69,7 +69,7 @@ impl Fabric for Network {
             report.add(Verdict::Chosen, &one.name, address.ip.to_string());
             let device = network.devices.push_mut(Device::new(&one.name));
             device.pci_path = weft_kit::pci_function(format!("/sys/class/net/{}/device", one.name));
-            device.guid = network.addresses.len() as u64;
+            device.guid = weft_kit::guid_on_this_host(&one.name);
             network.addresses.push(address);
         }
         if network.devices.is_empty() {

@@ -1,74 +1,18 @@
-//! The rule on CUDA pointers, and the arguments with which GPU memory is registered. Stand-ins
-//! play the hardware's part on top of the system's libraries; their headers say how.
+//! The rule on CUDA pointers, and the arguments with which GPU memory is registered.
 
+use super::{SIMPLE, pretend, take_log, with_stand_ins};
 use crate::choosing::refusal;
-use crate::{LIBFABRIC, UCX, alone, open};
+use crate::{LIBFABRIC, UCX, open};
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::{env, fs};
 use weft_conformance::traffic::{DEPTH, Plan, Sink, Source};
 use weft_core::transport::{Buffer, Transport};
 use weft_core::{DmaBuf, Memory, MemoryKind};
 use weft_testing::assert_says;
-use weft_testing::hosts::{Host, role};
+use weft_testing::hosts::Host;
 use weft_testing::traffic::{Place, Traffic, connect, finish, until};
 
-const SIMPLE: (&str, &str) = ("NCCL_PROTO", "Simple");
 const NAMES_SIMPLE: &str = "set NCCL_PROTO=Simple on every rank to turn GPUDirect on";
-
-fn folder() -> PathBuf {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-ins")
-}
-
-fn build() {
-    let (source, out) = (weft_testing::root().join("tests/fabrics/stand-ins"), folder());
-    for (name, file, options) in [
-        ("cuda.c", "cuda/libcuda.so.1", &[][..]),
-        ("fabric.c", "lib/libfabric.so.1", &["-Wl,--version-script=fabric.map"]),
-        ("ucp.c", "lib/libucp.so.0", &["-Wl,--no-as-needed", "-lucp", "-luct"]),
-    ] {
-        fs::create_dir_all(out.join(file).parent().unwrap()).unwrap();
-        weft_testing::build_library(&source.join(name), &out.join(file), options);
-    }
-}
-
-/// Runs `test` alone, with the stand-ins in place of all three libraries.
-fn with_stand_ins(transport: &[(&str, &str)], test: impl FnOnce()) {
-    static BUILT: OnceLock<()> = OnceLock::new();
-    if role().is_none() {
-        BUILT.get_or_init(build);
-    }
-    let (prefix, driver) = (folder(), folder().join("cuda"));
-    let (prefix, driver) = (prefix.to_str().unwrap(), driver.to_str().unwrap());
-    let paths = [
-        ("WEFT_LIBFABRIC_PREFIX", prefix),
-        ("WEFT_UCX_PREFIX", prefix),
-        ("LD_LIBRARY_PATH", driver),
-    ];
-    alone(&[transport, &paths].concat(), test);
-}
-
-fn log_path() -> PathBuf {
-    folder().join(format!("{}.log", std::process::id()))
-}
-
-/// Tells the stand-ins what to be.
-fn pretend(traits: &str) {
-    // SAFETY: the test is alone in its process, and has no transport open.
-    unsafe {
-        env::set_var("STAND_IN", traits);
-        env::set_var("STAND_IN_LOG", log_path());
-    }
-    take_log();
-}
-
-/// The calls that the stand-ins have seen since the last look.
-fn take_log() -> String {
-    let log = fs::read_to_string(log_path()).unwrap_or_default();
-    let _ = fs::remove_file(log_path());
-    log
-}
 
 /// Checks whether device 0 takes CUDA pointers and dma-bufs, and that the report has `phrase`.
 #[track_caller]
