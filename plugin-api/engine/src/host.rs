@@ -4,6 +4,7 @@ use crate::ledger::Ledger;
 use crate::rails::MAX_RAILS;
 use crate::rails::topology::{Candidate, Topology};
 use crate::registry::Registry;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread::Thread;
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 use weft_core::Process;
 use weft_core::fabric::{Fabric, Tuning};
 use weft_core::settings::{Count, Protocols};
-use weft_core::{DeviceId, Env, lock, settings};
+use weft_core::{DeviceId, Env, Report, Verdict, lock, settings};
 
 settings! {
     pub struct Settings {
@@ -25,6 +26,9 @@ settings! {
         /// Abort the process when a connection fails with requests pending, for jobs that would
         /// ignore NCCL's error and hang.
         abort_on_failure: bool = ("WEFT_ABORT_ON_FAILURE", "off"),
+        /// The PCI tree of a virtual machine, in NCCL's XML, by which rails are chosen. Unset, it is
+        /// `/var/run/nvidia-topologyd/virtualTopology.xml` if that exists.
+        topology_file: Option<PathBuf> = ("NCCL_TOPO_FILE", ""),
     }
 }
 
@@ -69,15 +73,23 @@ pub struct Host<F: Fabric> {
 }
 
 impl<F: Fabric> Host<F> {
-    pub fn new(fabric: F, settings: Settings, env: &Env, simulation: Simulation) -> Self {
+    pub fn new(
+        fabric: F,
+        settings: Settings,
+        env: &Env,
+        simulation: Simulation,
+        report: &mut Report,
+    ) -> Self {
         let mut tuning = fabric.tuning();
         tuning.eager_limit = tuning.eager_limit.min(crate::wire::greeting::MAX_EAGER);
         tuning.piece_bytes = tuning.piece_bytes.max(1);
         tuning.short_piece_bytes = tuning.short_piece_bytes.map(|bytes| bytes.max(1));
-        let on_pci = fabric.devices().iter().any(|device| device.pci_path.is_some());
+        let file = settings.topology_file.as_deref();
+        let topology =
+            Topology::discover(fabric.devices(), file, Protocols::read(env).ll128, report);
         Self {
             registry: Registry::default(),
-            topology: Topology::new(on_pci, Protocols::read(env).ll128),
+            topology,
             ledger: Ledger::new(env, fabric.name(), fabric.devices()),
             fabric,
             settings,
@@ -116,6 +128,28 @@ impl<F: Fabric> Host<F> {
         let mut candidates = self.topology.candidates(self.fabric.devices(), chosen);
         candidates.truncate(self.settings.rails.0);
         candidates
+    }
+
+    /// Says which rails and spares each device has, if there is more than one device.
+    pub fn report_rails(&self, report: &mut Report) {
+        let devices = self.fabric.devices().len();
+        if devices < 2 {
+            return;
+        }
+        for device in 0..devices {
+            let candidates = self.candidates(&[device]);
+            let names = |near: bool| {
+                let listed = candidates.iter().filter(|candidate| candidate.near == near);
+                let names: Vec<_> = listed.map(|it| self.device_name(it.device)).collect();
+                if names.is_empty() { "none".into() } else { names.join(", ") }
+            };
+            let subject = format!("rails of {}", self.device_name(device));
+            report.add(
+                Verdict::Note,
+                subject,
+                format!("{}; spares: {}", names(true), names(false)),
+            );
+        }
     }
 
     /// Makes the service thread run often for a while, and returns until when.

@@ -58,13 +58,15 @@ impl<F: Fabric> Engine<F> {
     /// listen or connect.
     pub fn open(env: &Env, report: &mut Report) -> Result<Self> {
         let settings = Settings::read(env)?;
-        Self::over(Host::new(F::open(env, report)?, settings, env, Simulation::default()))
+        let host = Host::new(F::open(env, report)?, settings, env, Simulation::default(), report);
+        host.report_rails(report);
+        Self::over(host)
     }
 
     /// For tests: an engine over a ready fabric, with its clock or counters under their control.
     #[doc(hidden)]
     pub fn simulated(fabric: F, env: &Env, simulation: Simulation) -> Result<Self> {
-        Self::over(Host::new(fabric, Settings::read(env)?, env, simulation))
+        Self::over(Host::new(fabric, Settings::read(env)?, env, simulation, &mut Report::default()))
     }
 
     /// For tests with their own clock: does one round of the service thread's work.

@@ -3,9 +3,11 @@
 
 pub mod dialer;
 pub mod pairing;
+mod pci;
 pub mod probation;
 pub mod stripe;
 pub mod topology;
+mod topology_file;
 
 /// The most rails of one connection.
 pub const MAX_RAILS: usize = 8;
