@@ -36,6 +36,8 @@ enum Stage<F: Fabric> {
         dial: F::Dial,
         /// The attempt's time counts from here, which moves on while only the peer is awaited.
         since: Duration,
+        /// The peer's host has taken the call.
+        was_taken: bool,
         is_late: bool,
     },
     /// There is no deadline here: an open link to a silent peer means that it is late, not dead.
@@ -103,6 +105,13 @@ impl<F: Fabric> Dialer<F> {
         matches!(self.stage, Stage::Greeting { .. } | Stage::Dialling { is_late: true, .. })
     }
 
+    /// For a route that has had no link: whether an attempt has failed, or the first has gone
+    /// unanswered for longer than a mere delay explains.
+    pub fn seems_unreachable(&self, now: Duration) -> bool {
+        let is_unanswered = matches!(self.stage, Stage::Dialling { was_taken: false, .. });
+        self.generation > 0 || (is_unanswered && now > self.attempted_at + PROMPT)
+    }
+
     pub fn was_refused(&self) -> bool {
         let refused = self.last_error.as_ref().is_some_and(|e| e.kind() == ErrorKind::Refused);
         refused && !self.awaits_peer()
@@ -134,6 +143,13 @@ impl<F: Fabric> Dialer<F> {
         self.last_error.take_if(|error| error.kind() == ErrorKind::Refused);
         if let Stage::Resting { until } = &mut self.stage {
             *until = now;
+        }
+    }
+
+    /// Drops an attempt that has sent no greeting. The peer would count a later one as a lost link.
+    pub fn cancel_dial(&mut self, now: Duration) {
+        if matches!(self.stage, Stage::Dialling { .. }) {
+            self.stage = Stage::Resting { until: now };
         }
     }
 
@@ -180,10 +196,10 @@ impl<F: Fabric> Dialer<F> {
     ) -> Result<Option<Welcomed<F::Link>>> {
         if matches!(self.stage, Stage::Resting { until } if now >= until) {
             let dial = fabric.dial(self.route.device, &self.route.peer, qos)?;
-            self.stage = Stage::Dialling { dial, since: now, is_late: false };
+            self.stage = Stage::Dialling { dial, since: now, was_taken: false, is_late: false };
             self.attempted_at = now;
         }
-        if let Stage::Dialling { dial, since, is_late } = &mut self.stage {
+        if let Stage::Dialling { dial, since, was_taken, is_late } = &mut self.stage {
             let allowed = ATTEMPT * if alone { 1 << self.failures.min(2) } else { 1 };
             match fabric.poll_dial(dial)? {
                 Some(link) => {
@@ -192,6 +208,7 @@ impl<F: Fabric> Dialer<F> {
                 }
                 None if fabric.awaits_peer(dial) => {
                     *since = now;
+                    *was_taken = true;
                     *is_late = now > self.attempted_at + LATE;
                 }
                 None if now > *since + allowed => {

@@ -3,6 +3,7 @@
 //! `WEFT_SIMULATION_SEEDS=FIRST..END` chooses the seeds; `make simulate` runs 100,000.
 
 mod endings;
+mod spares;
 
 use weft_core::fabric::Tuning;
 use weft_sim::{Network, Rng, Sim};

@@ -13,7 +13,7 @@ use std::time::Duration;
 use weft_core::fabric::{Fabric, Link};
 use weft_core::{Error, error};
 
-/// The preferred rails get this head start before spares are dialled.
+/// The preferred rails get this head start before the others are dialled.
 const HEAD_START: Duration = Duration::from_millis(200);
 /// A link that fails after no message has finished for this long is blamed for the stall.
 const STALL: Duration = Duration::from_secs(1);
@@ -72,7 +72,15 @@ impl<F: Fabric> Sending<F> {
 
     fn choose_carriers(&mut self) {
         let near: RailSet = self.live.filter(|&rail| self.rails[rail].dialer.route.near).collect();
-        self.carrying = if near.is_empty() { self.live } else { near };
+        let Life { host, candidates, .. } = &self.life;
+        self.carrying = if !near.is_empty() {
+            near
+        } else if host.fabric.devices()[candidates[0].device].reaches_gpu() {
+            // Spares may lie anywhere in the PCI tree, so GPU memory is not striped over them.
+            self.live.take(1).collect()
+        } else {
+            self.live
+        };
     }
 
     /// Adds rails to `doors`, and forgets those that were planned and never tried.
@@ -97,18 +105,12 @@ impl<F: Fabric> Sending<F> {
         while rail < self.rails.len() {
             let alone = self.live.is_empty();
             let outage = if alone { self.life.outage(now) } else { Duration::ZERO };
-            let first_failed = self.rails[0].dialer.generation > 0;
-            let Rail { link, dialer, probation, .. } = &mut self.rails[rail];
-            let preferred = if self.life.is_established {
-                dialer.route.near
-            } else {
-                rail == 0 || first_failed
-            };
-            // A banned rail is the last resort, after the spares.
-            let wanted = match probation.is_banned(now) {
-                true => outage > 2 * HEAD_START,
-                false => preferred || outage > HEAD_START,
-            };
+            let wanted = self.should_dial(rail, outage, now);
+            let is_needless = !self.rails[rail].dialer.route.near && self.has_sound_near_link(now);
+            let Rail { link, dialer, .. } = &mut self.rails[rail];
+            if is_needless {
+                dialer.cancel_dial(now);
+            }
             if link.is_none() && (wanted || !dialer.is_resting()) {
                 let Life { host, id, mailbox, .. } = &self.life;
                 let hello = |generation| {
@@ -138,6 +140,28 @@ impl<F: Fabric> Sending<F> {
             let verdict = self.life.judge(self.rails.iter().map(|rail| &rail.dialer), needs, now);
             verdict.unwrap_or_else(|error| self.fail(error));
         }
+    }
+
+    /// `outage` is how long the connection has had no link.
+    fn should_dial(&self, rail: usize, outage: Duration, now: Duration) -> bool {
+        let Rail { dialer, probation, .. } = &self.rails[rail];
+        if probation.is_banned(now) {
+            // A banned rail is the last resort, after the spares.
+            outage > 2 * HEAD_START
+        } else if self.life.is_established {
+            dialer.route.near || outage > HEAD_START
+        } else if dialer.route.near {
+            rail == 0 || self.rails[0].dialer.generation > 0 || outage > HEAD_START
+        } else {
+            // A job opens hundreds of connections at once, so slowness is no sign of a fault. A
+            // spare would add to that load, and keep its link for as long as the connection lives.
+            self.rails[..rail].iter().all(|earlier| earlier.dialer.seems_unreachable(now))
+        }
+    }
+
+    fn has_sound_near_link(&self, now: Duration) -> bool {
+        let is_sound = |rail: &Rail<F>| rail.dialer.route.near && !rail.probation.is_banned(now);
+        self.live.into_iter().any(|rail| is_sound(&self.rails[rail]))
     }
 
     fn join(&mut self, rail: usize, welcomed: Welcomed<F::Link>) {
