@@ -26,8 +26,10 @@ impl Flow {
         let count = groups.iter().map(Vec::len).sum();
         let plan = Plan::new(groups, NEXT_SEED.fetch_add(count, Ordering::Relaxed));
         rig.step("calling regMr");
-        let mut source = Source::new(&**pair.sender, plan.clone(), MemoryKind::Host)?;
-        let mut sink = Sink::new(&**pair.receiver, plan, MemoryKind::Host)?;
+        let kind = rig.options.memory;
+        let mut source = Source::new(&**pair.sender, plan.clone(), kind)?;
+        let mut sink = Sink::new(&**pair.receiver, plan, kind)?;
+        sink.flushes = kind == MemoryKind::Cuda;
         (source.reuses_buffers, source.checks_sizes) = (false, false);
         (sink.reuses_buffers, sink.checks_sizes) = (false, false);
         Ok(Self { source, sink })

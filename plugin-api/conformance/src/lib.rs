@@ -28,7 +28,7 @@ pub use pages::Pages;
 pub use pattern::Pattern;
 
 use std::{ffi::OsStr, time::Duration};
-use weft_core::{DeviceId, Result, transport::Transport};
+use weft_core::{DeviceId, MemoryKind, Result, transport::Transport};
 
 /// What is checked.
 pub struct Subject<'a>(Source<'a>);
@@ -65,12 +65,16 @@ pub struct Options {
     pub timeout: Duration,
     /// No message is longer.
     pub max_bytes: usize,
+    /// What the buffers are registered as. They are always plain pages, so any kind but the host's
+    /// is for an emulated NIC that takes them for GPU memory. Each receive is then flushed.
+    pub memory: MemoryKind,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let timeout = Duration::from_secs(10);
-        Self { send_device: 0, receive_device: 0, timeout, max_bytes: 16 << 20 }
+        let (max_bytes, memory) = (16 << 20, MemoryKind::Host);
+        Self { send_device: 0, receive_device: 0, timeout, max_bytes, memory }
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod footprint;
 pub mod hosts;
+pub mod nic;
 pub mod simulation;
 pub mod traffic;
 

@@ -7,6 +7,14 @@ use std::ops::Range;
 use weft_core::transport::{Buffer, Connection, MAX_GROUP, Receiver, Request};
 use weft_core::{MemoryKind, Result};
 
+/// A receive in flight or, once its sizes are known, its flush.
+#[derive(Clone)]
+struct Pending {
+    group: Range<usize>,
+    request: Request,
+    sizes: Option<[usize; MAX_GROUP]>,
+}
+
 /// Receives and checks the messages of a plan.
 pub struct Sink {
     /// What it expects.
@@ -23,6 +31,8 @@ pub struct Sink {
     pub reuses_buffers: bool,
     /// Fails if `test` gives a wrong size or none.
     pub checks_sizes: bool,
+    /// Counts a receive as done only after a flush, as NCCL does with GPU memory.
+    pub flushes: bool,
     /// The size that `test` last gave for each message of a lap.
     pub sizes: Vec<Option<usize>>,
     /// The messages that have a buffer posted, or had one.
@@ -32,7 +42,7 @@ pub struct Sink {
     /// Their bytes.
     pub bytes: u64,
     next_group: usize,
-    pending: VecDeque<(Range<usize>, Request)>,
+    pending: VecDeque<Pending>,
 }
 
 impl Sink {
@@ -48,6 +58,7 @@ impl Sink {
             checks_at_completion: true,
             reuses_buffers: true,
             checks_sizes: true,
+            flushes: false,
             sizes: vec![None; plan.messages.len()],
             posted: 0,
             done: 0,
@@ -88,7 +99,7 @@ impl Sink {
         let Some(request) = posted? else { return Ok(false) };
         (self.posted, self.next_group) =
             (group.end, (self.next_group + 1) % self.plan.groups.len());
-        self.pending.push_back((group, request));
+        self.pending.push_back(Pending { group, request, sizes: None });
         Ok(true)
     }
 
@@ -96,10 +107,19 @@ impl Sink {
     /// was done.
     pub fn poll(&mut self, receiver: &dyn Receiver, which: usize) -> Result<bool, Failure> {
         let Some(which) = which.checked_rem(self.pending.len()) else { return Ok(false) };
-        let ((group, request), mut sizes) = (self.pending[which].clone(), [UNREPORTED; MAX_GROUP]);
-        if receiver.test(request, &mut sizes)?.is_none() {
+        let Pending { group, request, sizes } = self.pending[which].clone();
+        let mut reported = [UNREPORTED; MAX_GROUP];
+        if receiver.test(request, &mut reported)?.is_none() {
             return Ok(false);
         }
+        if self.flushes
+            && sizes.is_none()
+            && let Some(request) = self.flush(receiver, group.clone())?
+        {
+            self.pending[which] = Pending { group, request, sizes: Some(reported) };
+            return Ok(false);
+        }
+        let sizes = sizes.unwrap_or(reported);
         self.pending.remove(which);
         for (number, size) in group.zip(sizes) {
             let (size, (message, offset)) =
@@ -121,9 +141,18 @@ impl Sink {
         Ok(true)
     }
 
+    fn flush(&self, receiver: &dyn Receiver, group: Range<usize>) -> Result<Option<Request>> {
+        let filled = group.map(|number| {
+            let (Message { len, tag, .. }, offset) = self.plan.place(number);
+            self.arena.buffer(offset, len, tag)
+        });
+        // SAFETY: the ranges outlive their registration.
+        unsafe { receiver.flush(&filled.collect::<Vec<_>>()) }
+    }
+
     /// Whether a receive in flight uses the buffer of message `number`.
     fn is_pending(&self, number: usize) -> bool {
-        let mut pending = self.pending.iter().flat_map(|(group, _)| group.clone());
+        let mut pending = self.pending.iter().flat_map(|pending| pending.group.clone());
         pending.any(|other| self.plan.slot(other) == self.plan.slot(number))
     }
 

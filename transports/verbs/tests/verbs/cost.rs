@@ -44,10 +44,12 @@ fn instructions_per_message(depth: u64) -> u64 {
     let mut valgrind = host.command("valgrind");
     valgrind
         .args(["-q", "--tool=callgrind", "--toggle-collect=measured", "--fair-sched=yes"])
+        .arg("--toggle-collect=work_for_the_card*")
         .args(["--compress-strings=no", "--compress-pos=no"])
         .arg(format!("--callgrind-out-file={}", profile.display()))
         .args([driver(), weft_testing::library(), "cost".into()])
         .env("MESSAGES", MESSAGES.to_string())
+        .env("STAND_IN_SYNCHRONOUS", "1")
         .env("DEPTH", depth.to_string())
         .env("WEFT_VERBS_PATIENCE", "60s");
     output_of(&mut valgrind);

@@ -1,7 +1,7 @@
 //! Hardware that Soft-RoCE cannot imitate, described to the stand-in libibverbs.
 
-use crate::stand_in::Host;
-use crate::{assert_says, output_of};
+use crate::assert_says;
+use crate::stand_in::{Host, Run};
 use std::fs;
 
 fn device_names(output: &str) -> String {
@@ -170,13 +170,4 @@ fn a_card_with_little_or_no_inline_space_still_works() {
     for (limit, used) in [("100", " 96 bytes inline"), ("0", " 0 bytes inline")] {
         assert_says(&Host::with_one_card().run("across", &[("STAND_IN_INLINE", limit)]), &[used]);
     }
-}
-
-/// The stand-in also checks every key, queue depth and grant on the way.
-#[test]
-fn infiniband_passes_the_conformance_suite() {
-    let mut check = Host::with_one_card().command(weft_testing::program());
-    check.args(["check", "--strict", "--timeout", "30s", "--max-bytes", "1M", "--plugin"]);
-    let output = output_of(check.arg(weft_testing::library()).env_remove("STAND_IN_JOURNAL"));
-    assert_says(&output, &["mlx5_0 to mlx5_0"]);
 }

@@ -2,7 +2,7 @@
 //! registration passes on, and that received data shows only after a flush.
 
 use crate::assert_says;
-use crate::stand_in::Host;
+use crate::stand_in::{Host, Run};
 
 const DMABUF: &str = "through dma-buf: verified";
 const PEERMEM: &str = "through nvidia-peermem: verified";

@@ -1,6 +1,7 @@
-//! The verbs transport, on the kernel's Soft-RoCE in a guest and on a stand-in libibverbs.
+//! The verbs transport, on the kernel's Soft-RoCE in a guest and on the software NIC.
 #![allow(clippy::print_stdout)]
 
+mod conformance;
 mod cost;
 mod described;
 mod faults;

@@ -1,6 +1,5 @@
 /* A stand-in for the CUDA driver, for machines with no GPU. Each allocation is a memory file, which
  * is also its dma-buf, and is mapped so that the CPU faults on it. */
-#define _GNU_SOURCE
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,3 +64,7 @@ int cuCtxGetCurrent(void **context) { return *context = allocations, 0; }
 int cuDevicePrimaryCtxRetain(void **context, int) { return *context = allocations, 0; }
 int cuCtxPushCurrent_v2(void *) { return 0; }
 int cuCtxPopCurrent_v2(void **) { return 0; }
+int cuMemAllocHost_v2(void **address, size_t len) { return !(*address = malloc(len)); }
+int cuStreamCreate(void **stream, unsigned) { return *stream = allocations, 0; }
+int cuMemcpyAsync(uint64_t to, uint64_t from, size_t len, void *) { return cuMemcpy(to, from, len); }
+int cuStreamSynchronize(void *) { return 0; }
