@@ -66,8 +66,9 @@ impl Caller {
         let region =
             unsafe { end.connection().register(Memory { kind, ..Memory::host(address, len) }) };
         let buffer = Buffer { address, len, tag, region: Some(region.expect("registering")) };
-        let block = self.blocks.push_mut(Block { memory, buffer, kind });
+        let block = Block { memory, buffer, kind };
         self.stage.state().lent.push(block.range());
+        self.blocks.push(block);
         Some(buffer)
     }
 

@@ -66,7 +66,9 @@ fn probes_that_no_link_follows_cannot_use_up_the_descriptors() {
         let (before, mut callers) = (descriptors(), Vec::new());
         for id in 0..420u64 {
             let preamble = [&b"wtcp2\xff\0"[..], &id.to_le_bytes(), &[0; 24]].concat();
-            callers.push_mut(call()).write_all(&preamble).unwrap();
+            let mut caller = call();
+            caller.write_all(&preamble).unwrap();
+            callers.push(caller);
             assert!(listener.accept().unwrap().is_none());
         }
         // The listener drops the surplus in its next sweep, well before the probes' deadline.

@@ -55,7 +55,8 @@ impl Findings {
         reason: impl Display,
     ) -> &mut Finding {
         let (subject, reason) = (subject.to_string(), reason.to_string());
-        self.0.push_mut(Finding { topic, level, subject, reason, remedy: None })
+        self.0.push(Finding { topic, level, subject, reason, remedy: None });
+        self.0.last_mut().expect("it was just added")
     }
 
     /// Adds an error's message, which gives its next step, if it has one, after a semicolon.

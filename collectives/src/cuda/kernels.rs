@@ -35,9 +35,10 @@ impl Kernels {
         let mut kernels = Self { module, functions: Vec::new() };
         for name in names() {
             let name = CString::new(name).expect("a name has no zero");
-            let function = kernels.functions.push_mut(null_mut());
+            let mut function = null_mut();
             // SAFETY: the module is loaded, and the call stores one pointer.
-            unsafe { driver!(cuModuleGetFunction(function, module, name.as_ptr())) }?;
+            unsafe { driver!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
+            kernels.functions.push(function);
         }
         Ok(kernels)
     }

@@ -62,7 +62,8 @@ impl Report {
         reason: impl Into<String>,
     ) -> &mut Finding {
         let (subject, reason) = (subject.into(), reason.into());
-        self.findings.push_mut(Finding { verdict, subject, reason, remedy: None })
+        self.findings.push(Finding { verdict, subject, reason, remedy: None });
+        self.findings.last_mut().expect("it was just added")
     }
 
     /// The findings, in the order they were made.

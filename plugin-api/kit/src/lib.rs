@@ -36,9 +36,10 @@
 //!             report.add(Verdict::Skipped, name, "ACME_CARDS leaves it out");
 //!             continue;
 //!         }
-//!         let device = devices.push_mut(Device::new(name));
+//!         let mut device = Device::new(name);
 //!         device.speed_mbps = settings.speed.0 as u32 * 1000;
 //!         device.pci_path = weft_kit::pci_function(format!("/sys/class/acme/{name}/device"));
+//!         devices.push(device);
 //!     }
 //!     if devices.is_empty() {
 //!         return Err(error!(Usage, "no card is usable; check ACME_CARDS"));

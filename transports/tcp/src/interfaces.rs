@@ -148,16 +148,18 @@ pub fn list() -> Result<Vec<Interface>> {
     unsafe {
         while let Some(entry) = next.as_ref() {
             let name = CStr::from_ptr(entry.ifa_name).to_string_lossy();
-            let interface = match interfaces.iter().position(|known| known.name == name) {
-                Some(position) => &mut interfaces[position],
-                None => interfaces.push_mut(Interface {
+            let known = interfaces.iter().position(|known| known.name == name);
+            let position = known.unwrap_or(interfaces.len());
+            if known.is_none() {
+                interfaces.push(Interface {
                     name: name.into_owned(),
                     index: libc::if_nametoindex(entry.ifa_name),
                     running: entry.ifa_flags & libc::IFF_RUNNING as u32 != 0,
                     loopback: entry.ifa_flags & libc::IFF_LOOPBACK as u32 != 0,
                     ..Interface::default()
-                }),
-            };
+                });
+            }
+            let interface = &mut interfaces[position];
             let subnet = ip_of(entry.ifa_addr).zip(ip_of(entry.ifa_netmask));
             interface.subnets.extend(subnet.map(|(address, mask)| Subnet { address, mask }));
             next = entry.ifa_next;

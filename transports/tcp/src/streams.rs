@@ -202,15 +202,16 @@ impl Streams {
                 }
             };
             let (fd, open) = (socket.as_raw_fd(), Some((socket, direction)).into());
-            let stream = this.streams.push_mut(Arc::new(Stream {
+            let stream = Arc::new(Stream {
                 position,
                 fd,
                 open,
                 has_lent_puts: false.into(),
                 board: Arc::clone(board),
-            }));
+            });
+            this.streams.push(Arc::clone(&stream));
             if let Driver::Workers(pool) = &this.driver {
-                pool.poller.add(fd, events, Arc::clone(stream) as _)?;
+                pool.poller.add(fd, events, stream)?;
             }
         }
         Ok(this)

@@ -67,9 +67,10 @@ impl Fabric for Network {
             let is_new = network.devices.iter().all(|known| known.name != one.name);
             let (true, IfAddr::V4(address)) = (is_new, one.addr) else { continue };
             report.add(Verdict::Chosen, &one.name, address.ip.to_string());
-            let device = network.devices.push_mut(Device::new(&one.name));
+            let mut device = Device::new(&one.name);
             device.pci_path = weft_kit::pci_function(format!("/sys/class/net/{}/device", one.name));
             device.guid = weft_kit::guid_on_this_host(&one.name);
+            network.devices.push(device);
             network.addresses.push(address);
         }
         if network.devices.is_empty() {

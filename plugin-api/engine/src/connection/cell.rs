@@ -234,7 +234,9 @@ impl<E: End> Connection for Opened<E> {
         self.process.check()?;
         // SAFETY: the caller keeps the memory mapped until the lease is released.
         let lease = unsafe { self.host.registry.lease(&self.host.fabric, &self.devices, memory) }?;
-        Ok(lock(&self.leases).push_mut(lease).region())
+        let region = lease.region();
+        lock(&self.leases).push(lease);
+        Ok(region)
     }
 
     unsafe fn deregister(&self, region: Region) -> Result<()> {

@@ -112,7 +112,9 @@ impl SendingLane {
         let is_inline = is_host && source.length as usize <= self.inline;
         let mut request = request(id, opcode, flag_if(is_inline, IBV_SEND_INLINE));
         request.__bindgen_anon_1.imm_data = stamp.to_be();
-        &mut self.batch.push_mut((request, source)).0
+        let position = self.batch.len();
+        self.batch.push((request, source));
+        &mut self.batch[position].0
     }
 
     /// Posts the batch as one chain, whose last request asks for a completion.
