@@ -12,7 +12,7 @@ SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME
 
 .PHONY: all library collectives kernels program run test lint deps generate gpu-verify gpu-compare gpu-failover failover-plot clean
 .PHONY: test-long simulate soak scale bench-failover bench-veth speed speed-report
-.PHONY: gpudirect-verify
+.PHONY: gpudirect-verify gpu-rdma
 .PHONY: test-conda test-soft-roce
 .NOTPARALLEL:
 
@@ -111,7 +111,7 @@ kernels:
 	collectives/kernels/compile
 
 # Real NCCL on one GPU. These use dist/ as it is, so they need no Rust. ARGS=--help lists the options.
-gpu-verify gpu-compare gpu-failover: gpu-%:
+gpu-verify gpu-rdma gpu-compare gpu-failover: gpu-%:
 	python3 benches/nccl_bench.py $* $(ARGS)
 
 # The speed table and its plot: about 12 minutes. Delete benches/speed.jsonl to start afresh.

@@ -10,11 +10,12 @@ import signal
 import sys
 from pathlib import Path
 
+import nccl_rdma
 import nccl_results
-from nccl_compare import Setup, compare, standard_contenders
+from nccl_compare import Setup, compare, rdma_contenders, standard_contenders
 from nccl_failover import failover
-from nccl_rig import ROOT, BenchError, Environment, Rig, existing, weft_library
-from nccl_verify import CASES, OPS, verify
+from nccl_rig import OPS, ROOT, BenchError, Environment, Rig, existing, weft_library
+from nccl_verify import CASES, verify
 
 RESULTS = ROOT / "target/benches/results.jsonl"
 TRACE = ROOT / "target/benches/failover.json"
@@ -31,6 +32,12 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number above zero")
     return int(text)
+
+
+def rates(text: str) -> list[float]:
+    if not all(re.fullmatch(r"\d+(\.\d+)?", item) and float(item) for item in items(text)):
+        raise argparse.ArgumentTypeError(f"{text} is not a list of Gbit/s, such as 20,20,20,5")
+    return [float(item) for item in items(text)]
 
 
 def sizes(text: str) -> list[int]:
@@ -80,19 +87,25 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(description=__doc__)
     parts = top.add_subparsers(dest="part", required=True)
 
-    add = parts.add_parser("verify", parents=[common], help="check results").add_argument
-    add("--cases", type=items, default=["*"], help=f"patterns that select from: {', '.join(CASES)}")
     jobs = max(len(os.sched_getaffinity(0)) // 3, 1)
-    add("--jobs", type=positive, default=jobs, help="runs at once (default: a third of the cores)")
+    for part, cases, summary in (
+        ("verify", CASES, "check results"),
+        ("rdma", nccl_rdma.CASES, "check results over verbs, on the software NIC"),
+    ):
+        add = parts.add_parser(part, parents=[common], help=summary).add_argument
+        add("--cases", type=items, default=["*"], help=f"patterns for: {', '.join(cases)}")
+        add("--jobs", type=positive, default=jobs, help="runs at once (a third of the cores)")
+    add("--also-nccl", type=Path, action="append", default=[], help="repeat under this NCCL")
 
     add = parts.add_parser("compare", parents=[common], help="measure beside peers").add_argument
-    add("--ops", type=operations, default=OPS, help=f"default: {','.join(OPS)}")
+    add("--ops", type=operations, default="allreduce,alltoall", help=f"from {','.join(OPS)}")
     add("--sizes", type=sizes, default="8,64K,1M,128M", help="default: %(default)s; or sweep")
     add("--ranks", type=positive, default=2, help="default: 2")
     add("--rounds", type=positive, default=5, help="default: 5")
     add("--rails", type=items, default=["unshaped"], help="rates such as 10gbit,1gbit; or loopback")
+    add("--ports", type=rates, default=[], help="run on the software NIC, at these Gbit/s")
     add("--cores", type=positive, help="confine each rank to this many cores of its own")
-    add("--only", type=items, help="from weft, socket, socket-a, socket-b, socket-c and the labels")
+    add("--only", type=items, help="from weft, the socket or ib contenders, and the labels")
     add(
         "--contender",
         type=contender,
@@ -113,7 +126,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def choose_contenders(options: argparse.Namespace) -> dict[str, Environment]:
-    contenders = standard_contenders(weft_library(options.dist))
+    library, ports = weft_library(options.dist), len(options.ports)
+    contenders = rdma_contenders(library, ports) if ports else standard_contenders(library)
     for label, own in options.contender:
         if label in contenders:
             raise BenchError(f"the label {label} is taken")
@@ -134,6 +148,10 @@ def main() -> bool:
     if options.part == "verify":
         library = weft_library(options.dist)
         return verify(library, options.nccl, options.cases, extra, options.jobs, options.timeout)
+    if options.part == "rdma":
+        rigs = [Rig.build(nccl) for nccl in (options.nccl, *options.also_nccl)]
+        library, limits = weft_library(options.dist), (options.jobs, options.timeout)
+        return nccl_rdma.verify(library, rigs, options.cases, extra, *limits)
     if options.part == "failover":
         library = weft_library(options.dist)
         return failover(library, options.nccl, options.rate, extra, options.trace, options.timeout)
@@ -145,7 +163,7 @@ def main() -> bool:
         raise BenchError(f"{cores} cores cannot give {options.ranks} ranks {options.cores} each")
     return compare(
         Rig.build(options.nccl),
-        Setup(options.ranks, options.rails, options.cores, extra),
+        Setup(options.ranks, options.rails, options.cores, extra, options.ports),
         contenders,
         options.ops,
         options.sizes,

@@ -5,12 +5,13 @@ import hashlib
 import os
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import nccl_results
-from nccl_results import DEFAULT_SOCKET, TUNED_SOCKETS, Row
+from nccl_nic import CARD, DELAY_US, software_nic
+from nccl_results import DEFAULT_IB, DEFAULT_SOCKET, TUNED_IBS, TUNED_SOCKETS, Row
 from nccl_rig import Environment, Outcome, Rig, hosts, start, tool, workload
 
 RESULT = re.compile(r"^(\w+) +(\d+) B +([\d.]+) us +([\d.]+) GB/s busbw +([\d.]+) cores/rank", re.M)
@@ -34,6 +35,14 @@ def standard_contenders(library: Path) -> dict[str, Environment]:
     return {"weft": weft, DEFAULT_SOCKET: socket} | tuned
 
 
+def rdma_contenders(library: Path, ports: int) -> dict[str, Environment]:
+    ib, cards = {"NCCL_NET": "IB"}, ",".join(f"{CARD}{port}" for port in range(ports))
+    tunings = ({"NCCL_NET_FORCE_MERGE": cards}, {"NCCL_MIN_NCHANNELS": "4"})
+    tuned = {name: ib | tuning for name, tuning in zip(TUNED_IBS, tunings, strict=True)}
+    weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library), "WEFT_TRANSPORT": "verbs"}
+    return {"weft": weft, DEFAULT_IB: ib} | tuned
+
+
 @dataclass(frozen=True)
 class Setup:
     ranks: int
@@ -41,18 +50,28 @@ class Setup:
     rails: Sequence[str]
     cores: int | None
     extra: Environment
+    # In place of the rails, the Gbit/s of each port of the software NIC.
+    ports: Sequence[float] = ()
 
     def __str__(self) -> str:
         limit = [f"{self.cores} cores a rank"] if self.cores else []
         extra = [f"{name}={value}" for name, value in sorted(self.extra.items())]
-        return ", ".join(
-            [f"{self.ranks} ranks", f"rails: {' + '.join(self.rails)}", *limit, *extra]
-        )
+        network = f"rails: {' + '.join(self.rails)}"
+        if self.ports:
+            rates = " + ".join(f"{rate:g}" for rate in self.ports)
+            network = f"software NIC: {rates} Gbit/s, {DELAY_US} µs"
+        return ", ".join([f"{self.ranks} ranks", network, *limit, *extra])
 
-    def network(self) -> contextlib.AbstractContextManager[Environment]:
-        if list(self.rails) == ["loopback"]:
-            return contextlib.nullcontext({"NCCL_SOCKET_IFNAME": "lo"})
-        return hosts(self.ranks, self.rails)
+    @contextlib.contextmanager
+    def network(self) -> Iterator[Environment]:
+        if self.ports:
+            with software_nic() as nic:
+                yield nic.host(self.ports).settings | {"STAND_IN_SPIN_US": "2000"}
+        elif list(self.rails) == ["loopback"]:
+            yield {"NCCL_SOCKET_IFNAME": "lo"}
+        else:
+            with hosts(self.ranks, self.rails) as settings:
+                yield settings
 
     def settings(self) -> Environment:
         # Ranks either have cores of their own, like hosts, or share them and say so, like torchrun.

@@ -13,6 +13,11 @@ from nccl_rig import BenchError
 FORMAT = 1
 DEFAULT_SOCKET = "socket"
 TUNED_SOCKETS = ("socket-a", "socket-b", "socket-c")
+DEFAULT_IB = "ib"
+TUNED_IBS = ("ib-fused", "ib-channels")
+# NCCL's own transports. A setup has only one of them.
+DEFAULT_PEERS = (DEFAULT_SOCKET, DEFAULT_IB)
+TUNED_PEERS = (*TUNED_SOCKETS, *TUNED_IBS)
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,11 @@ def figure(rows: Sequence[Row]) -> str:
 
 
 def ratios(name: str, times: dict[str, float]) -> str:
-    """The speed of `name` over default Socket's, and over the best tuned Socket's."""
+    """The speed of `name` over that of NCCL's own transport, untuned and at its best tuning."""
     if name not in times:
         return ""
-    tuned = min((times[socket] for socket in TUNED_SOCKETS if socket in times), default=None)
-    peers = (times.get(DEFAULT_SOCKET), tuned)
+    groups = (DEFAULT_PEERS, TUNED_PEERS)
+    peers = [min((times[p] for p in group if p in times), default=None) for group in groups]
     return ", ".join(f"{peer / times[name]:.2f}x" if peer else "-" for peer in peers)
 
 
@@ -93,7 +98,7 @@ def section(rows: Sequence[Row]) -> str:
     cases: dict[tuple[str, int], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in latest(rows):
         cases[row.op, row.bytes][row.contender].append(row)
-    rated = [name for name in names if name not in (DEFAULT_SOCKET, *TUNED_SOCKETS)]
+    rated = [name for name in names if name not in (*DEFAULT_PEERS, *TUNED_PEERS)]
     head = ["Operation", "Size", "Rounds", *names, *(f"{n} vs default, tuned" for n in rated)]
     lines = [head, ["---"] * len(head)]
     for (op, size), case in sorted(cases.items()):

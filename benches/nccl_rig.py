@@ -17,6 +17,8 @@ from typing import IO
 BENCHES = Path(__file__).resolve().parent
 ROOT = BENCHES.parent
 
+OPS = ["allreduce", "allgather", "reducescatter", "broadcast", "sendrecv", "alltoall"]
+
 Environment = dict[str, str]
 
 
@@ -80,8 +82,10 @@ class Started:
 @contextlib.contextmanager
 def start(command: Sequence[str | Path], settings: Environment) -> Iterator[Started]:
     """Runs `command` with no NCCL or Weft settings but `settings`, and ends all that it started."""
-    ours = ("NCCL_", "WEFT_", "RANK_", "LOCAL_WORLD_SIZE")
+    ours = ("NCCL_", "WEFT_", "RANK_", "STAND_IN_", "LOCAL_WORLD_SIZE")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    paths = [source.get("LD_LIBRARY_PATH") for source in (settings, os.environ)]
+    settings = settings | {"LD_LIBRARY_PATH": ":".join(filter(None, paths))}
     since = time.monotonic()
     # A rig that is killed leaves its temporary files behind.
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
@@ -150,7 +154,8 @@ class Rig:
     def build(nccl: Path | None) -> "Rig":
         library = find_nccl(nccl)
         source, program = BENCHES / "nccl_ranks.cpp", ROOT / "target/benches/nccl_ranks"
-        if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
+        edited = max(file.stat().st_mtime for file in (source, BENCHES / "nccl_operations.h"))
+        if not program.exists() or program.stat().st_mtime < edited:
             program.parent.mkdir(parents=True, exist_ok=True)
             tool("nvcc", "-std=c++17", "-O3", "-o", program, source, "-ldl")
         return Rig(program, library)

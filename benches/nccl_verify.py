@@ -1,7 +1,6 @@
 """Checks Weft's results under real NCCL and PyTorch. Nothing is timed, so cases run at once."""
 
 import fnmatch
-import os
 import re
 import sys
 import tempfile
@@ -10,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
-from nccl_rig import BENCHES, ROOT, BenchError, Environment, Outcome, Rig, run, tool
+from nccl_rig import BENCHES, OPS, ROOT, BenchError, Environment, Outcome, Rig, run, tool
 
-OPS = ["allreduce", "alltoall"]
 SIZES = [8, 1000, 65536, (1 << 20) + 48, 16 << 20]
 PROTOCOLS = {
     f"{protocol.lower()}-{ranks}": (protocol, ranks)
@@ -30,13 +28,29 @@ class Job:
     command: Sequence[str | Path]
     settings: Environment
     proof: str = r"all results correct"
+    # What else it must print, to show that it ran as meant.
+    signs: Sequence[str] = ()
+    # The job whose proof must be the same.
+    twin: str | None = None
+    must_fail: bool = False
+
+    def fault(self, outcome: Outcome) -> str | None:
+        if outcome.failure and not self.must_fail:
+            return outcome.failure
+        absent = (text for text in (self.proof, *self.signs) if not re.search(text, outcome.output))
+        return next((f"it did not print {text!r}" for text in absent), None)
 
 
-def select(patterns: Sequence[str]) -> list[str]:
+def training(name: str, settings: Environment, twin: str | None = None) -> Job:
+    train = [sys.executable, str(BENCHES / "torch_ranks.py"), "2"]
+    return Job(name, train, settings, r"weights \w+", twin=twin)
+
+
+def select(cases: Sequence[str], patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
-        if not fnmatch.filter(CASES, pattern):
-            raise BenchError(f"no case matches {pattern}: choose from {', '.join(CASES)}")
-    return [case for case in CASES if any(fnmatch.fnmatch(case, p) for p in patterns)]
+        if not fnmatch.filter(cases, pattern):
+            raise BenchError(f"no case matches {pattern}: choose from {', '.join(cases)}")
+    return [case for case in cases if any(fnmatch.fnmatch(case, p) for p in patterns)]
 
 
 def export_only(version: int, library: Path, folder: Path) -> Path:
@@ -51,9 +65,7 @@ def plan(case: str, library: Path, nccl: Path | None, folder: Path) -> list[Job]
     # NCCL_NET turns a silent fallback into an error.
     weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library)}
     if case == "ddp":
-        train, digest = [sys.executable, str(BENCHES / "torch_ranks.py"), "2"], r"weights \w+"
-        over_socket = Job("ddp-socket", train, {"NCCL_NET": "Socket"}, digest)
-        return [Job(case, train, weft, digest), over_socket]
+        return [training(case, weft, "ddp-socket"), training("ddp-socket", {"NCCL_NET": "Socket"})]
     ranks = 2
     if case in PROTOCOLS:
         weft["NCCL_PROTO"], ranks = PROTOCOLS[case]
@@ -68,9 +80,32 @@ def plan(case: str, library: Path, nccl: Path | None, folder: Path) -> list[Job]
 def attempt(job: Job, extra: Environment, timeout: float) -> Outcome:
     # Four is the most ranks in a case, and keeps each worker pool to its share of the cores.
     settings = {"NCCL_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": "4"} | extra | job.settings
-    paths = [source.get("LD_LIBRARY_PATH") for source in (job.settings, extra, os.environ)]
+    paths = [source.get("LD_LIBRARY_PATH") for source in (job.settings, extra)]
     settings["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
     return run(job.command, settings, timeout)
+
+
+def run_jobs(jobs: Sequence[Job], extra: Environment, parallel: int, timeout: float) -> bool:
+    proofs: dict[str, str] = {}
+    width = max(len(job.name) for job in jobs)
+    pool = ThreadPoolExecutor(parallel)
+    try:
+        running = {pool.submit(attempt, job, extra, timeout): job for job in jobs}
+        for future in as_completed(running):
+            job, outcome = running[future], future.result()
+            if fault := job.fault(outcome):
+                print(f"FAIL  {job.name:<{width}} {fault}\n{outcome.tail()}")
+            else:
+                proofs[job.name] = re.findall(job.proof, outcome.output)[0]
+                print(f"ok    {job.name:<{width}} {outcome.seconds:5.1f} s  {proofs[job.name]}")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for job in jobs:
+        if job.twin and job.name in proofs and proofs[job.name] != proofs.get(job.twin):
+            print(f"FAIL  {job.name:<{width}} its result does not match that of {job.twin}")
+            del proofs[job.name]
+    print(f"{len(proofs)} of {len(jobs)} runs passed")
+    return len(proofs) == len(jobs)
 
 
 def verify(
@@ -81,25 +116,7 @@ def verify(
     parallel: int,
     timeout: float,
 ) -> bool:
-    proofs: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as folder:
-        jobs = [job for case in select(patterns) for job in plan(case, library, nccl, Path(folder))]
-        pool = ThreadPoolExecutor(parallel)
-        try:
-            running = {pool.submit(attempt, job, extra, timeout): job for job in jobs}
-            for future in as_completed(running):
-                job, outcome = running[future], future.result()
-                proof = re.search(job.proof, outcome.output)
-                if proof and not outcome.failure:
-                    proofs[job.name] = proof[0]
-                    print(f"ok    {job.name:<10} {outcome.seconds:5.1f} s  {proof[0]}")
-                else:
-                    print(f"FAIL  {job.name:<10} {outcome.failure or 'no result'}")
-                    print(outcome.tail())
-        finally:
-            pool.shutdown(cancel_futures=True)
-    if "ddp" in proofs and proofs["ddp"] != proofs.get("ddp-socket"):
-        print("FAIL  ddp        its weights do not match a run over Socket")
-        del proofs["ddp"]
-    print(f"{len(proofs)} of {len(jobs)} runs passed")
-    return len(proofs) == len(jobs)
+        cases = select(CASES, patterns)
+        jobs = [job for case in cases for job in plan(case, library, nccl, Path(folder))]
+        return run_jobs(jobs, extra, parallel, timeout)

@@ -3,7 +3,8 @@
     NCCL_SOCKET_IFNAME=lo [NCCL_NET_PLUGIN=/path/to.so NCCL_NET=name] python3 torch_ranks.py [RANKS]
 
 Processes are time-sliced on one GPU: this shows correctness only. nccl_ranks.cpp measures speed.
-RANK_NETNS and RANK_LOOP mean what they do there.
+RANK_NETNS and RANK_LOOP mean what they do there. RANK_UNPLUG names the `state` file of a port of
+the software NIC, whose cable is pulled in mid-training.
 """
 
 import copy
@@ -65,7 +66,9 @@ def train(rank: int, ranks: int, store: str) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     torch.manual_seed(1 + rank)
     start = time.perf_counter()
-    for _ in range(20):
+    for step in range(20):
+        if step == 5 and rank == 0 and (state := os.environ.get("RANK_UNPLUG")):
+            Path(state).write_text("1: DOWN\n")
         batch = torch.randn(64, 512, device="cuda")
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(model(batch), batch).backward()
