@@ -5,10 +5,20 @@
 
 enum { MEMORY_TYPE = 2, DEVICE_MEMORY = 2, NON_BLOCKING = 1, STAGING_BYTES = 4 << 20 };
 
-/* Calls the driver that the process has loaded. */
+int cuPointerGetAttribute(void *value, int attribute, uint64_t address);
+int cuDevicePrimaryCtxRetain(void **context, int gpu);
+int cuCtxCreate_v2(void **context, unsigned flags, int gpu);
+int cuCtxPushCurrent_v2(void *context);
+int cuCtxPopCurrent_v2(void **context);
+int cuStreamCreate(void **stream, unsigned flags);
+int cuStreamSynchronize(void *stream);
+int cuMemAllocHost_v2(void **address, size_t len);
+int cuMemcpyAsync(uint64_t to, uint64_t from, size_t len, void *stream);
+
+/* Calls one of those in the driver that the process has loaded. */
 #define CUDA(name, ...) \
   ({ \
-    static int (*_Atomic function)(); \
+    static typeof(name) *_Atomic function; \
     if (!function) function = driver_function(#name); \
     function ? function(__VA_ARGS__) : -1; \
   })
@@ -32,7 +42,7 @@ static void open_context(void) {
   if (getenv("STAND_IN_OWN_CONTEXT")) REQUIRE(!CUDA(cuCtxCreate_v2, &context, 0, 0));
   else REQUIRE(!CUDA(cuDevicePrimaryCtxRetain, &context, 0) && !CUDA(cuCtxPushCurrent_v2, context));
   REQUIRE(!CUDA(cuStreamCreate, &stream, NON_BLOCKING));
-  REQUIRE(!CUDA(cuMemAllocHost_v2, &staging, (size_t)STAGING_BYTES));
+  REQUIRE(!CUDA(cuMemAllocHost_v2, &staging, STAGING_BYTES));
   REQUIRE(!CUDA(cuCtxPopCurrent_v2, &context));
 }
 
