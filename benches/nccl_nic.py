@@ -49,7 +49,9 @@ class SoftwareNic:
                 (device / name).parent.mkdir(parents=True, exist_ok=True)
                 (device / name).write_text(f"{text}\n")
             function = self.folder / f"devices/pci0000:f0/0000:f0:00.0/0000:f1:00.{port}"
-            function.mkdir(parents=True, exist_ok=True)
+            if not function.exists():
+                function.mkdir(parents=True)
+                (function / "subsystem").symlink_to("/sys/bus/pci")
             (device / "device").symlink_to(function)
         with contextlib.suppress(FileExistsError):
             (CLASSES / "infiniband").symlink_to(folder / "sys")
@@ -58,6 +60,8 @@ class SoftwareNic:
             "STAND_IN_SYSFS": str(folder / "sys"),
             "STAND_IN_FABRIC": str(folder),
             "NCCL_SOCKET_IFNAME": "lo",
+            # NCCL 2.28 crashes when it chooses a kind of GIN for a card that is not NVIDIA's.
+            "NCCL_GIN_TYPE": "2",
         }
         return Host(folder / "sys", settings)
 
