@@ -128,6 +128,7 @@ failover-plot: $(VENV)/installed
 
 include packaging/packages.mk
 include tools/manual/manual.mk
+include tools/arm64/arm64.mk
 # For a host with a GPU and an RDMA NIC: GPU memory to GPU memory through each port.
 gpudirect-verify: library
 	transports/verbs/tests/verbs/c/build $(TARGET)/gpudirect

@@ -53,7 +53,8 @@ fn agrees(transport: &str, headers: &[&str]) {
     fs::write(file(".rs"), program).unwrap();
     succeed(Command::new("rustc").arg("--edition=2024").arg(file(".rs")).arg("-o").arg(file("")));
     let includes: String = headers.iter().map(|header| format!("#include <{header}>\n")).collect();
-    fs::write(file(".c"), includes + &succeed(&mut Command::new(file("")))).unwrap();
+    let assertions = succeed(Command::new("env").args(weft_testing::emulator()).arg(file("")));
+    fs::write(file(".c"), includes + &assertions).unwrap();
     succeed(Command::new("cc").args(["-fsyntax-only", "-Wall", "-Werror"]).arg(file(".c")));
 }
 

@@ -15,7 +15,8 @@ const ROLE: &str = "TEST_ROLE";
 /// A command that runs the calling test again, alone, with [`role`] giving `role`.
 pub fn rerun(launcher: &[&str], role: &str) -> Command {
     let mut command = Command::new("env");
-    command.args(launcher).arg(env::current_exe().expect("the test's own path"));
+    command.args(launcher).args(crate::emulator());
+    command.arg(env::current_exe().expect("the test's own path"));
     match thread::current().name().expect("a test's thread has its name") {
         // A benchmark, whose arguments say what to do.
         "main" => command.args(env::args().skip(1)),

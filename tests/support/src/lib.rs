@@ -37,6 +37,11 @@ pub fn program() -> PathBuf {
     shipped("bin/weft")
 }
 
+/// What runs programs that are built for the test's own architecture, if the host cannot.
+pub fn emulator() -> Option<PathBuf> {
+    env::var_os("TEST_EMULATOR").map(PathBuf::from)
+}
+
 /// One of the plugins that Cargo builds as examples.
 pub fn example_plugin(name: &str) -> PathBuf {
     let test = env::current_exe().expect("the test's own path");
