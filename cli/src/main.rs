@@ -5,6 +5,7 @@ mod check;
 mod child;
 mod collective;
 mod completions;
+mod defaults;
 mod doctor;
 mod exit;
 mod log;

@@ -1,5 +1,7 @@
 //! `weft run`: becomes a command, with Weft selected.
 
+use crate::defaults;
+use crate::doctor::Config;
 use crate::exit::{Failure, Result, Status};
 use crate::output::Output;
 use std::collections::BTreeMap;
@@ -37,9 +39,10 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 ///
 /// Sets NCCL_NET_PLUGIN to the library beside this program, NCCL_NET=weft so that falling back is
 /// an error, and NCCL_NET_PLUGIN_REF_COUNT=1 so that the library stays loaded. Unless
-/// NCCL_DEBUG is set, NCCL_DEBUG=WARN shows warnings. The command replaces this process, so signals
-/// and the exit status are its own. With --json, prints the command and those variables instead of
-/// running it.
+/// NCCL_DEBUG is set, NCCL_DEBUG=WARN shows warnings. On EFA and Slingshot it also sets what the
+/// fabric needs, such as NCCL_PROTO for GPUDirect, unless the environment or an nccl.conf does. The
+/// command replaces this process, so signals and the exit status are its own. With --json, prints
+/// the command and those variables instead of running it.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -51,9 +54,15 @@ pub struct Args {
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
+    /// Try the fabric in this process, and only say which variables it needs
+    #[arg(long, hide = true, exclusive = true)]
+    probe_defaults: bool,
 }
 
 pub fn main(args: Args, output: &mut Output) -> Result<Status> {
+    if args.probe_defaults {
+        return defaults::answer_probe(output);
+    }
     let library = find_library().map_err(Failure::usage)?;
     // NCCL reads the variable as a list of short names.
     let path = library.to_string_lossy();
@@ -63,13 +72,15 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
              move it, or set NCCL_NET_PLUGIN=weft and add its directory to LD_LIBRARY_PATH"
         )));
     }
-    let mut variables: Vec<(&str, OsString)> = vec![
-        ("NCCL_NET_PLUGIN", library.into()),
-        ("NCCL_NET", "weft".into()),
-        ("NCCL_NET_PLUGIN_REF_COUNT", "1".into()),
-    ];
-    if !crate::doctor::is_set_for_nccl("NCCL_DEBUG") {
-        variables.push(("NCCL_DEBUG", "WARN".into()));
+    let config = Config::read_quietly();
+    let mut variables = defaults::variables(&config, &library);
+    variables.extend([
+        ("NCCL_NET_PLUGIN".into(), library.into()),
+        ("NCCL_NET".into(), "weft".into()),
+        ("NCCL_NET_PLUGIN_REF_COUNT".into(), "1".into()),
+    ]);
+    if config.raw("NCCL_DEBUG").is_none() {
+        variables.push(("NCCL_DEBUG".into(), "WARN".into()));
     }
     if output.json {
         let command: Vec<_> = args.command.iter().map(|word| word.to_string_lossy()).collect();

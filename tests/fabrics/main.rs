@@ -4,6 +4,9 @@
 
 mod choosing;
 mod conformance;
+#[allow(dead_code, reason = "the tests of the ABI use the rest")]
+#[path = "../abi/driver.rs"]
+mod driver;
 mod footprint;
 mod hardware;
 mod layout;

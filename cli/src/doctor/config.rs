@@ -55,6 +55,11 @@ impl Config {
         config
     }
 
+    /// For a command that does not report on the files.
+    pub fn read_quietly() -> Self {
+        Self::read(&mut Findings::default())
+    }
+
     /// NCCL takes each line as it stands, and the first value of a name wins.
     fn merge(&mut self, path: &Path, text: &str, findings: &mut Findings) {
         let is_comment = |line: &str| line.trim_start_matches('\u{feff}').trim().starts_with('#');
@@ -107,6 +112,11 @@ impl Config {
     /// A variable exactly as NCCL sees it, unless it is empty.
     pub fn raw(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(|(value, _)| value.as_str()).filter(|value| !value.is_empty())
+    }
+
+    /// Every variable, as a plugin would capture them.
+    pub fn env(&self) -> Env {
+        self.0.iter().fold(Env::default(), |env, (name, (value, _))| env.with(name, value))
     }
 
     /// Adds the files' variables to this process's, as NCCL does. Fabric libraries read them there.

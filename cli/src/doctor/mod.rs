@@ -1,6 +1,7 @@
 //! `weft doctor`: what a job would find on this host, and on the way to another.
 
 mod config;
+mod defaults;
 mod findings;
 mod limits;
 mod matrix;
@@ -8,13 +9,15 @@ mod plugin;
 mod probe;
 mod transports;
 
+pub use config::Config;
+
 use crate::exit::{Result, Status};
 use crate::output::Output;
 use crate::peer::Role;
 use crate::subject::{Identity, Subject};
 use crate::sweep::value;
 use crate::text;
-use config::{Config, Setting};
+use config::Setting;
 use findings::{Findings, Topic};
 use serde::Serialize;
 use std::path::PathBuf;
@@ -65,8 +68,8 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let config = Config::read(&mut findings);
     // SAFETY: nothing has started a thread yet.
     unsafe { config.apply() };
-    let env = Env::capture();
     let plugin = plugin::examine(&config, args.timeout, &mut findings);
+    let env = defaults::examine(&config, Env::capture(), &mut findings);
     let transports = transports::examine(&env, &mut findings);
     let selected = transports.iter().find(|entry| entry.selected).map(|entry| entry.name);
     limits::examine(&env, selected, &mut findings);
@@ -97,9 +100,4 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     })?;
     output.document(&Report { ready, plugin, transports, findings, settings, paths })?;
     Ok(Status::passed(ready))
-}
-
-/// Whether the environment or one of NCCL's configuration files gives `name` a value.
-pub fn is_set_for_nccl(name: &str) -> bool {
-    Config::read(&mut Findings::default()).raw(name).is_some()
 }

@@ -100,7 +100,7 @@ fn gpu_direct(transport: &str, devices: &[Device], has_driver: bool, findings: &
             "load NVIDIA's open kernel modules, for dma-buf, or run `modprobe nvidia-peermem`"
         }
         _ => {
-            "see the note that begins \"host memory only\" for the cause, and any setting to change"
+            "see the line that begins \"host memory only\" for the cause, and any setting to change"
         }
     };
     let mut add = |level, reason: String| {

@@ -58,6 +58,8 @@ void load(void) {
 
 void unload(void) { TRY(dlclose(library)); }
 
+void *find(const char *symbol) { return dlsym(library, symbol); }
+
 int init(Communicator *communicator, int traffic_class) {
   communicator->config.trafficClass = traffic_class;
   communicator->context = NULL;

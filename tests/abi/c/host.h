@@ -52,6 +52,8 @@ void *map(size_t bytes);
 
 void load(void);
 void unload(void);
+/* Another of the plugin's symbols, or null. */
+void *find(const char *symbol);
 int init(Communicator *communicator, int traffic_class);
 Communicator start(void);
 int finalize(Communicator *communicator);

@@ -2,6 +2,8 @@
 #include <dirent.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -101,11 +103,57 @@ static void sealed_environment(void) {
   environ = original;
 }
 
+typedef struct {
+  const char *name;
+  union {
+    int (*v1)(uint8_t, uint8_t, uint8_t, const char *);
+    int (*v2)(uint8_t, uint8_t, uint8_t, const char *, void *logger);
+  } init;
+  int (*finalize)(void);
+  const char *(*getEnv)(const char *);
+} EnvPlugin;
+
+/* Starts as NCCL does, and prints what it would then believe. ENV_PLUGIN is the version of the env
+ * plugin to load, if any. READ_EARLY is a variable to read before `init`, and SET_LATE a
+ * NAME=VALUE to set after it. */
+static void settings(void) {
+  const EnvPlugin *plugin = NULL;
+  if (getenv("ENV_PLUGIN")) {
+    bool is_v1 = strcmp(getenv("ENV_PLUGIN"), "v1") == 0;
+    CHECK((plugin = find(is_v1 ? "ncclEnvPlugin_v1" : "ncclEnvPlugin_v2")));
+    CHECK(strcmp(plugin->name, "weft") == 0 && !plugin->getEnv(NULL));
+    TRY(is_v1 ? plugin->init.v1(2, 28, 9, "") : plugin->init.v2(2, 30, 7, "", NULL));
+    CHECK(plugin->getEnv("ENV_PLUGIN") == getenv("ENV_PLUGIN") && !plugin->getEnv("ABSENT"));
+    if (getenv("READ_EARLY")) CHECK(!plugin->getEnv(getenv("READ_EARLY")));
+  }
+  const char *protocols = getenv("NCCL_PROTO"), *buffer = getenv("NCCL_BUFFSIZE");
+  Communicator communicator = start();
+  CHECK(getenv("NCCL_PROTO") == protocols && getenv("NCCL_BUFFSIZE") == buffer);
+  if (getenv("SET_LATE")) TRY(putenv(getenv("SET_LATE")));
+
+  Properties properties;
+  TRY(net->getProperties(0, &properties));
+  printf("speed %d\n", properties.speed);
+  char line[512] = "sees:";
+  if (properties.ptrSupport != HOST) strcat(line, " GPUDirect");
+  if (find("ncclTunerPlugin_v5")) strcat(line, " tuner");
+  const char *names[] = {"NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_P2P_NET_CHUNKSIZE",
+                         "NCCL_NVLS_CHUNKSIZE", "NCCL_NVLSTREE_MAX_CHUNKSIZE", NULL};
+  for (const char **name = names; *name; name++) {
+    const char *value = plugin ? plugin->getEnv(*name) : getenv(*name);
+    if (value) sprintf(strchr(line, 0), " %s=%.32s", *name, value);
+  }
+  puts(line);
+  TRY(finalize(&communicator));
+  if (plugin) TRY(plugin->finalize());
+}
+
 const Case process_cases[] = {
     {"reload", reload},
     {"overlap", overlap},
     {"exit", exit_during_traffic},
     {"failed-init", failed_init},
     {"sealed-environment", sealed_environment},
+    {"settings", settings},
     {NULL, NULL},
 };

@@ -26,7 +26,7 @@ fn assert_claims(traits: &str, settings: &[(&str, &str)], claims: (bool, bool), 
 }
 
 /// Sends between buffers that pose as GPU memory, and flushes one.
-fn move_and_flush(transport: &dyn Transport) -> Traffic {
+pub fn move_and_flush(transport: &dyn Transport) -> Traffic {
     let place = Place(&Host::current(), transport, 0);
     let mut traffic = Traffic::over(place, place, &[8, 100_000], MemoryKind::Cuda).unwrap();
     traffic.deliver(8).unwrap();

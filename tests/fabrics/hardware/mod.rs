@@ -2,6 +2,7 @@
 //! their headers say how.
 
 mod cards;
+mod defaults;
 mod gpu;
 
 use crate::alone_under;

@@ -63,6 +63,7 @@ static struct fi_info *undressed(const struct fi_info *info) {
   rename_to(&plain->fabric_attr->prov_name, "net");
   if (plain->nic && plain->nic->fid.ops == &card_ops) rename_to(&plain->domain_attr->name, "lo"), plain->nic = NULL;
   plain->caps &= ~FI_HMEM;
+  plain->rx_attr->caps &= ~FI_HMEM;
   plain->domain_attr->mr_mode &= ~(FI_MR_ENDPOINT | FI_MR_LOCAL);
   return plain;
 }
@@ -86,6 +87,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
   }
   for (struct fi_info *info = *list; info; info = info->next) {
     if (is_of(info, "net")) rename_to(&info->fabric_attr->prov_name, is("efa") ? "efa" : is("cxi") ? "cxi" : "net");
+    info->rx_attr->caps |= hints->caps & FI_HMEM;
     if (is_of(info, "cxi")) info->domain_attr->mr_mode |= FI_MR_ENDPOINT | FI_MR_LOCAL;
   }
   return *list ? 0 : -FI_ENODATA;
@@ -158,6 +160,9 @@ static int endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_
   int status = real_domain.endpoint(domain, undressed(info), ep, context);
   // The provider opens its connections through this table too.
   if (status || info->ep_attr->type != FI_EP_RDM) return status;
+  const char *unregistered = getenv("FI_CXI_DISABLE_HOST_REGISTER");
+  if (is("cxi") && info->rx_attr->caps & FI_HMEM)
+    RECORD("%s\n", unregistered && !strcmp(unregistered, "1") ? "receives FI_HMEM" : "cudaHostRegister");
   REPLACE((*ep)->ops, real_ep, our_ep), our_ep.setopt = setopt;
   if (is("busy")) our_ep.cancel = cancel_busily;
   if (is("loses")) REPLACE((*ep)->tagged, real_tagged, our_tagged), our_tagged.senddata = send_lossily;

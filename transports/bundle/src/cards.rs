@@ -1,4 +1,4 @@
-//! Warns a host that has an RDMA card and ends up on TCP, which is several times slower.
+//! Warns a host that has an RDMA card and ends up on a transport that is several times slower.
 
 use std::fs;
 use std::path::Path;
@@ -6,6 +6,19 @@ use weft_core::{Env, Report, Verdict};
 
 /// The PCI classes of InfiniBand controllers, and of fabric controllers such as Omni-Path's.
 const PCI_CLASSES: [&str; 3] = ["0x0207", "0x0208", "0x0c06"];
+
+/// For a card that only libfabric drives well, when libfabric failed for `cause`.
+///
+/// `NCCL_IB_DISABLE` is no excuse here: jobs on these fabrics set it to keep NCCL off verbs.
+pub fn warn_of_native(transport: &str, cause: &str, report: &mut Report) {
+    let reason = format!(
+        "this host has an EFA, Slingshot or Omni-Path card but uses {transport}. libfabric: {cause}"
+    );
+    report.add(Verdict::Warning, "transport", reason).remedy(format!(
+        "set WEFT_LIBFABRIC_PREFIX to a libfabric with the card's provider, or \
+         WEFT_TRANSPORT={transport} if that is meant"
+    ));
+}
 
 /// `reasons` say why each other transport was not taken.
 pub fn warn_of_unused(sysfs: &Path, env: &Env, reasons: &[String], report: &mut Report) {

@@ -2,6 +2,8 @@
 
 mod cards;
 
+pub use weft_libfabric::JobDefault;
+
 use std::path::Path;
 use weft_core::fabric::Fabric;
 use weft_core::settings::{Declaration, Value};
@@ -10,6 +12,7 @@ use weft_core::{Context, Env, Report, Result, Verdict, error, settings};
 use weft_engine::Engine;
 use weft_loader::{Library, Wanted};
 
+const LIBFABRIC: &str = weft_libfabric::Libfabric::NAME;
 const TCP: &str = weft_tcp::Tcp::NAME;
 
 /// One transport that ships with Weft.
@@ -102,6 +105,27 @@ pub fn wants_tuning(env: &Env, transport: &dyn Transport) -> bool {
     transport.name() == TCP && may_want_tuning(env) && !has_other_tuner()
 }
 
+/// Whether a job here would try libfabric, the one transport that has [`JobDefault`]s.
+pub fn may_have_defaults(env: &Env) -> bool {
+    Settings::read(env).is_ok_and(|settings| match settings.transport {
+        Some(Named(chosen)) => chosen.name == LIBFABRIC,
+        None => weft_libfabric::passed_over(env).is_none(),
+    })
+}
+
+/// The defaults of this host that `env` lacks. Where it [may have some](may_have_defaults), this
+/// starts libfabric and CUDA.
+pub fn missing_defaults(env: &Env) -> Vec<JobDefault> {
+    if may_have_defaults(env) { weft_libfabric::missing_defaults(env) } else { Vec::new() }
+}
+
+/// Whether NCCL would find an env plugin unasked.
+pub fn has_other_env_plugin() -> bool {
+    const USERS_PLUGIN: Wanted = Wanted::new("libnccl-env.so", "an env plugin");
+    // SAFETY: NCCL is about to load the same library.
+    unsafe { Library::open(&USERS_PLUGIN, None) }.is_ok()
+}
+
 /// Opens the transport that `WEFT_TRANSPORT` selects.
 pub fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
     let settings = settings();
@@ -113,20 +137,27 @@ pub fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
     if let Some(Named(chosen)) = Settings::read(env)?.transport {
         return (chosen.open)(env, report).context(|| format!("WEFT_TRANSPORT={}", chosen.name));
     }
-    let mut reasons = Vec::new();
+    let (mut reasons, mut native_failure) = (Vec::new(), None::<String>);
     for bundled in TRANSPORTS {
         let reason = match (bundled.passed_over)(env) {
             Some(reason) => reason,
             None => match (bundled.open)(env, report) {
                 Ok(transport) => {
-                    if bundled.name == TCP {
+                    if let Some(cause) = &native_failure {
+                        cards::warn_of_native(bundled.name, cause, report);
+                    } else if bundled.name == TCP {
                         cards::warn_of_unused(Path::new("/sys"), env, &reasons, report);
                     }
                     return Ok(transport);
                 }
                 // So must a list of devices that matches nothing.
                 Err(error) if error.kind() == weft_core::ErrorKind::Usage => return Err(error),
-                Err(error) => error.to_string(),
+                Err(error) => {
+                    if bundled.name == LIBFABRIC {
+                        native_failure = Some(error.to_string());
+                    }
+                    error.to_string()
+                }
             },
         };
         reasons.push(format!("{}: {reason}", bundled.name));

@@ -1,9 +1,11 @@
 //! Weft over libfabric: one reliable datagram endpoint for each domain, shared by all links.
 
 mod api;
+mod defaults;
 mod domain;
 mod endpoint;
 mod gpu;
+mod host_register;
 mod later;
 mod monitor;
 mod negotiate;
@@ -13,6 +15,8 @@ mod port;
 mod shared_receive;
 #[rustfmt::skip]
 mod sys;
+
+pub use defaults::{JobDefault, missing_defaults};
 
 use api::{Api, Version};
 use domain::Domain;
@@ -101,7 +105,11 @@ impl Stack for Provider {
         shared_receive::check(provider, env)?;
         let plan = Plan {
             devices: devices.clone(),
-            dialect: format!("{provider} with {} transfers", name_of(*transfer)),
+            dialect: format!(
+                "{provider} with {} transfers{}",
+                name_of(*transfer),
+                defaults::shared_terms(provider, env)
+            ),
             transfer: *transfer,
             eager_limit,
             patience,

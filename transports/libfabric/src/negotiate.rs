@@ -3,6 +3,7 @@
 use crate::api::{Api, Version};
 use crate::endpoint::Setting;
 use crate::gpu::Trial;
+use crate::host_register;
 use crate::monitor;
 use crate::offer::{Offer, Request};
 use crate::sys::{FI_MR_ENDPOINT, FI_MR_LOCAL, FI_SOCKADDR_IN};
@@ -22,6 +23,8 @@ pub struct Agreement {
     pub offers: Vec<Offer>,
     pub devices: Vec<Device>,
     pub settings: Vec<Setting>,
+    /// How bytes could reach the GPU, whether or not the devices claim it.
+    pub gpu_path: Path,
 }
 
 pub fn name_of(transfer: Transfer) -> &'static str {
@@ -128,8 +131,10 @@ pub fn agree(
     // and a write is two.
     let for_gpu = weft_cuda::Driver::probe_with_flush().and_then(|driver| {
         let transfers = allowed([Transfer::Rma, Transfer::Tagged]);
-        let (transfer, offers) = first_offered(api, Request { gpu: true, ..request }, transfers)?
-            .ok_or_else(|| error!(System, "this build of it lacks FI_HMEM"))?;
+        let (transfer, mut offers) =
+            first_offered(api, Request { gpu: true, ..request }, transfers)?
+                .ok_or_else(|| error!(System, "this build of it lacks FI_HMEM"))?;
+        offers.iter_mut().for_each(|offer| host_register::avoid(offer, env));
         Ok((Trial::run(&offers[0], transfer, driver)?, Some((transfer, offers))))
     });
     let (trial, offered) =
@@ -169,5 +174,12 @@ pub fn agree(
         let reason = format!("a domain of {provider}, at {} Mbit/s", device.speed_mbps);
         report.add(Verdict::Chosen, &device.name, reason);
     }
-    Ok(Agreement { provider, transfer, offers, devices, settings: trial.settings })
+    Ok(Agreement {
+        provider,
+        transfer,
+        offers,
+        devices,
+        settings: trial.settings,
+        gpu_path: trial.path,
+    })
 }

@@ -23,7 +23,7 @@ pub enum Path {
 
 /// Whether `device` may claim GPU memory. The report says why, and what would change the answer.
 pub fn may_claim(device: &str, path: &Path, env: &Env, report: &mut Report) -> bool {
-    let Protocols { ll, ll128 } = Protocols::read(env);
+    let is_simple = !Protocols::read(env).polls_flags();
     let mut remedy = None;
     let (claims, reason) = match path {
         Path::None(reason) => (false, &**reason),
@@ -31,7 +31,7 @@ pub fn may_claim(device: &str, path: &Path, env: &Env, report: &mut Report) -> b
             (false, "the library would copy with CUDA, which deadlocks behind NCCL's kernel")
         }
         Path::Direct { whole_lines: true } => (true, "the NIC writes whole 128-byte lines"),
-        Path::Direct { .. } if !ll && !ll128 => (true, "the NIC writes it, under Simple alone"),
+        Path::Direct { .. } if is_simple => (true, "the NIC writes it, under Simple alone"),
         Path::Direct { .. } => {
             let unset = Protocols::gives_sends_ll(env).map(|name| format!(", and unset {name}"));
             let unset = unset.unwrap_or_default();
@@ -41,6 +41,8 @@ pub fn may_claim(device: &str, path: &Path, env: &Env, report: &mut Report) -> b
         }
     };
     let memory = if claims { "GPU memory is on" } else { "host memory only" };
-    report.add(Verdict::Note, device, format!("{memory}: {reason}")).remedy = remedy;
+    // Host memory is several times slower, and here one setting avoids it.
+    let verdict = if remedy.is_some() { Verdict::Warning } else { Verdict::Note };
+    report.add(verdict, device, format!("{memory}: {reason}")).remedy = remedy;
     claims
 }

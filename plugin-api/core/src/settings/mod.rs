@@ -6,7 +6,7 @@ mod protocols;
 mod values;
 
 pub use names::{NameFilter, NamePattern};
-pub use protocols::Protocols;
+pub use protocols::{Protocols, nccl_integer};
 pub use values::{Bytes, Count, PortRange, Value};
 
 use crate::{Report, Result, Verdict, error};
@@ -36,6 +36,11 @@ impl Env {
         let value = self.0.get(name)?;
         let value = value.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\'');
         (!value.is_empty()).then_some(value)
+    }
+
+    /// A variable's value as NCCL and libfabric read it, with nothing stripped, unless it is empty.
+    pub fn raw(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
     /// Parses the variable `name`, or `default` when it is unset.

@@ -17,8 +17,7 @@ pub struct Protocols {
 impl Protocols {
     /// Errs towards "possible": a list with rules for single collectives rules nothing out.
     pub fn read(env: &Env) -> Self {
-        // NCCL reads this variable too, and strips no quotes or spaces.
-        let list = env.0.get("NCCL_PROTO").filter(|list| !list.is_empty());
+        let list = env.raw("NCCL_PROTO");
         let possible = |protocol: &str| match list {
             Some(list) if !list.contains([':', ';']) => {
                 let mut names = list.trim_start_matches('^').split(',');
@@ -30,6 +29,11 @@ impl Protocols {
         Self { ll, ll128: possible("LL128") }
     }
 
+    /// Whether the GPU may read any buffer while it fills.
+    pub fn polls_flags(self) -> bool {
+        self.ll || self.ll128
+    }
+
     /// The longest receive into host memory that the GPU may read while it fills, or 0.
     ///
     /// `memcpy` and the kernel store in no promised order, so such a receive must be filled by
@@ -38,7 +42,8 @@ impl Protocols {
     pub fn longest_polled_receive(env: &Env) -> usize {
         let Self { ll, ll128 } = Self::read(env);
         let slot = |is_used: bool, setting: &str, usual: usize| {
-            let buffer = env.get(setting).and_then(c_integer).unwrap_or(usual);
+            let given = env.get(setting).and_then(|text| usize::try_from(nccl_integer(text)).ok());
+            let buffer = given.filter(|&bytes| bytes > 0).unwrap_or(usual);
             if is_used { buffer / STEPS } else { 0 }
         };
         let ll128_is_forced = ll128 && env.get("NCCL_PROTO").is_some();
@@ -52,7 +57,7 @@ impl Protocols {
     /// The variable, if any, under which sends and receives use LL whatever `NCCL_PROTO` says.
     pub fn gives_sends_ll(env: &Env) -> Option<&'static str> {
         let is_set = |(name, to_zero): &(&str, bool)| {
-            env.get(name).is_some_and(|value| (value == "0") == *to_zero)
+            env.raw(name).is_some_and(|value| (nccl_integer(value) == 0) == *to_zero)
         };
         let settings =
             [("NCCL_ALLOC_P2P_NET_LL_BUFFERS", false), ("NCCL_NET_SHARED_BUFFERS", true)];
@@ -60,12 +65,12 @@ impl Protocols {
     }
 }
 
-/// A size as NCCL reads it: `strtoll` in any base, with no regard to what follows the digits.
-fn c_integer(text: &str) -> Option<usize> {
-    let text = std::ffi::CString::new(text).ok()?;
+/// A number as NCCL reads it: `strtoll` in any base, with no regard to what follows the digits.
+/// Text with no digits is 0.
+pub fn nccl_integer(text: &str) -> i64 {
+    let text = std::ffi::CString::new(text).unwrap_or_default();
     // SAFETY: the text is terminated, and the end pointer may be null.
-    let value = unsafe { libc::strtoll(text.as_ptr(), std::ptr::null_mut(), 0) };
-    usize::try_from(value).ok().filter(|&value| value > 0)
+    unsafe { libc::strtoll(text.as_ptr(), std::ptr::null_mut(), 0) }
 }
 
 #[cfg(test)]
@@ -93,6 +98,8 @@ mod tests {
             ("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "1", true),
             ("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "0", false),
             ("NCCL_NET_SHARED_BUFFERS", "0", true),
+            ("NCCL_NET_SHARED_BUFFERS", "0x0", true),
+            ("NCCL_NET_SHARED_BUFFERS", "true", true),
             ("NCCL_NET_SHARED_BUFFERS", "1", false),
         ] {
             let env = Env::default().with("NCCL_PROTO", "Simple").with(name, value);
