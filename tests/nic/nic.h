@@ -98,6 +98,8 @@ typedef struct Pair {
   struct ibv_qp_init_attr shape;
   struct ibv_qp_attr attributes;
   struct ibv_ece ece;
+  /* As the provider of MANA does, whose PCI vendor is 0x1414. */
+  bool ignores_inline;
   struct Pair *next;
   Inbox *inbox, *peer;
   Send *sends;

@@ -27,6 +27,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
   pair->qp = (struct ibv_qp){.context = pd->context, .qp_context = wanted->qp_context, .pd = pd, .qp_num = number,
                              .send_cq = wanted->send_cq, .recv_cq = wanted->recv_cq, .qp_type = IBV_QPT_RC};
   pair->shape = *wanted, pair->inbox = inbox, inbox->card = card->number;
+  char vendor[TEXT];
+  pair->ignores_inline = read_line(pd->context->device, vendor, "device/vendor") && !strcmp(vendor, "0x1414");
   pair->sends = calloc(wanted->cap.max_send_wr, sizeof *pair->sends);
   pair->receives = calloc(wanted->cap.max_recv_wr, sizeof *pair->receives);
   lock_card(card);

@@ -28,7 +28,8 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
     send->request = *request;
     send->local = request->num_sge ? *request->sg_list : (struct ibv_sge){};
     if (pair->shape.sq_sig_all) send->request.send_flags |= IBV_SEND_SIGNALED;
-    if (request->send_flags & IBV_SEND_INLINE) {
+    if (pair->ignores_inline) send->request.send_flags &= ~IBV_SEND_INLINE;
+    if (send->request.send_flags & IBV_SEND_INLINE) {
       REQUIRE(send->local.length <= cap->max_inline_data && request->opcode != IBV_WR_RDMA_READ);
       copy_inline(send->bytes, (char *)send->local.addr, send->local.length);
     }

@@ -26,6 +26,11 @@ pub struct Device {
     pub dmabuf: bool,
     /// A receive into GPU memory needs a flush whatever the topology.
     pub force_flush: bool,
+    /// With `NCCL_CROSS_NIC=0`, NCCL joins only devices of one rail. Below 32768.
+    pub rail_id: Option<u16>,
+    /// NCCL never joins devices of different planes. Below [`FUSED_PLANE`](Self::FUSED_PLANE),
+    /// unless the device is fused.
+    pub plane_id: Option<u16>,
     /// The most buffers in one receive. The engine fills this in.
     pub max_recvs: usize,
     /// The largest message in bytes. The engine fills this in.
@@ -35,6 +40,9 @@ pub struct Device {
 }
 
 impl Device {
+    /// The bit that marks the plane of a fused device, whose lower bits are a set of planes.
+    pub const FUSED_PLANE: u16 = 1 << 14;
+
     /// A virtual 10 Gbit/s device that reaches host memory only.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
@@ -47,6 +55,8 @@ impl Device {
             cuda: false,
             dmabuf: false,
             force_flush: false,
+            rail_id: None,
+            plane_id: None,
             max_recvs: 1,
             max_message: i32::MAX as usize,
             members: Vec::new(),
@@ -56,6 +66,31 @@ impl Device {
     /// Whether buffers on this device may lie in GPU memory.
     pub fn reaches_gpu(&self) -> bool {
         self.cuda || self.dmabuf
+    }
+
+    /// Takes the rail and plane of the device that stands for `members` of `physical`. As in NCCL's
+    /// own transport, it has a rail if they share one, and a plane for each set of planes.
+    pub fn fuse_ids(&mut self, physical: &[Device], members: &[DeviceId]) {
+        let members: Vec<_> = members.iter().map(|&member| &physical[member]).collect();
+        let Some((first, others)) = members.split_first() else { return };
+        self.rail_id = first.rail_id.filter(|_| others.iter().all(|o| o.rail_id == first.rail_id));
+        self.plane_id = first.plane_id;
+        if others.is_empty() || members.iter().all(|member| member.plane_id.is_none()) {
+            return;
+        }
+        // Each plane has a bit, in the order in which the devices bring them up. NCCL allows 12
+        // planes, and any further ones share the last bit.
+        let mut planes = vec![None];
+        for device in physical {
+            if !planes.contains(&device.plane_id) {
+                planes.push(device.plane_id);
+            }
+        }
+        let bit = |member: &Device| {
+            1 << planes.iter().take_while(|&&plane| plane != member.plane_id).count().min(13)
+        };
+        self.plane_id =
+            Some(members.iter().fold(Self::FUSED_PLANE, |set, member| set | bit(member)));
     }
 }
 
@@ -81,5 +116,30 @@ impl Qos {
     /// Asks for `traffic_class`, or for the fabric's default.
     pub fn new(traffic_class: Option<u32>) -> Self {
         Self { traffic_class }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fused_device_has_a_shared_rail_and_a_set_of_planes() {
+        let given = [(0, 7), (0, 3), (1, 7), (1, 3)].map(|(rail, plane)| (Some(rail), Some(plane)));
+        let ids = given.into_iter().chain([(None, None); 2]);
+        let physical: Vec<_> = ids
+            .map(|(rail_id, plane_id)| Device { rail_id, plane_id, ..Device::new("") })
+            .collect();
+        let fused = |members: &[DeviceId]| {
+            let mut device = Device::new("");
+            device.fuse_ids(&physical, members);
+            (device.rail_id, device.plane_id)
+        };
+        assert_eq!(fused(&[1]), (Some(0), Some(3)));
+        assert_eq!(fused(&[0, 1]), (Some(0), Some(0x4006)));
+        assert_eq!(fused(&[3, 2]), (Some(1), Some(0x4006)));
+        assert_eq!(fused(&[0, 2]), (None, Some(0x4002)));
+        assert_eq!(fused(&[4, 1]), (None, Some(0x4005)));
+        assert_eq!(fused(&[4, 5]), (None, None));
     }
 }

@@ -50,7 +50,7 @@ pub enum Reach {
     Direct,
 }
 
-/// The message sizes that suit a fabric.
+/// The message sizes and the time limit that suit a fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tuning {
@@ -62,12 +62,15 @@ pub struct Tuning {
     /// For links that move several puts at once. A message too short for four whole pieces is still
     /// cut in up to four, of about this size or more.
     pub short_piece_bytes: Option<usize>,
+    /// Raises the default of `WEFT_TIMEOUT` to this, where the fabric's own settings ask to outlive
+    /// longer outages.
+    pub min_timeout: Duration,
 }
 
 impl Tuning {
     /// See the fields.
     pub const fn new(eager_limit: usize, piece_bytes: usize) -> Self {
-        Self { eager_limit, piece_bytes, short_piece_bytes: None }
+        Self { eager_limit, piece_bytes, short_piece_bytes: None, min_timeout: Duration::ZERO }
     }
 }
 

@@ -75,12 +75,15 @@ pub struct Host<F: Fabric> {
 impl<F: Fabric> Host<F> {
     pub fn new(
         fabric: F,
-        settings: Settings,
+        mut settings: Settings,
         env: &Env,
         simulation: Simulation,
         report: &mut Report,
     ) -> Self {
         let mut tuning = fabric.tuning();
+        if env.get("WEFT_TIMEOUT").is_none() {
+            settings.timeout = settings.timeout.max(tuning.min_timeout);
+        }
         tuning.eager_limit = tuning.eager_limit.min(crate::wire::greeting::MAX_EAGER);
         tuning.piece_bytes = tuning.piece_bytes.max(1);
         tuning.short_piece_bytes = tuning.short_piece_bytes.map(|bytes| bytes.max(1));

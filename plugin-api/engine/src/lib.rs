@@ -144,6 +144,7 @@ impl<F: Fabric> Transport for Engine<F> {
         if devices.iter().any(|device| device.name == fused.name) {
             fused.name = format!("{}@{}", fused.name, devices.len());
         }
+        fused.fuse_ids(&devices[..physical], members);
         fused.members = members.to_vec();
         devices.push(fused);
         Ok(devices.len() - 1)

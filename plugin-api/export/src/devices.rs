@@ -150,6 +150,7 @@ impl Devices {
 fn entry(id: DeviceId, device: &Device, members: Vec<DeviceId>) -> Entry {
     let int = |value: u32| c_int::try_from(value).unwrap_or(c_int::MAX);
     let bit = |set: bool, bit: c_int| if set { bit } else { 0 };
+    let id_or_none = |id: Option<u16>| id.and_then(|id| i16::try_from(id).ok()).unwrap_or(-1);
     let pci_path = device.pci_path.as_ref();
     let pci_path = pci_path.and_then(|path| CString::new(path.as_os_str().as_bytes()).ok());
     let mut devs = [0; MAX_FUSED_V12];
@@ -169,6 +170,8 @@ fn entry(id: DeviceId, device: &Device, members: Vec<DeviceId>) -> Entry {
         max_recvs: device.max_recvs.clamp(1, MAX_GROUP) as c_int,
         v_props: VDevicePropsV12 { ndevs: members.len() as c_int, devs },
         max_p2p_bytes: device.max_message.clamp(1, MAX_MESSAGE),
+        rail_id: id_or_none(device.rail_id),
+        plane_id: id_or_none(device.plane_id),
         ..PropertiesV12::default()
     };
     Entry { id, members, properties }

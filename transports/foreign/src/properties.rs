@@ -80,6 +80,8 @@ impl Devices {
         device.cuda = raw.ptr_support & abi::PTR_CUDA != 0;
         device.dmabuf = raw.ptr_support & abi::PTR_DMABUF != 0;
         device.force_flush = raw.force_flush == 1;
+        device.rail_id = raw.rail_id.try_into().ok();
+        device.plane_id = raw.plane_id.try_into().ok();
         device.max_recvs = raw.max_recvs.clamp(1, MAX_GROUP as c_int) as usize;
         device.max_message = raw.max_p2p_bytes.min(c_int::MAX as usize);
         device.members = match members {

@@ -5,9 +5,8 @@ use crate::gid::preferences_met;
 use crate::gpudirect::Trial;
 use crate::nic::{DeviceList, Listed, Nic};
 use crate::port::Port;
-use crate::queue::largest_inline;
 use crate::settings::{Settings, is_disabled};
-use crate::{INLINE_BYTES, memlock, numbering};
+use crate::{inline, memlock, numbering};
 use std::sync::Arc;
 use weft_core::{Env, Error, ErrorKind, Report, Result, Verdict, error};
 
@@ -67,7 +66,7 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
 
 impl Survey<'_> {
     fn allows(&self, name: &str, port: u32) -> bool {
-        self.settings.cards.as_ref().is_none_or(|filter| filter.allows(name, Some(port)))
+        self.settings.cards.as_ref().is_none_or(|cards| cards.filter.allows(name, Some(port)))
     }
 
     fn visit(&mut self, card: Listed<'_>) {
@@ -103,8 +102,7 @@ impl Survey<'_> {
         if self.chosen.len() == MAX_PORTS {
             return Err(error!(System, "{MAX_PORTS} ports are in use already"));
         }
-        let wanted = if self.settings.inline.0 == Some(false) { 0 } else { INLINE_BYTES };
-        port.inline = largest_inline(&port, wanted)?;
+        port.inline = inline::largest(&port)?;
         Ok(port)
     }
 
@@ -141,7 +139,7 @@ impl Survey<'_> {
 
     fn warn_of_unmatched_entries(&mut self) {
         let inventory = self.inventory();
-        for pattern in self.settings.cards.iter().flat_map(|filter| filter.patterns()) {
+        for pattern in self.settings.cards.iter().flat_map(|cards| cards.filter.patterns()) {
             if !self.seen.iter().any(|(name, port)| pattern.matches(name, Some(*port))) {
                 let reason = format!("{} matches no port", pattern.text);
                 let finding = self.report.add(Verdict::Warning, "NCCL_IB_HCA", reason);
@@ -153,7 +151,8 @@ impl Survey<'_> {
     fn failure(&mut self, env: &Env) -> Error {
         if self.failures.is_empty() {
             // Excluding every card is a way to ask for TCP. Naming only absent ones is a mistake.
-            let is_meant = self.settings.cards.as_ref().is_some_and(|filter| filter.is_negated());
+            let is_meant =
+                self.settings.cards.as_ref().is_some_and(|cards| cards.filter.is_negated());
             let kind = if is_meant { ErrorKind::System } else { ErrorKind::Usage };
             let list = env.get("NCCL_IB_HCA").unwrap_or_default();
             return Error::new(

@@ -31,8 +31,19 @@ impl Gid {
         self.address.to_canonical()
     }
 
-    pub fn subnet_prefix(self) -> u64 {
-        (self.address.to_bits() >> 64) as u64
+    /// The LID by which other InfiniBand subnets reach the port, through a router. The subnet
+    /// manager puts it in the GID's prefix, before the 16 bits that number the subnet.
+    pub fn floating_lid(self) -> Option<u16> {
+        Some(self.address.segments()[2]).filter(|&lid| lid != 0)
+    }
+
+    /// Whether two InfiniBand ports need no router. Floating LIDs differ within one subnet.
+    pub fn shares_subnet(self, other: Self) -> bool {
+        let (own, theirs) = (self.address.segments(), other.address.segments());
+        match self.floating_lid().or(other.floating_lid()) {
+            Some(_) => own[3] == theirs[3],
+            None => own[..4] == theirs[..4],
+        }
     }
 
     pub fn is_link_local(self) -> bool {
@@ -77,7 +88,9 @@ impl Table<'_> {
     /// An empty slot, or one of another network namespace, reads as zeroes or not at all.
     pub fn entry(&self, index: u8) -> Option<Entry> {
         let address: Ipv6Addr = self.read("gids", index)?.parse().ok()?;
-        if address.is_unspecified() || address.to_bits() == 0xfe80 << 112 {
+        // On InfiniBand it may also read as the subnet's prefix with no GUID.
+        let lacks_guid = !self.is_ethernet && address.to_bits() as u64 == 0;
+        if address.is_unspecified() || address.to_bits() == 0xfe80 << 112 || lacks_guid {
             return None;
         }
         let wire = match self.read("gid_attrs/types", index).as_deref() {
@@ -100,7 +113,11 @@ impl Table<'_> {
 
     pub fn choose(&self, settings: &Settings) -> Result<Entry> {
         if !self.is_ethernet {
-            return self.entry(0).ok_or_else(|| error!(System, "its GID cannot be read"));
+            let routable = self.entry(settings.routable_gid_index.byte().unwrap_or(1));
+            let entry = routable.filter(|entry| entry.gid.floating_lid().is_some());
+            return entry
+                .or_else(|| self.entry(0))
+                .ok_or_else(|| error!(System, "its GID cannot be read"));
         }
         let entries = || (0..=u8::MAX).filter_map(|index| self.entry(index));
         let Some(index) = settings.gid_index.byte() else {

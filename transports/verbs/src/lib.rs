@@ -5,17 +5,21 @@
 //! channel. See `docs/verbs.md`.
 
 mod api;
+mod cards;
 mod discovery;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gid;
 mod gpudirect;
 mod handshake;
+mod inline;
 mod key;
 mod link;
 mod memlock;
 mod nic;
 mod numbering;
+mod partition;
+mod patience;
 mod port;
 mod queue;
 mod settings;
@@ -39,8 +43,6 @@ use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, error};
 use weft_tcp::Subnet;
 use wire::Location;
 
-/// The most that fits a 256-byte work request of an mlx5 NIC, which the CPU hands over in one burst.
-const INLINE_BYTES: usize = 220;
 /// With the engine's header, a message of this size is still inline.
 const EAGER_LIMIT: usize = 192;
 
@@ -69,13 +71,15 @@ impl Fabric for Verbs {
         let devices = numbering::devices(&ports, report);
         let is_flushed = ports[0].settings.skip_flush.0 != Some(true)
             && devices.iter().any(|device| device.cuda || device.dmabuf);
-        Ok(Self {
+        let verbs = Self {
             driver_flush: is_flushed.then(|| weft_cuda::Driver::probe_with_flush().map(drop)),
             devices,
             ports: ports.into_iter().map(Arc::new).collect(),
             subnets: weft_tcp::subnets()?,
             side: Side::open(env, report)?,
-        })
+        };
+        patience::report(&verbs.ports[0].settings, verbs.tuning(), report);
+        Ok(verbs)
     }
 
     fn devices(&self) -> &[Device] {
@@ -85,7 +89,9 @@ impl Fabric for Verbs {
     fn tuning(&self) -> Tuning {
         let settings = &self.ports[0].settings;
         let splits = settings.split.0 == Some(true) && settings.lanes.0 > 1;
-        Tuning::new(EAGER_LIMIT, if splits { 64 << 10 } else { 1 << 20 })
+        let mut tuning = Tuning::new(EAGER_LIMIT, if splits { 64 << 10 } else { 1 << 20 });
+        tuning.min_timeout = settings.retry_time();
+        tuning
     }
 
     fn listen(&self, device: DeviceId) -> Result<(Listener, Address)> {
@@ -132,7 +138,7 @@ impl Fabric for Verbs {
         let Some(peer) = peer.ok().filter(|&peer| own.suits(peer)) else { return Reach::Never };
         let holds_both = |subnet: &Subnet| subnet.address == own.ip() && subnet.contains(peer.ip());
         let is_direct = match own.wire {
-            Wire::InfiniBand => own.subnet_prefix() == peer.subnet_prefix(),
+            Wire::InfiniBand => own.shares_subnet(peer),
             Wire::RoceV1 | Wire::RoceV2 => self.subnets.iter().any(holds_both),
         };
         if is_direct { Reach::Direct } else { Reach::Routed }

@@ -1,11 +1,13 @@
 //! One port of a device: what a link needs to know about its own end.
 
+use crate::cards::Ids;
 use crate::gid::{Entry, Table};
 use crate::gpudirect::{GPU_ACCESS, Modes};
 use crate::key::{Key, WRITABLE};
 use crate::link::Farewells;
 use crate::memlock;
 use crate::nic::Nic;
+use crate::partition::Partition;
 use crate::settings::Settings;
 use crate::sys::*;
 use crate::wire::Endpoint;
@@ -23,6 +25,7 @@ pub struct Port {
     pub number: u8,
     pub settings: Arc<Settings>,
     pub is_ethernet: bool,
+    pub partition: Partition,
     /// The bytes that one of its work requests can carry.
     pub inline: usize,
     pub gpu: Modes,
@@ -67,6 +70,7 @@ impl Port {
             number,
             settings: Arc::clone(settings),
             is_ethernet,
+            partition: Partition::choose(&folder, settings)?,
             inline: 0,
             gpu: Modes::default(),
             nccl_index: None,
@@ -129,6 +133,10 @@ impl Port {
         (device.guid, device.port) = (self.nic.guid, self.number.into());
         device.speed_mbps = self.speed().unwrap_or(device.speed_mbps);
         (device.cuda, device.dmabuf) = (self.gpu.peermem, self.gpu.dmabuf);
+        if let Some(cards) = &self.settings.cards {
+            let Ids { rail, plane } = cards.ids(&self.nic.name, self.number);
+            (device.rail_id, device.plane_id) = (rail, plane);
+        }
         device
     }
 

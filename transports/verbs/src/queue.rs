@@ -95,6 +95,8 @@ pub struct QueuePair {
     post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
     post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
     pub completions: Arc<CompletionQueue>,
+    /// The bytes that a request can carry. Some providers silently grant less than was asked for.
+    pub inline: usize,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -106,6 +108,7 @@ impl QueuePair {
         let operations = port.nic.operations();
         let posts = operations.post_send.zip(operations.post_recv);
         let (post_send, post_recv) = posts.ok_or_else(missing_operation)?;
+        let pkey_index = port.partition.index().context(|| format!("cannot use {port}"))?;
         let queue = completions.queue.as_ptr();
         let mut wanted = ibv_qp_init_attr {
             send_cq: queue,
@@ -127,9 +130,10 @@ impl QueuePair {
             Some(libc::EOPNOTSUPP) => error!(System, "it has no reliable connections"),
             _ => memlock::explain(format!("cannot create a queue pair on {port}"), cause),
         })?;
-        let pair = Self { pair, post_send, post_recv, completions: Arc::clone(completions) };
+        let inline = shape.inline.min(wanted.cap.max_inline_data as usize);
+        let pair =
+            Self { pair, post_send, post_recv, completions: Arc::clone(completions), inline };
 
-        let pkey_index = port.settings.pkey_index.0.unwrap_or(0) as u16;
         let initial = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             pkey_index,
@@ -161,8 +165,8 @@ impl QueuePair {
             max_dest_rd_atomic: 1,
             min_rnr_timer: NOT_READY_PAUSE,
             rnr_retry: NOT_READY_FOREVER,
-            timeout: port.settings.timeout.byte().unwrap_or(20).min(31),
-            retry_cnt: port.settings.retries.byte().unwrap_or(7).min(7),
+            timeout: port.settings.timeout_exponent(),
+            retry_cnt: port.settings.retry_count(),
             ..Zeroed::zeroed()
         };
         let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
@@ -214,15 +218,4 @@ impl Drop for QueuePair {
         // SAFETY: the pair is ours. This fails only when the device is gone, and its DMA with it.
         unsafe { (self.completions.nic.api.destroy_qp)(self.pair.as_ptr()) };
     }
-}
-
-/// The most inline bytes, up to `wanted`, that a queue pair can have. No call reports the limit,
-/// so this tries, which also shows that the port has reliable connections at all.
-pub fn largest_inline(port: &Port, wanted: usize) -> Result<usize> {
-    let completions = CompletionQueue::new(&port.nic, 2)?;
-    let attempt = |inline| {
-        QueuePair::new(port, &completions, Shape { inline, ..Shape::default() }).map(|_| inline)
-    };
-    let mut sizes = [wanted, 96, 48].into_iter().filter(|&inline| inline <= wanted);
-    sizes.find_map(|inline| attempt(inline).ok()).map_or_else(|| attempt(0), Ok)
 }

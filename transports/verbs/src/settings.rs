@@ -1,6 +1,7 @@
+use crate::cards::Cards;
 use crate::gid::{Family, Range};
 use std::time::Duration;
-use weft_core::settings::{Count, NameFilter, Value};
+use weft_core::settings::{Count, Value};
 use weft_core::{Env, Result, settings};
 
 /// The most data queue pairs in one link.
@@ -52,25 +53,33 @@ settings! {
     pub struct Settings {
         /// Turns the verbs transport off.
         disable: Switch = ("NCCL_IB_DISABLE", "0"),
-        /// The RDMA ports to use, each as `name` or `name:port`. Unset, Weft takes every active one.
-        cards: Option<NameFilter> = ("NCCL_IB_HCA", ""),
+        /// The RDMA ports to use, each as `name[:port[:rail[:plane]]]`. Unset, Weft takes every
+        /// active one.
+        cards: Option<Cards> = ("NCCL_IB_HCA", ""),
         /// Numbers the cards by PCI address, as NCCL does. Off, they keep the order of libibverbs.
         pci_order: Switch = ("NCCL_IB_DEVICE_PCI_ORDER", "1"),
         /// The GID of every RoCE port. `auto` chooses for each port, and prefers a routable IPv4
         /// address over RoCE v2.
         gid_index: Number<255> = ("NCCL_IB_GID_INDEX", "auto"),
+        /// The GID of every InfiniBand port that has a floating LID in that slot, for routers. Other
+        /// ports use GID 0.
+        routable_gid_index: Number<255> = ("NCCL_IB_ROUTABLE_FLID_GID_INDEX", "1"),
         /// The family of the GID to prefer.
         family: Option<Family> = ("NCCL_IB_ADDR_FAMILY", "auto"),
         /// The subnet of the GID to prefer.
         range: Option<Range> = ("NCCL_IB_ADDR_RANGE", "auto"),
         /// The RoCE version of the GID to prefer.
         roce_version: Number<2> = ("NCCL_IB_ROCE_VERSION_NUM", "auto"),
-        /// The NIC waits 4.096 us times 2 to this power before it sends a packet again.
+        /// The NIC waits 4.096 us times 2 to this power before it sends a packet again. Above 20 it
+        /// also raises the defaults of `WEFT_VERBS_PATIENCE` and `WEFT_TIMEOUT`.
         timeout: Number<255> = ("NCCL_IB_TIMEOUT", "20"),
         /// How often the NIC sends a packet again. More than 7 counts as 7.
         retries: Number<255> = ("NCCL_IB_RETRY_CNT", "7"),
         /// The index of the InfiniBand partition key.
         pkey_index: Number<65535> = ("NCCL_IB_PKEY", "0"),
+        /// The InfiniBand partition key itself, such as `0x8600`, which is looked up in each port's
+        /// table. It overrides `NCCL_IB_PKEY`.
+        pkey_value: Number<65535> = ("NCCL_IB_PKEY_VALUE", "auto"),
         /// The service level. `auto` is the communicator's traffic class, or else 0.
         service_level: Number<255> = ("NCCL_IB_SL", "auto"),
         /// The RoCE traffic class. `auto` is the communicator's, or else 0.
@@ -96,8 +105,9 @@ settings! {
         /// Skips the read that makes received data visible to the GPU.
         skip_flush: Switch = ("NCCL_GDR_FLUSH_DISABLE", "0"),
         /// How long the peer's NIC may leave heartbeats unanswered before its path counts as dead
-        /// and traffic moves to another. Raise it on fabrics that pause for longer.
-        patience: Duration = ("WEFT_VERBS_PATIENCE", "1s"),
+        /// and traffic moves to another. Raise it on fabrics that pause for longer. `auto` is 1 s,
+        /// doubled for each step of `NCCL_IB_TIMEOUT` above 20, up to 8 s.
+        patience: Option<Duration> = ("WEFT_VERBS_PATIENCE", "auto"),
     }
 }
 

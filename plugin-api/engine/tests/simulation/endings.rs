@@ -1,9 +1,11 @@
 //! How connections fail, and how they do not.
 
+use std::time::Duration;
 use weft_core::Device;
 use weft_core::fabric::Tuning;
 use weft_core::transport::{Buffer, Connection, Receiver, Request, Sender, Transport};
-use weft_core::{ErrorKind, Memory, MemoryKind, Qos};
+use weft_core::{Env, ErrorKind, Memory, MemoryKind, Qos};
+use weft_engine::{Engine, Simulation};
 use weft_sim::{Network, Sim};
 use weft_testing::simulation::{Clock, devices};
 use weft_testing::traffic::lend;
@@ -85,6 +87,27 @@ fn dead_paths_fail_both_ends_after_the_timeout() {
             ["WEFT_TIMEOUT", "sim0", "sim1", "50000 bytes"].iter().all(|part| text.contains(part)),
             "{text}"
         );
+    }
+}
+
+#[test]
+fn a_fabric_raises_the_timeout_unless_the_user_has_set_it() {
+    let mut tuning = Tuning::new(EAGER, 4096);
+    tuning.min_timeout = Duration::from_secs(90);
+    for (setting, seconds) in [("", 90.0), ("20s", 20.0)] {
+        let (network, clock) = (Network::seeded(1), Clock::default());
+        let fabric = || Sim::new(&network, devices(1), tuning);
+        let mut world = World::of(network.clone(), [fabric(), fabric()], clock.clone(), 0);
+        let simulation = Simulation { clock: Some(clock), first_sequence: 0 };
+        let env = Env::default().with("WEFT_TIMEOUT", setting);
+        world.hosts[1] = Engine::simulated(fabric(), &env, simulation).unwrap();
+        let (_sender, receiver) = world.connect_from(0, || {}).unwrap();
+        let receive = post(&*receiver, memory(50_000, 0));
+        world.network.set_cut(0, true);
+        let cut_at = world.seconds();
+        world.finish(&*receiver, receive).unwrap_err();
+        let waited = world.seconds() - cut_at;
+        assert!((seconds..seconds + 2.0).contains(&waited), "{waited}");
     }
 }
 

@@ -37,7 +37,6 @@ pub struct Control {
     granted: Pinned,
     granting: Pinned,
     pub peer_grants: Target,
-    inline: usize,
     // The requests that the send queue has taken, that are known to be done, and up to its last note.
     posted: u32,
     retired: u32,
@@ -57,8 +56,8 @@ impl Control {
         completions: &Arc<CompletionQueue>,
         memory: &mut Pinned,
     ) -> Result<Self> {
-        let (inline, access) = (port.inline, IBV_ACCESS_REMOTE_WRITE);
-        let shape = Shape { sends: SEND_DEPTH, receives: RECEIVES, inline, access };
+        let access = IBV_ACCESS_REMOTE_WRITE;
+        let shape = Shape { sends: SEND_DEPTH, receives: RECEIVES, inline: port.inline, access };
         let pair = QueuePair::new(port, completions, shape)?;
         let id = Id { kind: kind::NOTE, lane: 0, number: 0 };
         let slots = memory.split(RECEIVES as usize * SLOT_BYTES);
@@ -70,7 +69,6 @@ impl Control {
             granted: memory.split(FULL_PACKET),
             granting: memory.split(FULL_PACKET),
             peer_grants: Target::default(),
-            inline,
             posted: 0,
             retired: 0,
             last_note: 0,
@@ -103,7 +101,7 @@ impl Control {
         if self.in_flight() >= NOTE_DEPTH || self.told.wrapping_sub(granted) >= RECEIVES as u8 {
             return Ok(Posted::Busy);
         }
-        let (id, is_inline) = (self.next_id(), note.len() <= self.inline);
+        let (id, is_inline) = (self.next_id(), note.len() <= self.pair.inline);
         (self.told, self.last_note) = (self.told.wrapping_add(1), id.number);
         let mut source = match is_inline {
             true => buffer(note.as_ptr(), note.len(), 0),
@@ -163,7 +161,7 @@ impl Control {
         // An earlier write that has yet to read this byte may as well carry the newer count.
         self.granting.stage(0, &[self.reposted]);
         let mut source = self.granting.buffer(0, len);
-        let flags = IBV_SEND_SIGNALED | flag_if(len <= self.inline, IBV_SEND_INLINE);
+        let flags = IBV_SEND_SIGNALED | flag_if(len <= self.pair.inline, IBV_SEND_INLINE);
         let mut write = request(self.next_id(), IBV_WR_RDMA_WRITE, flags);
         write.sg_list = &mut source;
         aim(&mut write, self.peer_grants);

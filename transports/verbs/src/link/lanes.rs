@@ -32,7 +32,6 @@ pub struct SendingLane {
     pub pair: QueuePair,
     lengths: Pinned,
     index: u8,
-    inline: usize,
     adaptive_threshold: usize,
     batch: Vec<(ibv_send_wr, ibv_sge)>,
     /// Each unfinished put's `op`, and the number of its last request.
@@ -58,7 +57,6 @@ impl SendingLane {
             pair: QueuePair::new(port, completions, shape)?,
             lengths: memory.split(BYTES),
             index,
-            inline: port.inline,
             adaptive_threshold: port.adaptive_threshold(),
             batch: Vec::with_capacity(BATCH),
             puts: VecDeque::with_capacity(DEPTH as usize),
@@ -109,7 +107,7 @@ impl SendingLane {
         self.posted = self.posted.wrapping_add(1);
         let id = Id { kind: kind::PUT, lane: self.index, number: self.posted };
         // The CPU copies an inline request's bytes, and it cannot read GPU memory.
-        let is_inline = is_host && source.length as usize <= self.inline;
+        let is_inline = is_host && source.length as usize <= self.pair.inline;
         let mut request = request(id, opcode, flag_if(is_inline, IBV_SEND_INLINE));
         request.__bindgen_anon_1.imm_data = stamp.to_be();
         let position = self.batch.len();

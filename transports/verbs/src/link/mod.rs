@@ -284,7 +284,8 @@ unsafe impl Link for VerbsLink {
     }
 
     fn tend(&mut self, now: Duration) -> Result<()> {
-        let (heard, patience) = (std::mem::take(&mut self.heard), self.path.port.settings.patience);
+        let (heard, patience) =
+            (std::mem::take(&mut self.heard), self.path.port.settings.patience());
         let health = self.path.check_port().and_then(|()| {
             self.side.check(now)?;
             // Each queue pair is a flow of its own, and heartbeats take only the first one's route.

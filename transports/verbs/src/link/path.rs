@@ -51,10 +51,9 @@ impl Path {
 
     fn route(&self, to: Endpoint, traffic_class: u8, flow: u32) -> ibv_ah_attr {
         let (own, is_ethernet) = (self.local.endpoint, self.port.is_ethernet);
-        let is_global = is_ethernet
-            || own.needs_global_header
-            || to.needs_global_header
-            || own.gid.subnet_prefix() != to.gid.subnet_prefix();
+        let is_routed = !is_ethernet && !own.gid.shares_subnet(to.gid);
+        let is_global =
+            is_ethernet || is_routed || own.needs_global_header || to.needs_global_header;
         ibv_ah_attr {
             grh: ibv_global_route {
                 dgid: ibv_gid { raw: to.gid.address.octets() },
@@ -63,7 +62,8 @@ impl Path {
                 hop_limit: u8::MAX,
                 traffic_class,
             },
-            dlid: to.lid,
+            // The peer's own LID means nothing in another subnet.
+            dlid: to.gid.floating_lid().filter(|_| is_routed).unwrap_or(to.lid),
             sl: self.service.level & 0xf,
             is_global: is_global.into(),
             port_num: self.port.number,
@@ -92,14 +92,17 @@ impl Path {
                 "whether the GIDs reach each other (ping one from the other), and that every \
                      switch passes their MTU and UDP port 4791"
             }
-            false => "that both ports are on one fabric and share the partition NCCL_IB_PKEY",
+            false => {
+                "that both ports are on one fabric and share the partition NCCL_IB_PKEY or \
+                 NCCL_IB_PKEY_VALUE"
+            }
         };
         let elsewhere = || format!("check the peer's process and its link, {network}");
         self.own_fault().unwrap_or_else(elsewhere)
     }
 
     pub fn silence(&self) -> Error {
-        let (patience, causes) = (self.port.settings.patience, self.causes_of_silence());
+        let (patience, causes) = (self.port.settings.patience(), self.causes_of_silence());
         error!(Remote, "the peer's NIC has not answered for {patience:?}, {self}; {causes}")
     }
 

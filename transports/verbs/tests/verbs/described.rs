@@ -171,3 +171,16 @@ fn a_card_with_little_or_no_inline_space_still_works() {
         assert_says(&Host::with_one_card().run("across", &[("STAND_IN_INLINE", limit)]), &[used]);
     }
 }
+
+#[test]
+fn a_card_that_silently_grants_less_inline_space_gets_no_more() {
+    let clamping = [("STAND_IN_INLINE", "32"), ("STAND_IN_INLINE_CLAMP", "1")];
+    assert_says(&Host::with_one_card().run("across", &clamping), &[" 32 bytes inline"]);
+}
+
+#[test]
+fn nothing_goes_inline_on_a_card_that_ignores_the_flag() {
+    let mana = Host::bare().roce("mana_0", 0, &["::ffff:10.0.0.1"]);
+    let output = mana.file("mana_0/device/vendor", "0x1414").run("across", &[]);
+    assert_says(&output, &[" 0 bytes inline"]);
+}

@@ -9,6 +9,7 @@ mod gpu;
 mod guest;
 mod hosts;
 mod layout;
+mod network;
 mod stand_in;
 
 use std::process::Command;

@@ -78,6 +78,7 @@ static void devices(void) {
     TRY(net->getProperties(device, &it));
     printf("device %s speed=%d port=%d guid=%" PRIx64 " memory=%d pci=%s\n", it.name, it.speed,
            it.port, it.guid, it.ptrSupport, it.pciPath ?: "none");
+    printf("  %s: rail=%d plane=%d flush=%d\n", it.name, it.railId, it.planeId, it.forceFlush);
   }
 }
 
