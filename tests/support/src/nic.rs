@@ -18,7 +18,7 @@ static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-/// The folder with one of the built libraries: `verbs` or `cuda`.
+/// The folder with one of the built libraries: `verbs`, `mlx5` or `cuda`.
 pub fn library_folder(name: &str) -> PathBuf {
     SCRATCH.join(name)
 }

@@ -1,6 +1,7 @@
 //! The functions that libibverbs exports, at the versions whose layouts [`sys`](crate::sys) has.
 //! The data path's calls are not exported: they sit in each device's table of operations.
 
+use crate::ece::Ece;
 use crate::sys::*;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
@@ -72,6 +73,10 @@ functions! {
     optional {
         reg_mr_iova2 = c"ibv_reg_mr_iova2" @ c"IBVERBS_1.8":
             unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        query_ece = c"ibv_query_ece" @ c"IBVERBS_1.10":
+            unsafe extern "C" fn(*mut ibv_qp, *mut Ece) -> c_int;
+        set_ece = c"ibv_set_ece" @ c"IBVERBS_1.10":
+            unsafe extern "C" fn(*mut ibv_qp, *mut Ece) -> c_int;
         reg_dmabuf_mr = c"ibv_reg_dmabuf_mr" @ c"IBVERBS_1.12":
             unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_uint) -> *mut ibv_mr;
         is_fork_initialized = c"ibv_is_fork_initialized" @ c"IBVERBS_1.13":

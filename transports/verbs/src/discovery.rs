@@ -1,6 +1,7 @@
 //! Decides which ports become devices, and says why.
 
 use crate::api::Api;
+use crate::data_direct::{self, DataDirect};
 use crate::gid::preferences_met;
 use crate::gpudirect::Trial;
 use crate::nic::{DeviceList, Listed, Nic};
@@ -61,7 +62,7 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
     }
     memlock::report(survey.report);
     survey.probe_gpudirect();
-    Ok(survey.chosen)
+    Ok(data_direct::apply(survey.chosen, survey.report))
 }
 
 impl Survey<'_> {
@@ -81,7 +82,7 @@ impl Survey<'_> {
                 self.report.add(Verdict::Skipped, subject, "NCCL_IB_HCA leaves it out");
                 continue;
             }
-            let nic = opened.get_or_insert_with(|| card.open().map(Arc::new)).clone();
+            let nic = opened.get_or_insert_with(|| self.open(card)).clone();
             match nic.and_then(|nic| self.try_port(&nic, number)) {
                 Ok(port) => self.choose(subject, port),
                 Err(cause) => {
@@ -92,10 +93,21 @@ impl Survey<'_> {
         }
     }
 
+    fn open(&mut self, card: Listed<'_>) -> Result<Arc<Nic>> {
+        let mut nic = card.open()?;
+        if self.settings.data_direct.0 != 0 {
+            nic.data_direct = DataDirect::find(&nic, self.report);
+        }
+        Ok(Arc::new(nic))
+    }
+
     fn try_port(&mut self, nic: &Arc<Nic>, number: u8) -> Result<Port> {
         let is_listed = numbering::is_listed_by_nccl(&nic.query_port(number)?);
         let nccl_index = is_listed.then_some(self.listed_by_nccl);
-        self.listed_by_nccl += usize::from(is_listed);
+        if is_listed {
+            let is_listed_twice = nic.data_direct.is_some() && self.settings.lists_both_functions();
+            self.listed_by_nccl += if is_listed_twice { 2 } else { 1 };
+        }
 
         let mut port = Port::open(nic, number, &self.settings)?;
         port.nccl_index = nccl_index;

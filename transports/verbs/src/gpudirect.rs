@@ -43,7 +43,8 @@ impl Trial {
     pub fn run(&self, nic: &Arc<Nic>, report: &mut Report) -> Modes {
         let range = (self.scratch.address(), Scratch::LEN);
         let dmabuf = self.dmabuf.as_ref().map_err(Clone::clone).and_then(|fd| {
-            let key = Key::by_dmabuf(nic, range, DmaBuf { fd: fd.as_fd(), offset: 0 }, GPU_ACCESS);
+            let dmabuf = DmaBuf { fd: fd.as_fd(), offset: 0 };
+            let key = Key::by_dmabuf(nic, range, dmabuf, GPU_ACCESS, None);
             key.map(drop).context(|| "ibv_reg_dmabuf_mr")
         });
         // SAFETY: the key is dropped at once.

@@ -1,6 +1,7 @@
 //! Memory registered with one device.
 
 use crate::api::created;
+use crate::data_direct::{DATA_DIRECT_ACCESS, DataDirect};
 use crate::nic::Nic;
 use crate::sys::*;
 use std::io;
@@ -46,25 +47,34 @@ impl Key {
         }
     }
 
-    /// Registers the part of `dmabuf` that is mapped at `address`.
+    /// Registers the part of `dmabuf` that is mapped at `address`, with the card's own function or
+    /// with its `data_direct` one.
     pub(crate) fn by_dmabuf(
         nic: &Arc<Nic>,
         (address, len): (*mut u8, usize),
         dmabuf: DmaBuf<'_>,
         access: u32,
+        data_direct: Option<&DataDirect>,
     ) -> io::Result<Self> {
-        let register = nic.api.reg_dmabuf_mr.ok_or_else(|| {
-            io::Error::new(io::ErrorKind::Unsupported, "libibverbs is older than rdma-core 34")
-        })?;
         // The kernel wants the offset and the address equally far into their pages, and NCCL gives
         // the offset of the address's page. Starting both at the page suits either reading.
         let page = page_size();
         let lead = address.addr() % page;
         let (offset, start) = (dmabuf.offset & !(page as u64 - 1), (address.addr() - lead) as u64);
+        let (pd, len, fd) = (nic.pd(), lead + len, dmabuf.fd.as_raw_fd());
         // SAFETY: the domain is open, and the kernel checks the range against the dma-buf.
         unsafe {
-            let fd = dmabuf.fd.as_raw_fd();
-            Self::adopt(nic, register(nic.pd(), offset, lead + len, start, fd, access))
+            let region = match (data_direct, nic.api.reg_dmabuf_mr) {
+                (Some(direct), _) => {
+                    (direct.register)(pd, offset, len, start, fd, access, DATA_DIRECT_ACCESS)
+                }
+                (None, Some(register)) => register(pd, offset, len, start, fd, access),
+                (None, None) => {
+                    let reason = "libibverbs is older than rdma-core 34";
+                    return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
+                }
+            };
+            Self::adopt(nic, region)
         }
     }
 

@@ -6,7 +6,9 @@
 
 mod api;
 mod cards;
+mod data_direct;
 mod discovery;
+mod ece;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gid;
@@ -57,6 +59,18 @@ pub struct Verbs {
     driver_flush: Option<Result<()>>,
 }
 
+fn probe_driver_flush(ports: &[Port]) -> Result<()> {
+    // With two ways to the GPU, the driver's flush succeeds and does nothing.
+    if ports.iter().any(|port| port.uses_data_direct) {
+        return Err(error!(
+            System,
+            "the CUDA driver cannot flush writes that came by Data Direct, which \
+             NCCL_IB_DATA_DIRECT=0 turns off"
+        ));
+    }
+    weft_cuda::Driver::probe_with_flush().map(drop)
+}
+
 impl Fabric for Verbs {
     const NAME: &'static str = "verbs";
     const SETTINGS: &'static [Declaration] = Settings::DECLARED;
@@ -72,7 +86,7 @@ impl Fabric for Verbs {
         let is_flushed = ports[0].settings.skip_flush.0 != Some(true)
             && devices.iter().any(|device| device.cuda || device.dmabuf);
         let verbs = Self {
-            driver_flush: is_flushed.then(|| weft_cuda::Driver::probe_with_flush().map(drop)),
+            driver_flush: is_flushed.then(|| probe_driver_flush(&ports)),
             devices,
             ports: ports.into_iter().map(Arc::new).collect(),
             subnets: weft_tcp::subnets()?,

@@ -1,6 +1,7 @@
 //! An open RDMA device with its protection domain, and its asynchronous events.
 
 use crate::api::{Api, Zeroed, created, succeeded};
+use crate::data_direct::DataDirect;
 use crate::sys::*;
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
@@ -88,6 +89,7 @@ impl Listed<'_> {
             name: self.name(),
             folder: self.folder(),
             guid: u64::from_be(attributes.sys_image_guid),
+            data_direct: None,
             outages: (0..attributes.phys_port_cnt).map(|_| AtomicU32::new(0)).collect(),
             looked: Mutex::new(Instant::now()),
             context,
@@ -102,6 +104,8 @@ pub struct Nic {
     pub folder: PathBuf,
     /// The same for every function of one card.
     pub guid: u64,
+    /// Only if the settings allow it.
+    pub data_direct: Option<DataDirect>,
     /// How often each port has gone down.
     outages: Box<[AtomicU32]>,
     looked: Mutex<Instant>,

@@ -8,6 +8,7 @@ use crate::nic::Listed;
 use crate::port::Port;
 use crate::settings::Settings;
 use crate::sys::*;
+use std::sync::Arc;
 use weft_core::{Device, Report, Verdict};
 
 /// Puts `cards`, which are in the order of libibverbs, in NCCL's.
@@ -40,10 +41,17 @@ pub fn devices(ports: &[Port], report: &mut Report) -> Vec<Device> {
     let mut devices: Vec<Device> = Vec::new();
     for (index, port) in ports.iter().enumerate() {
         let mut device = port.device();
-        // Each port of an mlx5 card is port 1 of a function of its own, and NCCL would take equal
-        // GUIDs and numbers for one cable.
-        while devices.iter().any(|other| (other.guid, other.port) == (device.guid, device.port)) {
-            device.port += 1;
+        let is_same_port =
+            |other: &Port| Arc::ptr_eq(&other.nic, &port.nic) && other.number == port.number;
+        if let Some(twin) = ports[..index].iter().position(is_same_port) {
+            device.port = devices[twin].port;
+        } else {
+            // Each port of an mlx5 card is port 1 of a function of its own, and NCCL would take
+            // equal GUIDs and numbers for one cable.
+            while devices.iter().any(|other| (other.guid, other.port) == (device.guid, device.port))
+            {
+                device.port += 1;
+            }
         }
         // NCCL has no names with a port number in them.
         let has_nccl_s_name = port.nic.port_count() == 1;

@@ -1,6 +1,7 @@
 //! One port of a device: what a link needs to know about its own end.
 
 use crate::cards::Ids;
+use crate::data_direct::DataDirect;
 use crate::gid::{Entry, Table};
 use crate::gpudirect::{GPU_ACCESS, Modes};
 use crate::key::{Key, WRITABLE};
@@ -15,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
-use weft_core::{Context, Device, Memory, MemoryKind, Result, error, lock, pci_function};
+use weft_core::{Context, Device, Memory, MemoryKind, Result, error, info, lock, pci_function};
 
 /// `IBV_QPF_GRH_REQUIRED`, which the header defines out of bindgen's sight.
 const GLOBAL_HEADER_REQUIRED: u8 = 1;
@@ -25,10 +26,12 @@ pub struct Port {
     pub number: u8,
     pub settings: Arc<Settings>,
     pub is_ethernet: bool,
-    pub partition: Partition,
+    pub partition: Arc<Partition>,
     /// The bytes that one of its work requests can carry.
     pub inline: usize,
     pub gpu: Modes,
+    /// It stands for its card's Data Direct function.
+    pub uses_data_direct: bool,
     /// Its position among the devices of NCCL's own transport, if it is one of them.
     pub nccl_index: Option<usize>,
     pub farewells: Farewells,
@@ -70,9 +73,10 @@ impl Port {
             number,
             settings: Arc::clone(settings),
             is_ethernet,
-            partition: Partition::choose(&folder, settings)?,
+            partition: Arc::new(Partition::choose(&folder, settings)?),
             inline: 0,
             gpu: Modes::default(),
+            uses_data_direct: false,
             nccl_index: None,
             farewells: Farewells::default(),
             builders: AtomicUsize::new(0),
@@ -80,6 +84,25 @@ impl Port {
             entry: Mutex::new(entry),
             first_entry: entry,
         })
+    }
+
+    /// The same port as the next device, for its card's other function.
+    pub fn listed_again(&self) -> Self {
+        Self {
+            nic: Arc::clone(&self.nic),
+            settings: Arc::clone(&self.settings),
+            partition: Arc::clone(&self.partition),
+            nccl_index: self.nccl_index.map(|index| index + 1),
+            farewells: Farewells::default(),
+            builders: AtomicUsize::new(0),
+            folder: self.folder.clone(),
+            entry: Mutex::new(self.entry()),
+            ..*self
+        }
+    }
+
+    fn data_direct(&self) -> Option<&DataDirect> {
+        self.nic.data_direct.as_ref().filter(|_| self.uses_data_direct)
     }
 
     fn table(&self) -> Table<'_> {
@@ -125,11 +148,17 @@ impl Port {
     }
 
     pub fn device(&self) -> Device {
+        let (name, suffix) = (&self.nic.name, if self.uses_data_direct { "_dma" } else { "" });
         let mut device = Device::new(match self.nic.port_count() {
-            1 => self.nic.name.clone(),
-            _ => format!("{}:{}", self.nic.name, self.number),
+            1 => format!("{name}{suffix}"),
+            _ => format!("{name}{suffix}:{}", self.number),
         });
-        device.pci_path = pci_function(self.nic.folder.join("device"));
+        device.pci_path = match self.data_direct() {
+            Some(direct) => Some(direct.function.clone()),
+            None => pci_function(self.nic.folder.join("device")),
+        };
+        // A completion reaches the CPU by another way than the payload takes to the GPU.
+        device.force_flush = self.uses_data_direct;
         (device.guid, device.port) = (self.nic.guid, self.number.into());
         device.speed_mbps = self.speed().unwrap_or(device.speed_mbps);
         (device.cuda, device.dmabuf) = (self.gpu.peermem, self.gpu.dmabuf);
@@ -167,8 +196,14 @@ impl Port {
         let by_address = || unsafe { Key::by_address(&self.nic, range, access) };
         let has_address = !on_gpu || self.gpu.peermem;
         let key = match memory.dmabuf.filter(|_| self.gpu.dmabuf) {
-            Some(dmabuf) => Key::by_dmabuf(&self.nic, range, dmabuf, access)
-                .or_else(|cause| if has_address { by_address() } else { Err(cause) }),
+            Some(dmabuf) => Key::by_dmabuf(&self.nic, range, dmabuf, access, self.data_direct())
+                .or_else(|cause| {
+                    if !has_address {
+                        return Err(cause);
+                    }
+                    info!("{self} refused a dma-buf ({cause}), so it is registered by its pointer");
+                    by_address()
+                }),
             None if has_address => by_address(),
             None => Err(io::Error::other("it comes with no dma-buf, and nvidia-peermem is absent")),
         };

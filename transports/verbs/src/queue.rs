@@ -1,10 +1,12 @@
 //! Completion queues and reliable queue pairs. Each keeps alive what the device needs for it.
 
 use crate::api::{Zeroed, created, succeeded};
+use crate::ece::Ece;
 use crate::memlock;
 use crate::nic::Nic;
 use crate::port::Port;
 use crate::sys::*;
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
@@ -87,6 +89,8 @@ pub struct Destination {
     pub number: u32,
     /// The sequence numbers of our first packet and of theirs.
     pub first_packets: (u32, u32),
+    /// What they offered, or agreed to.
+    pub ece: Option<Ece>,
 }
 
 /// Dropping it ends all that the device does for it.
@@ -97,6 +101,7 @@ pub struct QueuePair {
     pub completions: Arc<CompletionQueue>,
     /// The bytes that a request can carry. Some providers silently grant less than was asked for.
     pub inline: usize,
+    ece: Cell<Option<Ece>>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -131,8 +136,14 @@ impl QueuePair {
             _ => memlock::explain(format!("cannot create a queue pair on {port}"), cause),
         })?;
         let inline = shape.inline.min(wanted.cap.max_inline_data as usize);
-        let pair =
-            Self { pair, post_send, post_recv, completions: Arc::clone(completions), inline };
+        let pair = Self {
+            pair,
+            post_send,
+            post_recv,
+            completions: Arc::clone(completions),
+            inline,
+            ece: Cell::new(None),
+        };
 
         let initial = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
@@ -144,6 +155,11 @@ impl QueuePair {
         pair.modify(initial, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS).context(
             || format!("cannot put a queue pair on {port} with NCCL_IB_PKEY={pkey_index}"),
         )?;
+        if port.settings.ece.0 != Some(false) {
+            // SAFETY: the pair exists.
+            let ece = unsafe { Ece::query(port.nic.api, pair.pair.as_ptr()) };
+            pair.ece.set(ece.context(|| format!("cannot query a queue pair on {port}"))?);
+        }
         Ok(pair)
     }
 
@@ -152,8 +168,19 @@ impl QueuePair {
         unsafe { (*self.pair.as_ptr()).qp_num }
     }
 
+    /// The options that it can offer or, once it is connected, those that it has agreed to.
+    pub fn ece(&self) -> Option<Ece> {
+        self.ece.get()
+    }
+
     /// On RoCE this waits for the kernel to resolve the peer's address, for up to a second.
     pub fn connect(&self, port: &Port, to: &Destination) -> io::Result<()> {
+        let (api, own) = (port.nic.api, self.ece.take());
+        let uses_ece = match own.zip(to.ece).filter(|(own, theirs)| own.vendor == theirs.vendor) {
+            // SAFETY: the pair exists.
+            Some((_, theirs)) => unsafe { theirs.set(api, self.pair.as_ptr()) }?,
+            None => false,
+        };
         let attributes = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
             ah_attr: to.route,
@@ -174,7 +201,12 @@ impl QueuePair {
         self.modify(attributes, path | receiving)?;
         let retrying = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         let sending = IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC;
-        self.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attributes }, retrying | sending)
+        self.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attributes }, retrying | sending)?;
+        if uses_ece {
+            // SAFETY: the pair exists.
+            self.ece.set(unsafe { Ece::query(api, self.pair.as_ptr()) }?);
+        }
+        Ok(())
     }
 
     fn modify(&self, mut attributes: ibv_qp_attr, fields: u32) -> io::Result<()> {

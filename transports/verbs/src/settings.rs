@@ -98,16 +98,28 @@ settings! {
         adaptive_routing: Switch = ("NCCL_IB_ADAPTIVE_ROUTING", "auto"),
         /// The bytes above which a message is large, for adaptive routing.
         adaptive_threshold: Number<{ u32::MAX as usize }> = ("NCCL_IB_AR_THRESHOLD", "8192"),
+        /// Lets the two NICs of a link agree on their vendor's features, such as congestion control.
+        ece: Switch = ("NCCL_IB_ECE_ENABLE", "1"),
         /// Puts small messages inside their work requests. `auto` does where the NIC can.
         inline: Switch = ("NCCL_IB_USE_INLINE", "auto"),
         /// Registers GPU memory through dma-buf where a trial registration works.
         dmabuf: Switch = ("NCCL_DMABUF_ENABLE", "1"),
+        /// 1 reaches GPU memory through a card's Data Direct function, where it has one. 2 makes a
+        /// device of each of the two functions.
+        data_direct: Count<0, 2> = ("NCCL_IB_DATA_DIRECT", "1"),
         /// Skips the read that makes received data visible to the GPU.
         skip_flush: Switch = ("NCCL_GDR_FLUSH_DISABLE", "0"),
         /// How long the peer's NIC may leave heartbeats unanswered before its path counts as dead
         /// and traffic moves to another. Raise it on fabrics that pause for longer. `auto` is 1 s,
         /// doubled for each step of `NCCL_IB_TIMEOUT` above 20, up to 8 s.
         patience: Option<Duration> = ("WEFT_VERBS_PATIENCE", "auto"),
+    }
+}
+
+impl Settings {
+    /// Whether a port with Data Direct counts as two devices.
+    pub fn lists_both_functions(&self) -> bool {
+        self.data_direct.0 == 2
     }
 }
 

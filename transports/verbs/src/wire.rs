@@ -1,5 +1,6 @@
 //! What two ends tell each other before any RDMA: a listener's address, an offer and its answer.
 
+use crate::ece::Ece;
 use crate::gid::{Gid, Wire};
 use crate::settings::MAX_LANES;
 use crate::sys::{IBV_MTU_256, IBV_MTU_4096};
@@ -9,7 +10,7 @@ use weft_core::wire::{Reader, Writer};
 use weft_core::{Result, error};
 
 /// Starts each of the three. It also stands for the depths of the queues, which both ends assume.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const OFFER: u8 = 1;
 const REFUSAL: u8 = 2;
 
@@ -96,6 +97,8 @@ pub struct Offer {
     pub service: Service,
     /// The sequence number of each queue pair's first packet.
     pub first_packet: u32,
+    /// For all of its queue pairs, which are of one kind and on one port.
+    pub ece: Option<Ece>,
     /// Where the other end writes its grants.
     pub grants: Target,
     pub control: u32,
@@ -110,6 +113,8 @@ impl Offer {
         writer.put(endpoint.lid).put(endpoint.mtu).put(u8::from(endpoint.needs_global_header));
         writer.put([service.level, service.data_class, service.control_class]);
         writer.put(self.first_packet).put(self.grants.address).put(self.grants.key);
+        let ece = self.ece.unwrap_or_default();
+        writer.put(ece.vendor).put(ece.options);
         writer.put(self.control).put(self.lanes.len() as u8);
         self.lanes.iter().for_each(|&lane| _ = writer.put(lane));
         writer.written().into()
@@ -128,6 +133,7 @@ impl Offer {
         let [level, data_class, control_class] = reader.get()?;
         let first_packet = reader.get()?;
         let grants = Target { address: reader.get()?, key: reader.get()? };
+        let ece = Ece::new(reader.get()?, reader.get()?);
         let (control, lanes) = (reader.get()?, usize::from(reader.get::<u8>()?));
         if !(1..=MAX_LANES).contains(&lanes) || !(IBV_MTU_256..=IBV_MTU_4096).contains(&mtu.into())
         {
@@ -135,7 +141,7 @@ impl Offer {
         }
         let lanes = (0..lanes).map(|_| reader.get()).collect::<Result<_>>()?;
         let service = Service { level, data_class, control_class };
-        Ok(Self { endpoint, service, first_packet, grants, control, lanes })
+        Ok(Self { endpoint, service, first_packet, ece, grants, control, lanes })
     }
 }
 
@@ -154,6 +160,7 @@ mod tests {
             endpoint: Endpoint { gid, lid: 3, mtu: 5, needs_global_header: true },
             service: Service { level: 1, data_class: 106, control_class: 192 },
             first_packet: 77,
+            ece: Ece::new(0x15b3, 0x3000_0002),
             grants: Target { address: 1 << 40, key: 9 },
             control: 17,
             lanes: (18..).take(lanes).collect(),
@@ -172,7 +179,7 @@ mod tests {
     fn a_refusal_and_another_version_are_explained() {
         let reason = |note: &[u8]| Offer::decode(note).unwrap_err().to_string();
         assert!(reason(&refusal("no\nmemory")).ends_with("its end: no memory"));
-        assert!(reason(&[9]).contains("wire version 9 and this host's version 1"));
+        assert!(reason(&[9]).contains("wire version 9 and this host's version 2"));
     }
 
     #[test]

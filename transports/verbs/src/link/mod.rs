@@ -122,6 +122,7 @@ impl VerbsLink {
             endpoint: self.path.local.endpoint,
             service: self.path.service,
             first_packet: self.path.first_packet,
+            ece: self.control.pair.ece(),
             grants: self.control.grants(),
             control: self.control.pair.number(),
             lanes: self.lanes().map(QueuePair::number).collect(),

@@ -40,13 +40,14 @@ impl Path {
             mtu: self.local.endpoint.mtu.min(peer.endpoint.mtu).into(),
             number,
             first_packets: (self.first_packet, peer.first_packet & PACKET_NUMBER_MASK),
+            ece: peer.ece,
         }
     }
 
     pub fn to_itself(&self, number: u32) -> Destination {
         let own = self.local.endpoint;
         let route = self.route(own, self.service.data_class, 0);
-        Destination { route, mtu: own.mtu.into(), number, first_packets: (0, 0) }
+        Destination { route, mtu: own.mtu.into(), number, first_packets: (0, 0), ece: None }
     }
 
     fn route(&self, to: Endpoint, traffic_class: u8, flow: u32) -> ibv_ah_attr {

@@ -4,7 +4,7 @@ use crate::assert_says;
 use crate::stand_in::{Host, Run};
 use std::fs;
 
-fn device_names(output: &str) -> String {
+pub fn device_names(output: &str) -> String {
     let names = output.lines().filter_map(|line| line.strip_prefix("device ")?.split(' ').next());
     names.collect::<Vec<_>>().join(" ")
 }

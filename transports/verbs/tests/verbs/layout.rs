@@ -30,7 +30,7 @@ macro_rules! layouts {
 fn the_bindings_match_the_system_headers() {
     let mut facts = layouts! {
         false ibv_device { name, ibdev_path }
-        false ibv_context { ops.poll_cq, ops.post_send, ops.post_recv, async_fd }
+        false ibv_context { device, ops.poll_cq, ops.post_send, ops.post_recv, async_fd }
         false ibv_qp { qp_num }
         false ibv_port_attr { state, active_mtu, lid, link_layer, flags }
         true ibv_device_attr { sys_image_guid, phys_port_cnt }

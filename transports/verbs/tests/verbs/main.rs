@@ -3,6 +3,7 @@
 
 mod conformance;
 mod cost;
+mod data_direct;
 mod described;
 mod faults;
 mod gpu;

@@ -80,3 +80,29 @@ fn a_raised_timeout_lengthens_weft_s_own_and_says_so() {
     assert_says(&raised, &["a link may be silent for 4s", "WEFT_TIMEOUT is at least 138s"]);
     assert!(!host.run("devices", &[]).contains("may be silent"));
 }
+
+#[test]
+fn both_ends_use_the_ece_options_that_both_have() {
+    let host = two_cards().file("a/ece", "0x30000003").file("b/ece", "0x30000006");
+    let output = host.run("across", &[ONE_RAIL, ("NCCL_IB_QPS_PER_CONNECTION", "2")]);
+    for card in ["a", "b"] {
+        let agreed = format!("ece {card} options=0x30000002\n");
+        assert_eq!(output.matches(&agreed).count(), 3, "{output}");
+    }
+}
+
+#[test]
+fn a_link_opens_with_no_ece_unless_both_ends_can_agree() {
+    let only = |card: &str| two_cards().file(&format!("{card}/ece"), "0x3");
+    let both = || only("a").file("b/ece", "0x3");
+    for (host, enable) in [
+        (both(), "0"),
+        (only("a"), "1"),
+        (only("b"), "1"),
+        (only("a").file("b/ece", "none"), "1"),
+        (both().file("b/device/vendor", "0x14e4"), "1"),
+    ] {
+        let output = host.run("across", &[ONE_RAIL, ("NCCL_IB_ECE_ENABLE", enable)]);
+        assert!(!output.lines().any(|line| line.starts_with("ece ")), "{output}");
+    }
+}

@@ -217,6 +217,22 @@ static void gpudirect(void) {
   CHECK(verified > 0);
 }
 
+/* Sends from a dma-buf to host memory, however the plugin has registered it. */
+static void from_dmabuf(void) {
+  Communicator communicator = start();
+  Connection connection = connect_devices(&communicator, 0, 0);
+  End from, to = host_end(connection.receiver);
+  char *sent = pattern(0);
+  int fd;
+  TRY(DRIVER(cuMemAlloc_v2, void *, size_t)(&from.data, BYTES));
+  TRY(DRIVER(cuMemcpy, void *, void *, size_t)(from.data, sent, BYTES));
+  TRY(DRIVER(cuMemGetHandleForAddressRange, int *, void *, size_t, int, uint64_t)(&fd, from.data, BYTES, 1, 0));
+  TRY(net->regMrDmaBuf(connection.sender, from.data, BYTES, CUDA, 0, fd, &from.key));
+  transfer(connection, from, to, BYTES);
+  CHECK(!memcmp(sent, to.data, BYTES));
+  puts("the bytes arrived");
+}
+
 /* Breaks every link of this process, by ending its side channel. */
 static void end_side_channels(void) {
   for (int fd = 3; fd < 256; fd++) {
@@ -245,6 +261,7 @@ static void flush_after_failover(void) {
 
 const Case traffic_cases[] = {
     {"devices", devices},     {"across", across}, {"cost", cost},
-    {"gpudirect", gpudirect}, {"flush_after_failover", flush_after_failover}, {NULL, NULL}};
+    {"gpudirect", gpudirect}, {"flush_after_failover", flush_after_failover},
+    {"from_dmabuf", from_dmabuf}, {NULL, NULL}};
 const Case process_cases[] = {{NULL, NULL}}, shim_cases[] = {{NULL, NULL}};
 const Case teardown_cases[] = {{NULL, NULL}};
