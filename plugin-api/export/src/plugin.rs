@@ -99,13 +99,17 @@ pub fn serves(id: u64) -> bool {
 }
 
 /// Opens the transport if need be, and adds a user: one with a context if it names itself.
-pub fn init<P: Plugin>(logger: Logger, communicator: Option<Communicator>) -> Result<Key> {
+pub fn init<P: Plugin>(
+    logger: Logger,
+    communicator: Option<Communicator>,
+    env: fn() -> Env,
+) -> Result<Key> {
     let mut state = lock(STATE.get());
     // SAFETY: `Plugin` promises a constant C string.
     logger::attach(logger, unsafe { CStr::from_ptr(P::NAME) });
     let state = match &mut *state {
         Some(state) => state,
-        None => state.insert(open::<P>().context(|| "cannot start")?),
+        None => state.insert(open::<P>(&env()).context(|| "cannot start")?),
     };
     let key = state.new_key();
     match communicator {
@@ -115,13 +119,13 @@ pub fn init<P: Plugin>(logger: Logger, communicator: Option<Communicator>) -> Re
     Ok(key)
 }
 
-fn open<P: Plugin>() -> Result<State> {
+fn open<P: Plugin>(env: &Env) -> Result<State> {
     stay_loaded();
     // The standard library reads `RUST_MIN_STACK` once, for its first thread. Have it do so now:
     // later, that `getenv` could race with a `setenv` in the host program.
     _ = std::thread::Builder::new().spawn(|| ()).map(JoinHandle::join);
     let mut report = Report::default();
-    let transport = P::open(&Env::capture(), &mut report);
+    let transport = P::open(env, &mut report);
     for finding in report.findings() {
         // After a failure NCCL falls back in silence, and the findings are the explanation.
         if transport.is_err() || finding.verdict == Verdict::Warning {

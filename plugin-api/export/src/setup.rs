@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use weft_abi::{self as abi, Code, CommConfig, DeviceHandle, Logger, ProfilerCallback};
 use weft_abi::{PropertiesV12, VDevicePropsV9, VDevicePropsV12};
 use weft_core::transport::Handle;
-use weft_core::{Qos, Result, error, lock};
+use weft_core::{Env, Qos, Result, error, lock};
 
 const _: () = assert!(size_of::<Handle>() == abi::HANDLE_BYTES && align_of::<Handle>() == 1);
 
@@ -20,11 +20,17 @@ fn qos(config: Option<&CommConfig>) -> Qos {
 }
 
 pub extern "C" fn init_v6<P: Plugin>(logger: Logger) -> Code {
-    guarded(|| plugin::init::<P>(logger, None).map(drop))
+    // Data Direct is correct only with `forceFlush`, which came with v9.
+    let env = || Env::capture().with("NCCL_IB_DATA_DIRECT", 0);
+    guarded(|| plugin::init::<P>(logger, None, env).map(drop))
+}
+
+pub extern "C" fn init_v9<P: Plugin>(logger: Logger) -> Code {
+    guarded(|| plugin::init::<P>(logger, None, Env::capture).map(drop))
 }
 
 pub extern "C" fn init_v10<P: Plugin>(logger: Logger, _: ProfilerCallback) -> Code {
-    init_v6::<P>(logger)
+    init_v9::<P>(logger)
 }
 
 pub unsafe extern "C" fn init_v11<P: Plugin>(
@@ -39,7 +45,7 @@ pub unsafe extern "C" fn init_v11<P: Plugin>(
         let (context, config) =
             unsafe { (output(context, null_mut(), "init's context")?, config.as_ref()) };
         let communicator = Communicator::new(id, qos(config));
-        *context = plugin::init::<P>(logger, Some(communicator))?.pointer();
+        *context = plugin::init::<P>(logger, Some(communicator), Env::capture)?.pointer();
         Ok(())
     })
 }

@@ -54,7 +54,7 @@ table!(v8 -> NetV8 {
 } without get_device_mr, irecv_consumed);
 
 table!(v9 -> NetV9 {
-    init: setup::init_v6::<P>,
+    init: setup::init_v9::<P>,
     listen: setup::listen_v6,
     connect: setup::connect_v7,
     accept: setup::accept_v7,

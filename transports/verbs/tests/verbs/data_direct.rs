@@ -1,8 +1,8 @@
 //! The Data Direct function of a ConnectX-8, through the stand-in libmlx5.
 
-use crate::assert_says;
 use crate::described::device_names;
 use crate::stand_in::{Host, Run};
+use crate::{assert_says, output_of};
 
 const FUNCTION: &str = "/devices/pci0009:00/0009:00:00.0/0009:03:00.0";
 const DMABUF: (&str, &str) = ("STAND_IN_GPU", "dmabuf");
@@ -44,6 +44,15 @@ fn a_card_keeps_its_own_function_where_the_other_cannot_be_used() {
     ] {
         assert_eq!(device_names(&output), "mlx5_0 mlx5_1");
         assert_says(&output, &[reason, "pci=none\n  mlx5_0: rail=-1 plane=-1 flush=0"]);
+    }
+}
+
+#[test]
+fn an_nccl_that_cannot_be_asked_to_flush_is_not_given_the_function() {
+    for (abi, devices) in [("8", "mlx5_0 to mlx5_0"), ("9", "mlx5_0_dma to mlx5_0_dma")] {
+        let mut check = host().command(weft_testing::program());
+        check.args(["check", "--abi", abi, "--case", "connect", "--plugin"]);
+        assert_says(&output_of(check.arg(weft_testing::library()).envs([DMABUF])), &[devices]);
     }
 }
 
