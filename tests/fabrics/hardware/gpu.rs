@@ -5,12 +5,11 @@ use crate::choosing::refusal;
 use crate::{LIBFABRIC, UCX, open};
 use std::os::fd::AsFd;
 use std::{env, fs};
-use weft_conformance::traffic::{DEPTH, Plan, Sink, Source};
-use weft_core::transport::{Buffer, Transport};
+use weft_core::transport::Transport;
 use weft_core::{DmaBuf, Memory, MemoryKind};
 use weft_testing::assert_says;
 use weft_testing::hosts::Host;
-use weft_testing::traffic::{Place, Traffic, connect, finish, until};
+use weft_testing::traffic::{Place, Traffic, finish};
 
 const NAMES_SIMPLE: &str = "set NCCL_PROTO=Simple on every rank to turn GPUDirect on";
 
@@ -65,27 +64,27 @@ fn libfabric_claims_gpu_memory_only_under_the_rule() {
         assert_claims(&efa(""), &[SIMPLE], (true, false), "under Simple alone");
         assert_claims(&efa("needs-cuda"), &[SIMPLE], none, "would copy with CUDA");
         assert_claims("hmem", &[SIMPLE], none, "would copy with CUDA");
-        assert_claims("cxi hmem", &[SIMPLE], none, "would copy with CUDA");
+        assert_claims("cxi hmem", &[SIMPLE, tagged], none, "would copy with CUDA");
+        assert_claims("cxi hmem", &[SIMPLE], (true, false), "rma transfers");
         assert_claims("cxi hmem p2p", &[SIMPLE], (true, false), "FI_MR_ENDPOINT");
-        assert_claims(&efa("write-lines no-flush"), &[], none, "GPU 2 cannot flush");
+        assert_claims(&efa("write-lines no-flush"), &[], (true, false), "GPU memory is on");
+        assert_claims(&efa("no-rdma-write no-rdma-read"), &[SIMPLE], none, "no RDMA read");
+        let rma = ("WEFT_LIBFABRIC_TRANSFER", "rma");
+        assert_claims(&efa("no-rdma-write"), &[SIMPLE, rma], none, "only emulates RMA writes");
     });
 }
 
 #[test]
 fn libfabric_is_told_which_gpu_and_which_dma_buf() {
     with_stand_ins(&[LIBFABRIC, SIMPLE], || {
-        pretend("cxi hmem p2p dmabuf");
+        pretend("efa hmem p2p dmabuf");
         let transport = open(&[]).0.unwrap();
         take_log();
         let traffic = move_and_flush(&*transport);
         let (Memory { address: start, len, .. }, log) =
             (traffic.source.arena.pages.memory(), take_log());
         assert_says(&log, &["setopt p2p required\nsetopt cuda-api 0\n"]);
-        assert_says(
-            &log,
-            &[&format!("gpu 3 at {start:p} len {len} remote-write\nbound\nenabled\n")],
-        );
-        assert_says(&log, &["flushed"]);
+        assert_says(&log, &[&format!("gpu 3 at {start:p} len {len} remote-write\n")]);
 
         let file = fs::File::open(env::current_exe().unwrap()).unwrap();
         let inode = std::os::unix::fs::MetadataExt::ino(&file.metadata().unwrap());
@@ -106,33 +105,6 @@ fn log_of_delivery(traits: &str, sizes: &[usize], count: usize) -> String {
     let transport = open(&[]).0.unwrap();
     Traffic::local(&*transport, &*transport, sizes).deliver(count).unwrap();
     take_log()
-}
-
-/// The link that brought the data cannot be asked, and the data must not be left unflushed.
-#[test]
-fn a_receive_is_flushed_although_its_link_has_gone_since() {
-    with_stand_ins(&[LIBFABRIC, SIMPLE], || {
-        pretend("cxi hmem p2p");
-        let transport = open(&[]).0.unwrap();
-        let place = Place(&Host::current(), &*transport, 0);
-        let (sender, receiver) = connect(place, place).unwrap();
-        let plan = Plan::cycling(&[100_000], 0);
-        let mut source = Source::new(&*sender, plan.clone(), MemoryKind::Cuda).unwrap();
-        let mut sink = Sink::new(&*receiver, plan, MemoryKind::Cuda).unwrap();
-        let mut step = || source.advance(&*sender).unwrap() + sink.advance(&*receiver).unwrap();
-        until(|| Ok((step() == 2 * DEPTH).then_some(()))).unwrap();
-        drop(sender);
-        // SAFETY: it is empty.
-        let next = unsafe { receiver.receive(&[Buffer::EMPTY]) };
-        // It fails once the close has come, and the link goes with that.
-        next.and_then(|request| finish(&*receiver, request.unwrap())).unwrap_err();
-        take_log();
-        // SAFETY: the buffer is registered, and is never freed.
-        if let Some(flush) = unsafe { receiver.flush(&[sink.arena.buffer(0, 8, 0)]) }.unwrap() {
-            finish(&*receiver, flush).unwrap();
-        }
-        assert_says(&take_log(), &["flushed"]);
-    });
 }
 
 #[test]
@@ -169,6 +141,8 @@ fn ucx_claims_gpu_memory_only_under_the_rule() {
         assert_claims("cuda rdma", &[SIMPLE], none, copies);
         assert_claims("cuda rdma peer-memory", &[], none, NAMES_SIMPLE);
         assert_claims("cuda rdma peer-memory", &[SIMPLE], cuda, "the NIC writes it");
+        assert_claims("cuda rdma dmabuf", &[SIMPLE], none, copies);
+        assert_claims("cuda rdma dmabuf exports", &[SIMPLE], cuda, "the NIC writes it");
         let eager = ("UCX_RNDV_THRESH", "8k");
         assert_claims("cuda rdma peer-memory", &[SIMPLE, eager], none, copies);
     });
@@ -184,7 +158,7 @@ fn ucx_is_told_of_gpu_memory_and_kept_from_copying_it() {
             (traffic.source.arena.pages.memory(), take_log());
         assert_says(&log, &["NET_DEVICES=mlx5_0:1\nRNDV_THRESH=0\nRNDV_SCHEME=get_zcopy\n"]);
         assert_says(&log, &[&format!("mapped gpu at {start:p} len {len}")]);
-        for phrase in ["gpu send of 8, mapped", "gpu receive of 100000, mapped", "flushed"] {
+        for phrase in ["gpu send of 8, mapped", "gpu receive of 100000, mapped"] {
             assert_says(&log, &[phrase]);
         }
     });

@@ -3,7 +3,9 @@
 
 mod cards;
 mod defaults;
+mod flushing;
 mod gpu;
+mod providers;
 
 use crate::alone_under;
 use std::path::{Path, PathBuf};

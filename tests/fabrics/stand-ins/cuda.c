@@ -1,4 +1,5 @@
 // A CUDA driver whose memory is the host's, so that a software provider can move it.
+// Its flush does nothing, as on Grace. With the trait no-flush, GPU 2 lacks even that.
 #include "stand_in.h"
 
 #include <fcntl.h>
@@ -26,6 +27,6 @@ int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
 }
 
 int cuFlushGPUDirectRDMAWrites(int target, int scope) {
-  RECORD("flushed\n");
+  RECORD("driver flush\n");
   return 0;
 }

@@ -6,6 +6,13 @@
 //   reorders     completions come in reverse
 //   loses        the third tagged send completes, and never leaves
 //   busy         every other fi_cancel has no room
+//   no-rdma-write  EFA emulates writes, as its model 0xefa0 always does
+//   no-rdma-read   and reads           reads-fail   fi_read gives an error
+//   no-acks        a write never completes at its sender
+//   holds-writes   see held.h
+//   old-kernel     EFA aborts at a fork, unless ibv_fork_init came first; too-late: that call fails
+// As `cxi` it has the faults of libfabric 2.4's: it reads a dma-buf's description as an iovec, drops
+// a write's completion data, and copies a short write to a small key. `efa` has 4 bytes of that data.
 //
 // Without STAND_IN_CARDS, its domains are the host's interfaces. With it, they are these cards, one a
 // line, and all of them carry their traffic over loopback. `#` starts a comment line.
@@ -15,13 +22,19 @@
 #include "stand_in.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
+#include <stdbool.h>
 #include <sys/stat.h>
+
+#include "held.h"
 
 // From later headers.
 #define MR_DMABUF (1ULL << 40)
-enum { CUDA_API_PERMITTED = 10, EFA_WRITE_IN_ORDER = -(0xefa << 16) + 6 };
+enum { CUDA_API_PERMITTED = 10 };
+enum { EFA_EMULATED_READ = -(0xefa << 16) + 1, EFA_EMULATED_WRITE, EFA_WRITE_IN_ORDER = -(0xefa << 16) + 6 };
 struct mr_dmabuf {
   int fd;
   uint64_t offset;
@@ -40,7 +53,18 @@ static struct fi_ops real_region, our_region;
 static struct fi_ops_ep real_ep, our_ep;
 static struct fi_ops_cq real_cq, our_cq;
 static struct fi_ops_tagged real_tagged, our_tagged;
+static struct fi_ops_rma real_rma, our_rma;
 static void *lost;
+// Of the domain that was opened last.
+static int is_efa, is_cxi, is_first_efa;
+// The read that will release some held writes.
+static void *flush_context;
+static struct held *flushing;
+
+enum { FORK_DISABLED, FORK_ENABLED, FORK_UNNEEDED };
+static int is_fork_enabled;
+int ibv_is_fork_initialized(void) { return is("old-kernel") ? is_fork_enabled : FORK_UNNEEDED; }
+int ibv_fork_init(void) { return is("too-late") ? EINVAL : (is_fork_enabled = FORK_ENABLED, 0); }
 
 uint32_t fi_version(void) { return FI_VERSION(1, is("old") ? 11 : is("dmabuf") ? 22 : 17); }
 const char *fi_strerror(int code) { return strerror(code); }
@@ -64,7 +88,7 @@ static struct fi_info *undressed(const struct fi_info *info) {
   if (plain->nic && plain->nic->fid.ops == &card_ops) rename_to(&plain->domain_attr->name, "lo"), plain->nic = NULL;
   plain->caps &= ~FI_HMEM;
   plain->rx_attr->caps &= ~FI_HMEM;
-  plain->domain_attr->mr_mode &= ~(FI_MR_ENDPOINT | FI_MR_LOCAL);
+  plain->domain_attr->mr_mode &= ~(FI_MR_ENDPOINT | FI_MR_LOCAL | FI_MR_PROV_KEY);
   return plain;
 }
 
@@ -74,6 +98,8 @@ static int is_of(const struct fi_info *info, const char *provider) {
 
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
                const struct fi_info *hints, struct fi_info **list) {
+  static int calls;
+  if (!calls++ && ibv_is_fork_initialized() == FORK_DISABLED) pthread_atfork(abort, NULL, NULL);
   if (version > fi_version()) return -FI_ENOSYS;
   if (hints->caps & FI_HMEM && !is("hmem")) return -FI_ENODATA;
   int status = REAL(fi_getinfo)(FI_VERSION(1, 17), node, service, flags, undressed(hints), list);
@@ -88,7 +114,10 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
   for (struct fi_info *info = *list; info; info = info->next) {
     if (is_of(info, "net")) rename_to(&info->fabric_attr->prov_name, is("efa") ? "efa" : is("cxi") ? "cxi" : "net");
     info->rx_attr->caps |= hints->caps & FI_HMEM;
-    if (is_of(info, "cxi")) info->domain_attr->mr_mode |= FI_MR_ENDPOINT | FI_MR_LOCAL;
+    if (is_of(info, "efa")) info->domain_attr->cq_data_size = 4;
+    if (!is_of(info, "cxi")) continue;
+    info->domain_attr->mr_mode |= FI_MR_ENDPOINT | FI_MR_LOCAL | (hints->domain_attr->mr_mode & FI_MR_PROV_KEY);
+    info->domain_attr->mr_key_size = 4;
   }
   return *list ? 0 : -FI_ENODATA;
 }
@@ -108,16 +137,27 @@ static int regattr(struct fid *domain, const struct fi_mr_attr *asked, uint64_t 
   struct fi_mr_attr plain = *asked;
   struct iovec range = *asked->mr_iov;
   const char *access = asked->access & FI_REMOTE_WRITE ? "remote-write" : "local";
-  if (flags & MR_DMABUF) {
+  if (flags & MR_DMABUF && is_cxi) {
+    RECORD("empty registration\n");
+    range.iov_len = 0;
+  } else if (flags & MR_DMABUF) {
     const struct mr_dmabuf *dmabuf = (const void *)asked->mr_iov;
     struct stat file;
     if (!is("dmabuf") || asked->iface != FI_HMEM_CUDA || fstat(dmabuf->fd, &file)) return -FI_EINVAL;
     RECORD("gpu %d dma-buf %lu base %p offset %lu len %zu %s\n", asked->device.cuda, file.st_ino,
            dmabuf->base_addr, dmabuf->offset, dmabuf->len, access);
+    RECORD("descriptor %d\n", dmabuf->fd);
     range = (struct iovec){(char *)dmabuf->base_addr + dmabuf->offset, dmabuf->len};
   } else if (asked->iface == FI_HMEM_CUDA) {
     if (is("no-pointers")) return -FI_EFAULT;
     RECORD("gpu %d at %p len %zu %s\n", asked->device.cuda, range.iov_base, range.iov_len, access);
+  }
+  // No key is asked for where the provider chooses them.
+  static uint64_t last_key;
+  if (!plain.requested_key) plain.requested_key = ++last_key;
+  if (asked->iface == FI_HMEM_CUDA && is("holds-writes")) {
+    struct held *it = hold(range.iov_base, range.iov_len);
+    range.iov_base = it->shadow, it->key = plain.requested_key;
   }
   plain.mr_iov = &range, plain.iface = FI_HMEM_SYSTEM, plain.device.reserved = 0;
   int status = real_mr.regattr(domain, &plain, 0, region);
@@ -139,6 +179,36 @@ static int setopt(fid_t endpoint, int level, int name, const void *value, size_t
     return 0;
   }
   return -FI_EOPNOTSUPP;
+}
+
+static int get_option(fid_t endpoint, int level, int name, void *value, size_t *len) {
+  if (!is_efa || (name != EFA_EMULATED_READ && name != EFA_EMULATED_WRITE)) return -FI_ENOPROTOOPT;
+  *(bool *)value = name == EFA_EMULATED_READ ? is("no-rdma-read") : is("no-rdma-write") || is_first_efa;
+  return *len = sizeof(bool), 0;
+}
+
+static ssize_t write_memory(struct fid_ep *ep, const struct fi_msg_rma *asked, uint64_t flags) {
+  struct fi_msg_rma plain = *asked;
+  size_t len = asked->msg_iov->iov_len;
+  if (is_cxi) flags &= ~FI_REMOTE_CQ_DATA;
+  if (is_cxi && len <= 224 && asked->rma_iov->key < 100) RECORD("copied with CUDA\n");
+  // `net` does not tell the target the length, so it travels beside EFA's 4 bytes.
+  if (is_efa) plain.data = len << 32 | (uint32_t)asked->data;
+  RECORD("%swrite of %zu\n", flags & FI_REMOTE_CQ_DATA ? "signalled " : "", len);
+  return real_rma.writemsg(ep, &plain, flags);
+}
+
+static ssize_t read_memory(struct fid_ep *ep, void *buffer, size_t len, void *desc, fi_addr_t from,
+                           uint64_t address, uint64_t key, void *context) {
+  if (is("reads-fail")) return -FI_EIO;
+  for (struct held *it = held; it < held + held_count; it++)
+    if (it->key == key) flushing = it, flush_context = context;
+  return real_rma.read(ep, buffer, len, desc, from, address, key, context);
+}
+
+static ssize_t receive_diverted(struct fid_ep *ep, void *buffer, size_t len, void *desc, fi_addr_t from,
+                                uint64_t tag, uint64_t ignore, void *context) {
+  return real_tagged.recv(ep, diverted(buffer), len, desc, from, tag, ignore, context);
 }
 
 static ssize_t send_lossily(struct fid_ep *ep, const void *buffer, size_t len, void *desc, uint64_t data,
@@ -163,38 +233,48 @@ static int endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_
   const char *unregistered = getenv("FI_CXI_DISABLE_HOST_REGISTER");
   if (is("cxi") && info->rx_attr->caps & FI_HMEM)
     RECORD("%s\n", unregistered && !strcmp(unregistered, "1") ? "receives FI_HMEM" : "cudaHostRegister");
-  REPLACE((*ep)->ops, real_ep, our_ep), our_ep.setopt = setopt;
+  REPLACE((*ep)->ops, real_ep, our_ep), our_ep.setopt = setopt, our_ep.getopt = get_option;
+  REPLACE((*ep)->rma, real_rma, our_rma), our_rma.writemsg = write_memory, our_rma.read = read_memory;
+  REPLACE((*ep)->tagged, real_tagged, our_tagged), our_tagged.recv = receive_diverted;
   if (is("busy")) our_ep.cancel = cancel_busily;
-  if (is("loses")) REPLACE((*ep)->tagged, real_tagged, our_tagged), our_tagged.senddata = send_lossily;
+  if (is("loses")) our_tagged.senddata = send_lossily;
   return status;
 }
 
-static ssize_t read_reversed(struct fid_cq *cq, void *buffer, size_t room) {
-  struct fi_cq_data_entry *entries = buffer;
-  ssize_t count = real_cq.read(cq, buffer, room);
+static void reverse(struct fi_cq_data_entry *entries, ssize_t count) {
   for (ssize_t low = 0, high = count - 1; low < high; low++, high--) {
     struct fi_cq_data_entry swapped = entries[low];
     if (swapped.flags & entries[high].flags & FI_MSG && swapped.flags & entries[high].flags & FI_RECV)
       RECORD("reordered\n");
     entries[low] = entries[high], entries[high] = swapped;
   }
-  return count;
 }
 
-static ssize_t read_lost(struct fid_cq *cq, void *buffer, size_t room) {
-  if (!lost) return real_cq.read(cq, buffer, room);
-  *(struct fi_cq_data_entry *)buffer = (struct fi_cq_data_entry){.op_context = lost};
-  return lost = NULL, 1;
+static ssize_t read_completions(struct fid_cq *cq, void *buffer, size_t room) {
+  struct fi_cq_data_entry *entries = buffer;
+  if (lost) return *entries = (struct fi_cq_data_entry){.op_context = lost}, lost = NULL, 1;
+  ssize_t count = real_cq.read(cq, buffer, room), kept = 0;
+  if (count <= 0) return count;
+  for (struct fi_cq_data_entry *it = entries; it < entries + count; it++) {
+    if (is_efa && it->flags & FI_REMOTE_WRITE) it->len = it->data >> 32, it->data = (uint32_t)it->data;
+    if (it->flags & FI_READ && it->op_context == flush_context) release(flushing);
+    if (it->flags & FI_WRITE && is("no-acks")) RECORD("acknowledgement dropped\n");
+    else entries[kept++] = *it;
+  }
+  if (is("reorders")) reverse(entries, kept);
+  return kept ? kept : -FI_EAGAIN;
 }
 
 static int cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **cq, void *context) {
   int status = real_domain.cq_open(domain, attr, cq, context);
-  if (!status && is("reorders")) REPLACE((*cq)->ops, real_cq, our_cq), our_cq.read = read_reversed;
-  if (!status && is("loses")) REPLACE((*cq)->ops, real_cq, our_cq), our_cq.read = read_lost;
+  if (!status && attr->format == FI_CQ_FORMAT_DATA)
+    REPLACE((*cq)->ops, real_cq, our_cq), our_cq.read = read_completions;
   return status;
 }
 
 static int domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **new, void *context) {
+  is_efa = is_of(info, "efa"), is_cxi = is_of(info, "cxi");
+  is_first_efa = is_efa && info->nic && !strcmp(info->nic->device_attr->device_id, "0xefa0");
   int status = real_fabric.domain(fabric, undressed(info), new, context);
   if (status) return status;
   REPLACE((*new)->ops, real_domain, our_domain), REPLACE((*new)->mr, real_mr, our_mr);

@@ -2,11 +2,18 @@
 //   old   version 1.12.1                      rdma         its device is a port of mlx5_0
 //   cuda  a build that knows CUDA memory      peer-memory  that card registers GPU memory
 //   two-cards  mlx5_1 is listed too           gda          mlx5_0 is listed again for a GPU
+//   dmabuf     that card takes a dma-buf      exports      UCX can make one of GPU memory
+//   holds-writes  see held.h
 #include "stand_in.h"
 
 #include <dlfcn.h>
 #include <ucp/api/ucp.h>
 #include <uct/api/uct.h>
+
+#include "held.h"
+
+// From later headers.
+#define MD_FLAG_REG_DMABUF UCS_BIT(10)
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
@@ -43,6 +50,7 @@ ucs_status_t uct_md_open(uct_component_h component, const char *name, const uct_
 ucs_status_t uct_md_query(uct_md_h md, uct_md_attr_t *attr) {
   if (md != (uct_md_h)&card) return REAL(uct_md_query)(md, attr);
   attr->cap.reg_mem_types = UCS_BIT(is("peer-memory") ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST);
+  attr->cap.flags = is("dmabuf") ? MD_FLAG_REG_DMABUF : 0;
   return UCS_OK;
 }
 
@@ -50,10 +58,17 @@ void uct_md_close(uct_md_h md) {
   if (md != (uct_md_h)&card) REAL(uct_md_close)(md);
 }
 
+void ucp_mem_print_info(const char *request, ucp_context_h context, FILE *stream) {
+  int is_registered = !strstr(request, ",cuda") || is("exports");
+  fprintf(stream, "#\n#  registered on: %scuda_cpy \n#\n", is_registered ? "mlx5_0 " : "");
+}
+
 ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *asked, ucp_mem_h *memh) {
   ucp_mem_map_params_t plain = *asked;
-  if (asked->field_mask & UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE && asked->memory_type == UCS_MEMORY_TYPE_CUDA)
+  if (asked->field_mask & UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE && asked->memory_type == UCS_MEMORY_TYPE_CUDA) {
     RECORD("mapped gpu at %p len %zu\n", asked->address, asked->length);
+    if (is("holds-writes")) hold(asked->address, asked->length);
+  }
   plain.memory_type = UCS_MEMORY_TYPE_HOST;
   return REAL(ucp_mem_map)(context, &plain, memh);
 }
@@ -76,5 +91,12 @@ ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t len, u
 ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t len, ucp_tag_t tag,
                                   ucp_tag_t mask, const ucp_request_param_t *asked) {
   ucp_request_param_t plain = undressed("receive", len, asked);
-  return REAL(ucp_tag_recv_nbx)(worker, buffer, len, tag, mask, &plain);
+  if (holder_of(buffer)) plain.op_attr_mask &= ~UCP_OP_ATTR_FIELD_MEMH;
+  return REAL(ucp_tag_recv_nbx)(worker, diverted(buffer), len, tag, mask, &plain);
+}
+
+ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep, void *buffer, size_t len, uint64_t address, ucp_rkey_h key,
+                             const ucp_request_param_t *asked) {
+  release(holder_of((void *)address));
+  return REAL(ucp_get_nbx)(ep, buffer, len, address, key, asked);
 }

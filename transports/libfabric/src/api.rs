@@ -65,7 +65,7 @@ const _: Api = Api {
 };
 
 impl Api {
-    pub fn load(prefix: Option<&Path>, report: &mut Report) -> Result<Self> {
+    pub fn load(prefix: Option<&Path>, report: &mut Report) -> Result<(Self, Library)> {
         // SAFETY: the user chose this library, and each function has the type of its field in
         // the symbol version that matches the bindings.
         unsafe {
@@ -80,7 +80,7 @@ impl Api {
                 ));
             }
             report.add(Verdict::Note, "libfabric", format!("version {version}, from {path}"));
-            Ok(Self {
+            let api = Self {
                 version,
                 getinfo: library.required(Symbol::versioned(c"fi_getinfo", c"FABRIC_1.3"))?,
                 freeinfo: library.required(Symbol::versioned(c"fi_freeinfo", c"FABRIC_1.3"))?,
@@ -88,7 +88,8 @@ impl Api {
                 fabric: library.required(Symbol::versioned(c"fi_fabric", c"FABRIC_1.1"))?,
                 open_by_name: library.required(c"fi_open")?,
                 strerror: library.required(c"fi_strerror")?,
-            })
+            };
+            Ok((api, library))
         }
     }
 

@@ -8,13 +8,15 @@ use crate::orphans::Sockets;
 use crate::shared_receive;
 use crate::sys::*;
 use std::ffi::{c_int, c_void};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::{mem, ptr};
 use weft_core::fabric::Target;
-use weft_core::{Context, Memory, MemoryKind, Result, random_bytes};
+use weft_core::{CloseOnFork, Context, Memory, MemoryKind, Result, error, random_bytes};
 use weft_cuda::cudarc::driver::sys as cuda;
 use weft_loader::keeping_signals;
 use weft_mux::{Buffer, Region, Slab, Transfer};
+
+const KEY_ATTEMPTS: usize = 64;
 
 /// A range of memory, with all that it takes to register it again with a new endpoint.
 struct Range {
@@ -24,7 +26,8 @@ struct Range {
     len: usize,
     /// The number of its GPU.
     gpu: Option<c_int>,
-    dmabuf: Option<(OwnedFd, u64)>,
+    /// A forked child that kept the descriptor would keep the GPU's memory allocated.
+    dmabuf: Option<(CloseOnFork<OwnedFd>, u64)>,
 }
 
 /// The domain goes before its fabric.
@@ -81,8 +84,9 @@ impl Domain {
         memory: Memory<'_>,
         endpoint: Option<&Object<fid_ep>>,
     ) -> Result<Region> {
-        let keep = |fd: std::os::fd::BorrowedFd<'_>| fd.try_clone_to_owned();
-        let dmabuf = memory.dmabuf.map(|dmabuf| keep(dmabuf.fd).map(|fd| (fd, dmabuf.offset)));
+        let keep = |fd: BorrowedFd<'_>| CloseOnFork::open(|| fd.try_clone_to_owned());
+        let dmabuf = memory.dmabuf.filter(|_| self.offer.takes_dmabuf());
+        let dmabuf = dmabuf.map(|dmabuf| keep(dmabuf.fd).map(|fd| (fd, dmabuf.offset)));
         let mut range = Range {
             mr: None,
             address: memory.address.expose_provenance(),
@@ -142,23 +146,22 @@ impl Domain {
             len,
             base_addr: start.wrapping_byte_sub(*offset as usize),
         });
-        let key_bytes = self.offer.domain().mr_key_size.clamp(1, 8);
+        let for_writes = if rma { FI_WRITE | FI_REMOTE_WRITE } else { 0 };
+        // A flush reads GPU memory into a buffer of the port's.
+        let for_flushes = if range.gpu.is_some() { FI_REMOTE_READ } else { FI_READ };
         // SAFETY: all zeros are valid attributes, and what they point to outlives the calls. The
         // range is mapped, as `register` was promised.
         unsafe {
             let mut attributes = Grown::new(fi_mr_attr {
                 mr_iov: dmabuf.as_ref().map_or(&raw const whole, |it| ptr::from_ref(it).cast()),
                 iov_count: 1,
-                access: (FI_SEND | FI_RECV | if rma { FI_WRITE | FI_REMOTE_WRITE } else { 0 })
-                    .into(),
+                access: (FI_SEND | FI_RECV | for_writes | for_flushes).into(),
                 iface: if range.gpu.is_some() { FI_HMEM_CUDA } else { FI_HMEM_SYSTEM },
                 ..mem::zeroed()
             });
             attributes.0.device.cuda = range.gpu.unwrap_or(0);
             if !self.offer.has_mr_mode(FI_MR_PROV_KEY) {
-                // A key admits any peer's writes, so it is not one to be guessed.
-                attributes.0.requested_key =
-                    u64::from_le_bytes(random_bytes()?) >> (65 - 8 * key_bytes);
+                attributes.0.requested_key = self.random_key()?;
             }
             let (domain, _) = self.objects.as_ref().expect("an endpoint is open on it");
             let flags = if dmabuf.is_some() { FI_MR_DMABUF } else { 0 };
@@ -173,6 +176,26 @@ impl Domain {
             }
             Ok(Some(mr))
         }
+    }
+
+    /// A key that no other range has. It admits any peer's writes, so it is not one to be guessed.
+    ///
+    /// It is never small either. To a key below 100, or to one of its own first hundred, `cxi` sends
+    /// a short write inside the command, and may copy it there with CUDA.
+    fn random_key(&self) -> Result<u64> {
+        let bits = 8 * self.offer.domain().mr_key_size.clamp(1, 8) - 1;
+        let is_taken = |key| {
+            self.ranges
+                .iter()
+                .any(|(index, _)| self.mr(Region(index)).is_some_and(|it| it.key == key))
+        };
+        for _ in 0..KEY_ATTEMPTS {
+            let key = (u64::from_le_bytes(random_bytes()?) | 1 << 63) >> (64 - bits);
+            if !is_taken(key) {
+                return Ok(key);
+            }
+        }
+        Err(error!(System, "the provider's keys are too short for so many registrations"))
     }
 
     #[inline]

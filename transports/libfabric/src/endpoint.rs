@@ -85,6 +85,16 @@ impl Endpoint {
         unsafe { call!(object.raw(), ops.setopt(object.fid(), level, name, value, len)) }
     }
 
+    /// A boolean option, if the provider knows it.
+    pub fn get(&self, name: c_int) -> Option<bool> {
+        let (object, level, mut value, mut len) = (&self.object, FI_OPT_ENDPOINT as _, 0u8, 1);
+        let room = (&raw mut value).cast();
+        // SAFETY: the pointer and the length describe the value.
+        let status: c_int =
+            unsafe { call!(object.raw(), ops.getopt(object.fid(), level, name, room, &mut len)) };
+        (status == 0).then_some(value != 0)
+    }
+
     pub fn enable(&self) -> Result<()> {
         let fid = self.object.fid();
         // SAFETY: this command takes no argument.

@@ -1,11 +1,10 @@
 //! Finds out how a provider would reach GPU memory.
 
-use crate::api::Version;
 use crate::domain::Domain;
 use crate::endpoint::{Endpoint, Setting};
 use crate::later::*;
 use crate::offer::Offer;
-use crate::sys::{FI_HMEM_P2P_REQUIRED, FI_OPT_FI_HMEM_P2P};
+use crate::sys::{FI_HMEM_P2P_REQUIRED, FI_MR_PROV_KEY, FI_OPT_FI_HMEM_P2P};
 use std::os::fd::AsFd;
 use weft_core::{DmaBuf, Memory, MemoryKind, Result};
 use weft_cuda::{Driver, Scratch};
@@ -26,11 +25,22 @@ impl Trial {
         Self { path, settings: Vec::new(), by_pointer: false, by_dmabuf: false }
     }
 
-    /// `offer` has `FI_HMEM`, which says only that GPU pointers are understood.
-    pub fn run(offer: &Offer, transfer: Transfer, driver: Driver) -> Result<Self> {
+    /// `offer` has `FI_HMEM`, which says only that GPU pointers are understood. `None` means that
+    /// the provider only emulates writes, with messages that it copies.
+    pub fn run(offer: &Offer, transfer: Transfer, driver: Driver) -> Result<Option<Self>> {
         let mut domain = Domain::new(offer, transfer)?;
         // SAFETY: the domain is dropped last.
         let endpoint = unsafe { Endpoint::open(&mut domain) }?;
+        // Releases of `efa` that lack these options have no RDMA write, and copy with CUDA.
+        let emulates = |option| offer.core() == "efa" && endpoint.get(option) != Some(false);
+        if transfer == Transfer::Rma && emulates(FI_OPT_EFA_EMULATED_WRITE) {
+            return Ok(None);
+        }
+        if emulates(FI_OPT_EFA_EMULATED_READ) {
+            let reason = "it has no RDMA read to flush with, which takes libfabric 1.18, an \
+                          instance type with RDMA, and FI_EFA_USE_DEVICE_RDMA left on";
+            return Ok(Some(Self::failed(Path::None(reason.into()))));
+        }
         let mut settings = Vec::new();
         // `None` if the provider does not know the option.
         let mut ask = |setting| match -endpoint.set(setting) {
@@ -44,13 +54,18 @@ impl Trial {
         let peer_to_peer = ask(Setting::Int(FI_OPT_FI_HMEM_P2P as _, FI_HMEM_P2P_REQUIRED as _))
             // These know no other way, and so have no such option.
             .unwrap_or_else(|| ["cxi", "verbs"].contains(&&*offer.core()));
-        // cxi copies a short write into its command, with CUDA unless it is told not to.
-        let without_cuda =
-            ask(Setting::Bool(FI_OPT_CUDA_API_PERMITTED, false)).unwrap_or(offer.core() != "cxi");
+        let forbids_cuda = ask(Setting::Bool(FI_OPT_CUDA_API_PERMITTED, false));
+        let without_cuda = if offer.core() == "cxi" {
+            // It grants that only from 2.0, and with GDRCopy. But it copies no write to a key of ours.
+            let never_copies = transfer == Transfer::Rma && !offer.has_mr_mode(FI_MR_PROV_KEY);
+            never_copies || forbids_cuda == Some(true)
+        } else {
+            forbids_cuda != Some(false)
+        };
         // The layers copy short tagged messages out of their own buffers.
         let layer_copies = transfer == Transfer::Tagged && offer.provider() != offer.core();
         if !peer_to_peer || !without_cuda || layer_copies {
-            return Ok(Self::failed(Path::Copied));
+            return Ok(Some(Self::failed(Path::Copied)));
         }
         let in_order = match transfer {
             Transfer::Tagged => FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES,
@@ -68,17 +83,17 @@ impl Trial {
             };
             region.map(|region| domain.deregister(region))
         };
-        let fd = (offer.api.version >= Version::DMABUF).then(|| scratch.export().ok()).flatten();
+        let fd = offer.takes_dmabuf().then(|| scratch.export().ok()).flatten();
         let dmabuf = fd.as_ref().map(|fd| DmaBuf { fd: fd.as_fd(), offset: 0 });
         let by_dmabuf = dmabuf.is_some() && register(dmabuf).is_ok();
         match register(None) {
             Err(error) if !by_dmabuf => Err(error),
-            by_pointer => Ok(Self {
+            by_pointer => Ok(Some(Self {
                 path: Path::Direct { whole_lines },
                 settings,
                 by_pointer: by_pointer.is_ok(),
                 by_dmabuf,
-            }),
+            })),
         }
     }
 }

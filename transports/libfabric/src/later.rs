@@ -5,6 +5,8 @@ use std::ffi::{c_int, c_void};
 
 /// From 1.18.
 pub const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
+pub const FI_OPT_EFA_EMULATED_READ: c_int = -(0xefa << 16) + 1;
+pub const FI_OPT_EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
 pub const FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES: c_int = -(0xefa << 16) + 5;
 pub const FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES: c_int = -(0xefa << 16) + 6;
 

@@ -4,6 +4,7 @@ mod api;
 mod defaults;
 mod domain;
 mod endpoint;
+mod forks;
 mod gpu;
 mod host_register;
 mod later;
@@ -26,7 +27,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use weft_core::settings::{Bytes, Declaration, Protocols, Value};
-use weft_core::{Device, DeviceId, Env, Report, Result, error, settings};
+use weft_core::{Device, DeviceId, Env, Report, Result, Verdict, error, settings};
 use weft_mux::{Mux, Plan, Stack, Transfer, longest_message};
 
 /// The libfabric fabric.
@@ -53,7 +54,7 @@ settings! {
         /// The directory under which libfabric is installed. Unset, the dynamic loader finds it.
         prefix: Option<PathBuf> = ("WEFT_LIBFABRIC_PREFIX", ""),
         /// How long messages travel. `auto` prefers tagged messages, but RMA writes for GPU
-        /// memory, and where `ofi_rxm` would crash on aborting a tagged one.
+        /// memory unless the NIC lacks them, and where `ofi_rxm` would crash on aborting a tagged one.
         transfer: Option<Wanted> = ("WEFT_LIBFABRIC_TRANSFER", "auto"),
         /// Messages up to this size are copied and sent at once, with no wait for the receiver.
         eager_limit: Bytes<0, 65536> = ("WEFT_LIBFABRIC_EAGER_LIMIT", "8KiB"),
@@ -78,9 +79,15 @@ impl Stack for Provider {
     fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)> {
         let Settings { prefix, transfer, eager_limit: Bytes(eager_limit), patience } =
             Settings::read(env)?;
-        let api = Api::load(prefix.as_deref(), report)?;
+        let (api, library) = Api::load(prefix.as_deref(), report)?;
+        let fork_safety = forks::prepare(&library, env);
         let agreement = negotiate::agree(api, transfer.map(|it| it.0), env, interfaces, report)?;
         let Agreement { provider, transfer, devices, .. } = &agreement;
+        if let (Err(cause), "efa") = (fork_safety, provider.as_str()) {
+            report
+                .add(Verdict::Warning, provider, format!("a fork will abort this process: {cause}"))
+                .remedy("if the job forks, set FI_EFA_FORK_SAFE=1 and leave huge pages off");
+        }
         let sends_long = *transfer == Transfer::Tagged || longest_message(eager_limit) > RXM_EAGER;
         if sends_long && negotiate::has_fragile_long_messages(api, provider) {
             return Err(error!(
@@ -113,7 +120,7 @@ impl Stack for Provider {
             transfer: *transfer,
             eager_limit,
             patience,
-            writes_gpu: devices.iter().any(Device::reaches_gpu),
+            signals_writes: agreement.signals_writes(),
             polled_bytes: Protocols::longest_polled_receive(env),
         };
         Ok((Self { agreement, eager_limit }, plan))

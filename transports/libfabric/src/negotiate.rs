@@ -27,6 +27,24 @@ pub struct Agreement {
     pub gpu_path: Path,
 }
 
+impl Agreement {
+    /// Whether a write can carry completion data to its target, which then needs no notice.
+    ///
+    /// No attribute says so: `cxi` has room for the data, and by default drops it from a write.
+    pub fn signals_writes(&self) -> bool {
+        self.transfer == Transfer::Rma
+            && match &*self.provider {
+                // The trial of GPU memory has shown that its writes are not emulated.
+                "efa" => self.devices.iter().all(Device::reaches_gpu),
+                "tcp" | "net" => self.offers.iter().all(Offer::has_wide_signals),
+                _ => false,
+            }
+    }
+}
+
+/// A way to transfer, and the offers for it.
+type Offered = (Transfer, Vec<Offer>);
+
 pub fn name_of(transfer: Transfer) -> &'static str {
     match transfer {
         Transfer::Tagged => "tagged",
@@ -73,7 +91,7 @@ fn first_offered(
     api: Api,
     request: Request<'_>,
     transfers: impl Iterator<Item = Transfer>,
-) -> Result<Option<(Transfer, Vec<Offer>)>> {
+) -> Result<Option<Offered>> {
     for transfer in transfers {
         let mut offers = Offer::find(api, Request { transfer: Some(transfer), ..request })?;
         // Asking for a provider also brings the layers that can be stacked on it.
@@ -113,6 +131,25 @@ fn choose_devices(
     domains.into_iter().unzip()
 }
 
+/// Tries GPU memory with the first of `transfers` that the NIC itself can do.
+fn try_gpu_memory(
+    api: Api,
+    request: Request<'_>,
+    env: &Env,
+    mut transfers: impl Iterator<Item = Transfer>,
+) -> Result<(Trial, Option<Offered>)> {
+    let (driver, request) = (weft_cuda::Driver::probe()?, Request { gpu: true, ..request });
+    let mut lack = "this build of it lacks FI_HMEM";
+    while let Some((transfer, mut offers)) = first_offered(api, request, &mut transfers)? {
+        offers.iter_mut().for_each(|offer| host_register::avoid(offer, env));
+        match Trial::run(&offers[0], transfer, driver)? {
+            Some(trial) => return Ok((trial, Some((transfer, offers)))),
+            None => lack = "it only emulates RMA writes here; unset WEFT_LIBFABRIC_TRANSFER",
+        }
+    }
+    Err(error!(System, "{lack}"))
+}
+
 pub fn agree(
     api: Api,
     wanted: Option<Transfer>,
@@ -127,16 +164,9 @@ pub fn agree(
     let allowed =
         |order: [Transfer; 2]| order.into_iter().filter(|&t| wanted.is_none_or(|w| w == t));
 
-    // Only a write is sure to go straight to the GPU. For the host, a tagged put is one message
-    // and a write is two.
-    let for_gpu = weft_cuda::Driver::probe_with_flush().and_then(|driver| {
-        let transfers = allowed([Transfer::Rma, Transfer::Tagged]);
-        let (transfer, mut offers) =
-            first_offered(api, Request { gpu: true, ..request }, transfers)?
-                .ok_or_else(|| error!(System, "this build of it lacks FI_HMEM"))?;
-        offers.iter_mut().for_each(|offer| host_register::avoid(offer, env));
-        Ok((Trial::run(&offers[0], transfer, driver)?, Some((transfer, offers))))
-    });
+    // Only a write is sure to go straight to the GPU. For the host, a tagged put is one message on
+    // every provider.
+    let for_gpu = try_gpu_memory(api, request, env, allowed([Transfer::Rma, Transfer::Tagged]));
     let (trial, offered) =
         for_gpu.unwrap_or_else(|error| (Trial::failed(Path::None(error.to_string())), None));
     let (trial, offered) = match gpu::may_claim(&provider, &trial.path, env, report) {

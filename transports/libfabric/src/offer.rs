@@ -2,7 +2,7 @@
 
 use crate::api::{Api, Version, text};
 use crate::sys::*;
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_int};
 use std::ptr::{self, NonNull};
 use weft_core::{Device, Result, error, guid_on_this_host, pci_function};
 use weft_loader::keeping_signals;
@@ -53,10 +53,18 @@ impl Offer {
                 None => FI_MSG,
                 Some(Transfer::Tagged) => FI_MSG | FI_TAGGED,
                 Some(Transfer::Rma) => FI_MSG | FI_RMA,
-            }) | if request.gpu { FI_HMEM } else { 0 };
+            });
+            domain.mr_mode = MR_MODES as _;
+            if request.gpu {
+                // A flush is a read, however puts travel.
+                info.caps |= FI_HMEM | u64::from(FI_RMA);
+                if request.provider == Some("cxi") {
+                    // See `Domain::random_key`.
+                    domain.mr_mode &= !FI_MR_PROV_KEY as c_int;
+                }
+            }
             info.mode = FI_CONTEXT | FI_CONTEXT2;
             (*info.ep_attr).type_ = FI_EP_RDM;
-            domain.mr_mode = MR_MODES as _;
             domain.threading = FI_THREAD_DOMAIN;
             domain.resource_mgmt = FI_RM_ENABLED;
             // A provider's own thread would only contend with NCCL's, which polls anyway.
@@ -158,6 +166,19 @@ impl Offer {
     pub fn depths(&self) -> (usize, usize) {
         // SAFETY: every `fi_info` has these attributes.
         unsafe { ((*self.info().tx_attr).size, (*self.info().rx_attr).size) }
+    }
+
+    /// Whether the provider heeds `FI_MR_DMABUF`. One that does not may take the description of a
+    /// dma-buf for an empty range and report success, as `cxi` does before 2.5. Since then it uses
+    /// only the address, so a pointer serves it as well.
+    pub fn takes_dmabuf(&self) -> bool {
+        self.api.version >= Version::DMABUF && matches!(&*self.core(), "efa" | "verbs")
+    }
+
+    /// Whether a write's completion data has room for its length, beside a signal. The socket
+    /// providers do not always report that length themselves.
+    pub fn has_wide_signals(&self) -> bool {
+        self.domain().cq_data_size >= size_of::<u64>()
     }
 
     pub fn has_mr_mode(&self, mode: u32) -> bool {

@@ -17,6 +17,8 @@ const ANYONE: fi_addr_t = fi_addr_t::MAX;
 const MAX_MAILBOXES: usize = 64;
 const CONTEXTS_PER_BLOCK: usize = 256;
 const BATCH: usize = 16;
+/// The room after the mailboxes into which flushes read.
+const FLUSH_BYTES: usize = 64;
 
 /// What an operation lends the provider, and gets back with its completion.
 #[repr(C)]
@@ -55,7 +57,7 @@ pub struct LibfabricPort {
     endpoint: Option<Endpoint>,
     domain: Domain,
     contexts: Vec<Lent<Context>>,
-    /// The buffers that receive messages, end to end.
+    /// The buffers that receive messages, end to end, and then [`FLUSH_BYTES`].
     mail: Lent<u8>,
     mail_region: Option<Region>,
     mailboxes: usize,
@@ -67,6 +69,9 @@ pub struct LibfabricPort {
     settings: Vec<Setting>,
     inject_size: usize,
     receive_depth: usize,
+    has_wide_signals: bool,
+    /// The endpoint's name for itself, from its first flush.
+    loopback: Option<Peer>,
 }
 
 impl LibfabricPort {
@@ -77,7 +82,7 @@ impl LibfabricPort {
         let mut port = Self {
             endpoint: None,
             contexts: Vec::new(),
-            mail: Lent::new(std::iter::repeat_n(0, mailboxes * mailbox_len)),
+            mail: Lent::new(std::iter::repeat_n(0, mailboxes * mailbox_len + FLUSH_BYTES)),
             mail_region: None,
             mailboxes,
             mailbox_len,
@@ -86,6 +91,8 @@ impl LibfabricPort {
             settings: settings.to_vec(),
             inject_size: domain.offer.inject_size(),
             receive_depth: receives.saturating_sub(mailboxes),
+            has_wide_signals: domain.offer.has_wide_signals(),
+            loopback: None,
             domain,
         };
         port.reopen().map(|()| port)
@@ -137,6 +144,25 @@ impl LibfabricPort {
             libc::EAGAIN => Ok(Start::Busy),
             code => Err(self.domain.offer.api.error(call, code)),
         }
+    }
+
+    /// Has the NIC read `buffer`, as it would for a peer.
+    ///
+    /// EFA would take a short cut through shared memory, but not once CUDA calls are forbidden.
+    ///
+    /// # Safety
+    /// The buffer must stay registered and the context unused until the read ends.
+    unsafe fn read_back(&mut self, buffer: Buffer, context: *mut c_void) -> Result<isize> {
+        let endpoint = self.endpoint()?;
+        let ep = endpoint.object.raw();
+        let loopback = self.loopback.map_or_else(|| endpoint.connect(&endpoint.address()?), Ok)?;
+        let Peer(own) = *self.loopback.insert(loopback);
+        let Target { address, key } = self.domain.target(buffer);
+        let desc = self.mail_region.map_or(ptr::null_mut(), |it| self.domain.descriptor(it));
+        let (room, len) =
+            (self.mail.at(self.mailboxes * self.mailbox_len), buffer.len.min(FLUSH_BYTES));
+        // SAFETY: the caller's promise. Nothing reads the room, so flushes may share it.
+        Ok(unsafe { call!(ep, rma.read(ep, room.cast(), len, desc, own, address, key, context)) })
     }
 
     #[inline]
@@ -227,7 +253,15 @@ unsafe impl Port for LibfabricPort {
                         call!(ep, tagged.recv(ep, start, len, desc, ANYONE, tag, 0, context)),
                     )
                 }
-                Work::Write(Peer(addr), target) => {
+                Work::Flush => ("fi_read", self.read_back(buffer, context)?),
+                Work::Write(Peer(addr), target) | Work::SignalledWrite(Peer(addr), target, _) => {
+                    let (signalled, data) = match work {
+                        Work::SignalledWrite(.., signal) => {
+                            let high = if self.has_wide_signals { len as u64 } else { 0 };
+                            (FI_REMOTE_CQ_DATA, high << 32 | u64::from(signal))
+                        }
+                        _ => (0, 0),
+                    };
                     let write = fi_msg_rma {
                         msg_iov: &iovec { iov_base: start, iov_len: len },
                         desc: &mut desc,
@@ -236,9 +270,9 @@ unsafe impl Port for LibfabricPort {
                         rma_iov: &fi_rma_iov { addr: target.address, len, key: target.key },
                         rma_iov_count: 1,
                         context,
-                        data: 0,
+                        data,
                     };
-                    let flags = (FI_COMPLETION | FI_DELIVERY_COMPLETE).into();
+                    let flags = (FI_COMPLETION | FI_DELIVERY_COMPLETE | signalled).into();
                     ("fi_writemsg", call!(ep, rma.writemsg(ep, &write, flags)))
                 }
             }
@@ -267,7 +301,12 @@ unsafe impl Port for LibfabricPort {
         // A failure hides the completions behind it, and cancelling a receive makes one.
         loop {
             let (entries, failure) = endpoint.poll(&mut room)?;
-            for &fi_cq_data_entry { op_context, len, data, .. } in entries {
+            for &fi_cq_data_entry { op_context, flags, len, data, .. } in entries {
+                if flags & u64::from(FI_REMOTE_WRITE) != 0 {
+                    let len = if self.has_wide_signals { (data >> 32) as usize } else { len };
+                    sink(Completion::Signal { signal: data as u32, len });
+                    continue;
+                }
                 // SAFETY: every context that the provider holds is ours.
                 let Some(number) = (unsafe { number_of(op_context) }) else { continue };
                 if let Some(token) = number.checked_sub(self.mailboxes) {
@@ -306,6 +345,7 @@ unsafe impl Port for LibfabricPort {
         if let Some(endpoint) = self.endpoint.take() {
             self.domain.close(endpoint);
         }
+        self.loopback = None;
         self.unposted.clear();
         self.uncancelled.clear();
     }

@@ -154,3 +154,52 @@ impl Tag {
         (self.0 >> 6) as u8
     }
 }
+
+/// What a write tells its target, in place of a [`Control::Landed`]: the receiving link's index and
+/// the put's stamp. EFA has only 32 bits for it.
+///
+/// It needs no secret. A link gives its index up only when all of its peer's puts have landed, or
+/// when the endpoint that they were sent to has closed.
+#[derive(Clone, Copy)]
+pub struct Signal(pub u32);
+
+impl Signal {
+    /// The 19 bits that the engine's stamps use: 8 for the slot, 5 for the piece, 6 for their count.
+    const LOW: u32 = 0x1fff;
+    const HIGH: u32 = 0x3f << 16;
+    const GAP: u32 = 3;
+    const STAMP_BITS: u32 = (Self::LOW | Self::HIGH).count_ones();
+
+    /// `None` if they do not fit.
+    #[inline]
+    pub fn new(link: u32, stamp: u32) -> Option<Self> {
+        let fits = link <= u32::MAX >> Self::STAMP_BITS && stamp & !(Self::LOW | Self::HIGH) == 0;
+        let packed = stamp & Self::LOW | (stamp & Self::HIGH) >> Self::GAP;
+        fits.then_some(Self(link << Self::STAMP_BITS | packed))
+    }
+
+    #[inline]
+    pub fn link(self) -> usize {
+        (self.0 >> Self::STAMP_BITS) as usize
+    }
+
+    #[inline]
+    pub fn stamp(self) -> u32 {
+        self.0 & Self::LOW | self.0 << Self::GAP & Self::HIGH
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signal_carries_its_link_and_stamp_exactly_or_is_refused() {
+        let read_back = |link, stamp| Signal::new(link, stamp).map(|it| (it.link(), it.stamp()));
+        for bit in 0..32 {
+            let (one, is_stamps) = (1 << bit, (0..13).contains(&bit) || (16..22).contains(&bit));
+            assert_eq!(read_back(8191, one), is_stamps.then_some((8191, one)), "bit {bit}");
+            assert_eq!(read_back(one, 0x3f1fff), (bit < 13).then_some((one as usize, 0x3f1fff)));
+        }
+    }
+}

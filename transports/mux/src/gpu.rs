@@ -14,7 +14,7 @@ pub enum Path {
     None(String),
     /// With CUDA copies, which can wait for ever behind NCCL's spinning kernel.
     Copied,
-    /// The NIC writes them, and [the driver can flush](weft_cuda::Driver::probe_with_flush).
+    /// The NIC writes them, and can read them back to flush.
     Direct {
         /// Each aligned 128-byte line becomes visible whole.
         whole_lines: bool,

@@ -10,7 +10,7 @@ use weft_core::fabric::{Address, Event, Fabric, Link, NOTE_BYTES};
 use weft_core::wire::{Reader, Writer};
 use weft_core::{DeviceId, Result, error, lock, random_bytes};
 
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 /// With more side channels than this waiting to show a card, the oldest is dropped.
 const MAX_CALLERS: usize = 512;
 const CARD_DEADLINE: Duration = Duration::from_secs(10);

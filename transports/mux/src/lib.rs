@@ -156,7 +156,13 @@ impl<S: Stack, T: Fabric> Fabric for Mux<S, T> {
     }
 
     fn flush_closed_links(&self) -> Result<()> {
-        if self.plan.writes_gpu { weft_cuda::flush_writes() } else { Ok(()) }
+        let hubs: Vec<_> = lock(&self.hubs).iter().flatten().cloned().collect();
+        let reads = hubs.iter().map(|hub| lock(hub).flush_closed_links(self.plan.patience));
+        let Err(cause) = reads.fold(Ok(()), Result::and) else { return Ok(()) };
+        // A NIC that is out of service cannot be asked, and the job may go on without it.
+        weft_cuda::Driver::probe_with_flush().and_then(|_| weft_cuda::flush_writes()).context(
+            || format!("a link was lost, and what it wrote may not have reached the GPU ({cause})"),
+        )
     }
 
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Self::Key> {

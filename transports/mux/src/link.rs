@@ -33,7 +33,7 @@ impl<P: Port> Key<P> {
 
 impl<P: Port> Drop for Key<P> {
     fn drop(&mut self) {
-        lock(&self.hub).port.deregister(self.region);
+        lock(&self.hub).deregister(self.region);
     }
 }
 
@@ -53,7 +53,6 @@ pub struct MuxLink<P: Port, S: Link> {
     owes_answer: bool,
     /// The count of finished writes at the last [`WROTE`].
     reported_writes: u32,
-    writes_gpu: bool,
 }
 
 impl<P: Port, S: Link> MuxLink<P, S> {
@@ -73,7 +72,6 @@ impl<P: Port, S: Link> MuxLink<P, S> {
             watch: Watch::new(plan.patience),
             owes_answer: false,
             reported_writes: 0,
-            writes_gpu: plan.writes_gpu,
         };
         Ok((link, address, name))
     }
@@ -144,6 +142,9 @@ impl<P: Port, S: Link> MuxLink<P, S> {
             (Step::HungUp, _) => {
                 return Err(error!(Remote, "the peer has exited, or has dropped the link"));
             }
+            (Step::FlushStalled, _) => {
+                return Err(error!(System, "the NIC did not finish a flush of GPU memory"));
+            }
             (Step::Unheard(silence), _) => {
                 self.replace_flow();
                 return Err(error!(
@@ -207,11 +208,13 @@ unsafe impl<P: Port, S: Link> Link for MuxLink<P, S> {
         Ok(Posted::Yes)
     }
 
-    unsafe fn flush(&mut self, op: u32, _: Span<'_, Key<P>>) -> Result<Posted> {
-        if self.writes_gpu {
-            weft_cuda::flush_writes()?;
+    unsafe fn flush(&mut self, op: u32, last: Span<'_, Key<P>>) -> Result<Posted> {
+        let mut hub = lock(&self.hub);
+        if hub.channels[self.index].failure.is_some() {
+            return Ok(Posted::Busy);
         }
-        lock(&self.hub).channels[self.index].events.push(Event::Flushed(op));
+        // SAFETY: the buffer stays valid until it is reported flushed, or `drop` removes the link.
+        unsafe { hub.flush(self.index, op, buffer(last)) };
         Ok(Posted::Yes)
     }
 

@@ -35,8 +35,8 @@ pub struct Plan {
     pub eager_limit: usize,
     /// How long a running peer may go unheard before its path counts as dead.
     pub patience: Duration,
-    /// NICs write GPU memory themselves, so their writes need flushing.
-    pub writes_gpu: bool,
+    /// The ports take [`Work::SignalledWrite`].
+    pub signals_writes: bool,
     /// See [`longest_polled_receive`](weft_core::settings::Protocols::longest_polled_receive).
     pub polled_bytes: usize,
 }
@@ -46,7 +46,7 @@ pub struct Plan {
 pub enum Transfer {
     /// As [`Work::Send`] and [`Work::Receive`].
     Tagged,
-    /// As [`Work::Write`].
+    /// As [`Work::Write`] and [`Work::SignalledWrite`].
     Rma,
 }
 
@@ -93,6 +93,10 @@ pub enum Work {
     Receive(u32),
     /// Writes it to a peer's memory, and is done only when the bytes are in place there.
     Write(Peer, Target),
+    /// The same, and the peer gets this number in a [`Completion::Signal`].
+    SignalledWrite(Peer, Target, u32),
+    /// Has this port's own NIC read it, which is one byte of GPU memory, and discards the result.
+    Flush,
 }
 
 /// What came of [`Port::start`].
@@ -110,6 +114,13 @@ pub enum Start {
 pub enum Completion<'a> {
     /// A peer's message.
     Message(&'a [u8]),
+    /// All the bytes of a peer's [`Work::SignalledWrite`] to this endpoint are in place.
+    Signal {
+        /// The writer's number.
+        signal: u32,
+        /// The write's length.
+        len: usize,
+    },
     /// Some work has finished.
     Done {
         /// What it was started with.

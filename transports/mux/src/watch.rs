@@ -29,6 +29,8 @@ pub struct Signs {
     /// what gets through while a frame or a put is missing is no sign that it will come.
     pub misses_frame: bool,
     pub misses_put: bool,
+    /// While a flush is pending, the count of those that have finished.
+    pub pending_flush: Option<u64>,
 }
 
 /// What a link should do now.
@@ -44,6 +46,8 @@ pub enum Step {
     HungUp,
     /// Fail: the peer is running, and has been silent for this long.
     Unheard(Duration),
+    /// Fail: this host's own NIC has left a flush unanswered for all of the patience.
+    FlushStalled,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -66,6 +70,8 @@ pub struct Watch {
     since_frame: Duration,
     /// The age of the first ping since the link's last frame, and the count of transfers then.
     unanswered: Option<(Duration, u64)>,
+    /// For how long flushes have been pending, with none finishing.
+    flush_wait: Duration,
     stage: Stage,
     hung_up: bool,
 }
@@ -93,6 +99,12 @@ impl Watch {
     pub fn look(&mut self, now: Duration, signs: Signs) -> Step {
         let step = now.saturating_sub(std::mem::replace(&mut self.looked, now)).min(LONGEST_STEP);
         let before = std::mem::replace(&mut self.signs, signs);
+        let is_stalled =
+            signs.pending_flush.is_some() && signs.pending_flush == before.pending_flush;
+        self.flush_wait = if is_stalled { self.flush_wait + step } else { Duration::ZERO };
+        if self.flush_wait > self.patience {
+            return Step::FlushStalled;
+        }
         let has_frames = signs.frames != before.frames;
         self.unanswered =
             self.unanswered.filter(|_| !has_frames).map(|(age, then)| (age + step, then));

@@ -57,6 +57,11 @@ functions! {
         ucp_context_print_info(ucp_context_h, *mut FILE);
         ucp_mem_map(ucp_context_h, *const ucp_mem_map_params_t, *mut ucp_mem_h) -> Status;
         ucp_mem_unmap(ucp_context_h, ucp_mem_h) -> Status;
+        ucp_mem_print_info(Text, ucp_context_h, *mut FILE);
+        ucp_rkey_pack(ucp_context_h, ucp_mem_h, *mut *mut c_void, *mut usize) -> Status;
+        ucp_rkey_buffer_release(*mut c_void);
+        ucp_ep_rkey_unpack(ucp_ep_h, *const c_void, *mut ucp_rkey_h) -> Status;
+        ucp_rkey_destroy(ucp_rkey_h);
         ucp_worker_create(ucp_context_h, *const ucp_worker_params_t, *mut ucp_worker_h) -> Status;
         ucp_worker_destroy(ucp_worker_h);
         ucp_worker_query(ucp_worker_h, *mut ucp_worker_attr_t) -> Status;
@@ -68,6 +73,7 @@ functions! {
         ucp_am_send_nbx(ucp_ep_h, c_uint, *const c_void, usize, *const c_void, usize, Param) -> *mut c_void;
         ucp_tag_send_nbx(ucp_ep_h, *const c_void, usize, u64, Param) -> *mut c_void;
         ucp_tag_recv_nbx(ucp_worker_h, *mut c_void, usize, u64, u64, Param) -> *mut c_void;
+        ucp_get_nbx(ucp_ep_h, *mut c_void, usize, u64, ucp_rkey_h, Param) -> *mut c_void;
         ucp_request_cancel(ucp_worker_h, *mut c_void);
         ucp_request_free(*mut c_void);
     }

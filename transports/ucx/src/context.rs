@@ -5,6 +5,7 @@ use crate::sys::*;
 use std::ffi::{CStr, CString};
 use std::{io, mem, ptr};
 use weft_core::{Context as _, Memory, MemoryKind, Result, error};
+use weft_cuda::{Driver, Scratch};
 use weft_loader::keeping_signals;
 
 /// One transport on one device, such as `rc_verbs` on `mlx5_0:1`.
@@ -20,9 +21,10 @@ pub struct Context {
 }
 
 impl Context {
-    /// Opens one with the user's `UCX_` settings, and `changes` on top.
-    pub fn open(ucp: Ucp, changes: &[(&CStr, &str)]) -> Result<Self> {
+    /// Opens one with the user's `UCX_` settings, and `changes` on top. Only one that `flushes` can read.
+    pub fn open(ucp: Ucp, changes: &[(&CStr, &str)], flushes: bool) -> Result<Self> {
         let (mut config, mut raw) = (ptr::null_mut(), ptr::null_mut());
+        let reads = if flushes { UCP_FEATURE_RMA } else { 0 };
         // SAFETY: the strings are terminated, all zeros are valid parameters, and the
         // configuration is released once, after its last use. UCX loads its modules here.
         keeping_signals(|| unsafe {
@@ -36,7 +38,7 @@ impl Context {
             });
             let params = ucp_params_t {
                 field_mask: UCP_PARAM_FIELD_FEATURES.into(),
-                features: (UCP_FEATURE_TAG | UCP_FEATURE_AM).into(),
+                features: (UCP_FEATURE_TAG | UCP_FEATURE_AM | reads).into(),
                 ..mem::zeroed()
             };
             let opened = changed.and_then(|()| {
@@ -60,20 +62,23 @@ impl Context {
 
     /// What `UCX_TLS` and `UCX_NET_DEVICES` have left. UCP tells this only in its printout.
     pub fn resources(&self) -> Result<Vec<Resource>> {
-        let (mut start, mut len) = (ptr::null_mut(), 0);
-        // SAFETY: once the stream is closed, `start` and `len` describe memory that is ours.
-        unsafe {
-            let stream = libc::open_memstream(&mut start, &mut len);
-            if stream.is_null() {
-                return Err(io::Error::last_os_error()).context(|| "cannot list UCX's devices");
-            }
-            (self.ucp.ucp_context_print_info)(self.raw, stream.cast());
-            libc::fclose(stream);
-            let printout = String::from_utf8_lossy(std::slice::from_raw_parts(start.cast(), len));
-            let resources = printout.lines().filter_map(resource).collect();
-            libc::free(start.cast());
-            Ok(resources)
-        }
+        // SAFETY: the context and the stream are open.
+        let printout = printout(|to| unsafe { (self.ucp.ucp_context_print_info)(self.raw, to) });
+        Ok(printout.context(|| "cannot list UCX's devices")?.lines().filter_map(resource).collect())
+    }
+
+    /// The cards with which a trial allocation of GPU memory gets registered. UCP tells this only
+    /// in a printout too. The context must [know CUDA](Self::knows_cuda).
+    pub fn cards_that_map_gpu_memory(&self, driver: Driver) -> Result<Vec<String>> {
+        // UCX allocates in the current CUDA context, which this provides.
+        let _scratch = Scratch::new(driver)?;
+        // SAFETY: the context and the stream are open, and the request is terminated.
+        let printout = printout(|to| unsafe {
+            (self.ucp.ucp_mem_print_info)(c"2m,cuda".as_ptr(), self.raw, to)
+        });
+        let printout = printout.context(|| "cannot try GPU memory with UCX")?;
+        let cards = printout.lines().find_map(|line| line.split_once("registered on:"));
+        Ok(cards.unwrap_or_default().1.split_whitespace().map(str::to_owned).collect())
     }
 
     /// # Safety
@@ -118,6 +123,24 @@ pub fn memory_type(kind: MemoryKind) -> ucs_memory_type_t {
     match kind {
         MemoryKind::Host => UCS_MEMORY_TYPE_HOST,
         MemoryKind::Cuda => UCS_MEMORY_TYPE_CUDA,
+    }
+}
+
+/// What `print` writes to the stream that it is given.
+fn printout(print: impl FnOnce(*mut FILE)) -> io::Result<String> {
+    let (mut start, mut len) = (ptr::null_mut(), 0);
+    // SAFETY: once the stream is closed, `start` and `len` describe memory that is ours.
+    unsafe {
+        let stream = libc::open_memstream(&mut start, &mut len);
+        if stream.is_null() {
+            return Err(io::Error::last_os_error());
+        }
+        print(stream.cast());
+        libc::fclose(stream);
+        let text =
+            String::from_utf8_lossy(std::slice::from_raw_parts(start.cast(), len)).into_owned();
+        libc::free(start.cast());
+        Ok(text)
     }
 }
 

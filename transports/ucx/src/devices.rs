@@ -89,15 +89,25 @@ pub fn choose(
     Ok(chosen.collect())
 }
 
-/// Whether UCX can register GPU memory with `card`, by a peer-memory module or by dma-buf.
-pub fn registers_cuda(uct: &Uct, card: &str) -> bool {
+/// How a card could register GPU memory.
+pub enum GpuRegistration {
+    None,
+    /// By its address, through a peer-memory module.
+    PeerMemory,
+    /// As a dma-buf, provided that this UCX and the GPU's driver can export one.
+    DmaBuf,
+}
+
+pub fn gpu_registration(uct: &Uct, card: &str) -> GpuRegistration {
+    /// From 1.14, and so not in the bindings.
+    const UCT_MD_FLAG_REG_DMABUF: u64 = 1 << 10;
     let (card, none) = (CString::new(card).unwrap_or_default(), ptr::null());
     let (mut components, mut count) = (ptr::null_mut(), 0);
     // SAFETY: all zeros are valid attributes, and each object is released once, after its last
     // use. The second set of attributes is room for whatever a later release appends.
     unsafe {
         if (uct.uct_query_components)(&mut components, &mut count) != UCS_OK {
-            return false;
+            return GpuRegistration::None;
         }
         let ib = (0..count as usize).map(|index| *components.add(index)).find(|&component| {
             let field_mask = UCT_COMPONENT_ATTR_FIELD_NAME.into();
@@ -117,6 +127,13 @@ pub fn registers_cuda(uct: &Uct, card: &str) -> bool {
             (uct.uct_config_release)(config.cast());
         }
         (uct.uct_release_component_list)(components);
-        attributes[0].cap.reg_mem_types & 1 << UCS_MEMORY_TYPE_CUDA != 0
+        let abilities = attributes[0].cap;
+        if abilities.reg_mem_types & 1 << UCS_MEMORY_TYPE_CUDA != 0 {
+            GpuRegistration::PeerMemory
+        } else if abilities.flags & UCT_MD_FLAG_REG_DMABUF != 0 {
+            GpuRegistration::DmaBuf
+        } else {
+            GpuRegistration::None
+        }
     }
 }

@@ -5,6 +5,7 @@ mod api;
 mod changes;
 mod context;
 mod devices;
+mod mapping;
 mod port;
 #[rustfmt::skip]
 mod sys;
@@ -13,11 +14,14 @@ mod tray;
 use api::Ucp;
 use changes::Change;
 use context::Context;
+use devices::GpuRegistration;
 use port::{Carrier, UcxPort};
+use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::time::Duration;
 use weft_core::settings::{Bytes, Declaration, Protocols};
 use weft_core::{Context as _, Device, DeviceId, Env, Report, Result, settings};
+use weft_cuda::Driver;
 use weft_mux::gpu::{self, Path};
 use weft_mux::{Mux, Plan, Stack, Transfer};
 
@@ -46,6 +50,7 @@ struct Setup {
     name: String,
     changes: Vec<Change>,
     carrier: Carrier,
+    reaches_gpu: bool,
 }
 
 impl Stack for Contexts {
@@ -57,16 +62,24 @@ impl Stack for Contexts {
     fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)> {
         let settings = Settings::read(env)?;
         let (version, ucp, uct) = api::load(settings.prefix.as_deref(), report)?;
-        let survey = Context::open(ucp, &[])
+        let survey = Context::open(ucp, &[], false)
             .context(|| "UCX cannot start (`ucx_info -d` lists its devices and transports)")?;
-        let (mut devices, mut contexts, mut writes_gpu) = (Vec::new(), Vec::new(), false);
+        let (mut devices, mut contexts) = (Vec::new(), Vec::new());
         let chosen = devices::choose(&survey.resources()?, env, interfaces, report)?;
         let dialect = changes::dialect(chosen.iter().any(|(_, card)| card.is_none()), env);
+        let mapping_cards = OnceCell::new();
+        let registers = |(uct, card): (_, &String)| match devices::gpu_registration(uct, card) {
+            GpuRegistration::None => false,
+            GpuRegistration::PeerMemory => true,
+            GpuRegistration::DmaBuf => mapping_cards
+                .get_or_init(|| Driver::probe().and_then(|it| survey.cards_that_map_gpu_memory(it)))
+                .as_ref()
+                .is_ok_and(|cards| cards.contains(card)),
+        };
         for (mut device, card) in chosen {
-            let registers = |(uct, card): (_, &String)| devices::registers_cuda(uct, card);
             let path = if !survey.knows_cuda() {
                 Path::None("this UCX has no CUDA support, or UCX_TLS leaves it out".into())
-            } else if let Err(error) = weft_cuda::Driver::probe_with_flush() {
+            } else if let Err(error) = Driver::probe() {
                 Path::None(error.to_string())
             } else if changes::allows_zero_copy(env)
                 && uct.as_ref().zip(card.as_ref()).is_some_and(registers)
@@ -82,8 +95,12 @@ impl Stack for Contexts {
                 Some(_) if device.cuda => (changes::ZERO_COPY.into(), Carrier::ActiveMessages),
                 Some(_) => (Vec::new(), Carrier::ActiveMessages),
             };
-            writes_gpu |= device.cuda;
-            contexts.push(Setup { name: device.name.clone(), changes, carrier });
+            contexts.push(Setup {
+                name: device.name.clone(),
+                changes,
+                carrier,
+                reaches_gpu: device.cuda,
+            });
             devices.push(device);
         }
         let plan = Plan {
@@ -92,15 +109,15 @@ impl Stack for Contexts {
             transfer: Transfer::Tagged,
             eager_limit: settings.eager_limit.0,
             patience: settings.patience,
-            writes_gpu,
+            signals_writes: false,
             polled_bytes: Protocols::longest_polled_receive(env),
         };
         Ok((Self { ucp, devices: contexts }, plan))
     }
 
     fn open_port(&self, device: DeviceId) -> Result<UcxPort> {
-        let Setup { name, changes, carrier } = &self.devices[device];
+        let Setup { name, changes, carrier, reaches_gpu } = &self.devices[device];
         let changes = [&[(c"NET_DEVICES", name.as_str())], &changes[..]].concat();
-        UcxPort::open(Context::open(self.ucp, &changes)?, *carrier)
+        UcxPort::open(Context::open(self.ucp, &changes, *reaches_gpu)?, *carrier)
     }
 }

@@ -2,8 +2,10 @@
 
 use crate::api::request;
 use crate::context::{Context, memory_type};
+use crate::mapping::Mapping;
 use crate::sys::*;
 use crate::tray::{self, MAX_MESSAGE, News, Tray};
+use std::ffi::c_void;
 use std::{mem, ptr, slice};
 use weft_core::{Memory, MemoryKind, Result, error};
 use weft_loader::keeping_signals;
@@ -38,7 +40,12 @@ pub struct UcxPort {
     /// reset meanwhile, UCX frees an endpoint that is in use, or a build with assertions aborts.
     outbound: ucp_worker_h,
     endpoints: Vec<ucp_ep_h>,
-    mappings: Slab<ucp_mem_h>,
+    /// The one among them that leads back to `worker`, from the first flush; otherwise null. A
+    /// worker's address names only its network device, so the way there is through the NIC.
+    loopback: ucp_ep_h,
+    /// The byte into which flushes read. It is reached only through a pointer.
+    flushed: Vec<u8>,
+    mappings: Slab<Mapping>,
     tray: *mut Tray,
     carrier: Carrier,
     /// The mailboxes, end to end. UCX writes them, so they are reached only through pointers.
@@ -65,6 +72,8 @@ impl UcxPort {
             worker: ptr::null_mut(),
             outbound: ptr::null_mut(),
             endpoints: Vec::new(),
+            loopback: ptr::null_mut(),
+            flushed: vec![0],
             mappings: Slab::with_capacity(0),
             tray: Tray::new(context.ucp),
             context,
@@ -146,8 +155,85 @@ impl UcxPort {
         mapping: Option<ucp_mem_h>,
     ) -> Result<Start> {
         let (ucp, start) = (&self.context.ucp, start.cast());
-        // SAFETY: all zeros are valid parameters, and the buffer, the ticket and the endpoint
-        // outlast the request.
+        // SAFETY: the buffer, the ticket and the endpoint outlast the request.
+        unsafe {
+            match work {
+                Work::Message(peer) => {
+                    self.issue("ucp_am_send_nbx", ticket, kind, mapping, |param| {
+                        param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+                        param.flags = UCP_AM_SEND_FLAG_EAGER;
+                        (ucp.ucp_am_send_nbx)(
+                            endpoint(peer),
+                            MESSAGE_ID,
+                            ptr::null(),
+                            0,
+                            start,
+                            len,
+                            param,
+                        )
+                    })
+                }
+                Work::Send { peer, tag, stamp } => {
+                    self.issue("ucp_tag_send_nbx", ticket, kind, mapping, |param| {
+                        let tag = u64::from(stamp) << 32 | u64::from(tag);
+                        (ucp.ucp_tag_send_nbx)(endpoint(peer), start, len, tag, param)
+                    })
+                }
+                Work::Receive(tag) => {
+                    self.issue("ucp_tag_recv_nbx", ticket, kind, mapping, |param| {
+                        param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+                        param.cb.recv = Some(tray::on_received);
+                        (ucp.ucp_tag_recv_nbx)(self.worker, start, len, tag.into(), TAG_MASK, param)
+                    })
+                }
+                _ => Err(error!(Internal, "UCX was asked for {work:?}")),
+            }
+        }
+    }
+
+    /// Has the NIC read the first byte of `buffer`, as it would for a peer.
+    ///
+    /// # Safety
+    /// The buffer must stay mapped and the ticket unused until the read ends.
+    unsafe fn read_back(&mut self, ticket: usize, buffer: Buffer) -> Result<Start> {
+        if self.loopback.is_null() {
+            let own = self.address()?;
+            self.loopback = endpoint(self.connect(&own)?);
+        }
+        let (room, address) = (self.flushed.as_mut_ptr().cast(), buffer.address.addr() as u64);
+        // SAFETY: the caller's promise. The endpoint is open, and its keys are forgotten with it.
+        // Nothing reads the room, so flushes may share it.
+        unsafe {
+            let key = self.mappings[buffer.region.0].key(&self.context, self.loopback)?;
+            self.issue("ucp_get_nbx", ticket, MemoryKind::Host, None, |param| {
+                (self.context.ucp.ucp_get_nbx)(self.loopback, room, 1, address, key, param)
+            })
+        }
+    }
+
+    /// Follows the closing of the loopback endpoint, while its worker still exists.
+    fn forget_loopback(&mut self) {
+        self.loopback = ptr::null_mut();
+        for (_, mapping) in self.mappings.iter_mut() {
+            // SAFETY: closing the endpoint has ended its reads.
+            unsafe { mapping.forget_key(&self.context) };
+        }
+    }
+
+    /// Runs `start`, which makes the `_nbx` call of this name, so that its end reaches `ticket`.
+    ///
+    /// # Safety
+    /// The ticket must stay unused until the request ends.
+    #[inline]
+    unsafe fn issue(
+        &self,
+        call: &str,
+        ticket: usize,
+        kind: MemoryKind,
+        mapping: Option<ucp_mem_h>,
+        start: impl FnOnce(&mut ucp_request_param_t) -> *mut c_void,
+    ) -> Result<Start> {
+        // SAFETY: all zeros are valid parameters, and the ticket outlasts the request.
         unsafe {
             let ticket = Tray::ticket(self.tray, ticket);
             let mut param = ucp_request_param_t {
@@ -163,32 +249,12 @@ impl UcxPort {
             param.cb.send = Some(tray::on_sent);
             // A callback that runs at once clears this.
             (*ticket).request = ticket.cast();
-            let (call, started) = match work {
-                Work::Message(peer) => {
-                    param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-                    param.flags = UCP_AM_SEND_FLAG_EAGER;
-                    let (send, to) = (ucp.ucp_am_send_nbx, endpoint(peer));
-                    ("ucp_am_send_nbx", send(to, MESSAGE_ID, ptr::null(), 0, start, len, &param))
-                }
-                Work::Send { peer, tag, stamp } => {
-                    let (send, tag) =
-                        (ucp.ucp_tag_send_nbx, u64::from(stamp) << 32 | u64::from(tag));
-                    ("ucp_tag_send_nbx", send(endpoint(peer), start, len, tag, &param))
-                }
-                Work::Receive(tag) => {
-                    param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-                    param.cb.recv = Some(tray::on_received);
-                    let (receive, tag) = (ucp.ucp_tag_recv_nbx, tag.into());
-                    ("ucp_tag_recv_nbx", receive(self.worker, start, len, tag, TAG_MASK, &param))
-                }
-                Work::Write(..) => return Err(error!(Internal, "UCX was asked for a write")),
-            };
-            let started = request(started);
+            let started = request(start(&mut param));
             if !(*ticket).request.is_null() {
                 (*ticket).request = started.unwrap_or(ptr::null_mut());
             }
             started.map_or_else(
-                |status| ucp.check(call, status).map(|()| Start::Done),
+                |status| self.context.ucp.check(call, status).map(|()| Start::Done),
                 |_| Ok(Start::Pending),
             )
         }
@@ -259,6 +325,9 @@ impl UcxPort {
                     if self.close(endpoint) {
                         sink(Completion::Lost(Peer(endpoint.addr() as u64), error));
                     }
+                    if endpoint == self.loopback {
+                        self.forget_loopback();
+                    }
                 }
             }
         }
@@ -318,13 +387,13 @@ unsafe impl Port for UcxPort {
 
     unsafe fn register(&mut self, memory: Memory<'_>) -> Result<Region> {
         // SAFETY: the caller's promise.
-        Ok(Region(self.mappings.insert(unsafe { self.context.map(memory) }?)))
+        Ok(Region(self.mappings.insert(unsafe { Mapping::new(&self.context, memory) }?)))
     }
 
     fn deregister(&mut self, region: Region) {
-        if let Some(mapping) = self.mappings.remove(region.0) {
+        if let Some(mut mapping) = self.mappings.remove(region.0) {
             // SAFETY: no work is pending on it.
-            unsafe { self.context.unmap(mapping) };
+            unsafe { mapping.unmap(&self.context) };
         }
     }
 
@@ -340,7 +409,9 @@ unsafe impl Port for UcxPort {
                 (Work::Send { peer, tag: SPARE_TAG, stamp: 0 }, None)
             }
             Work::Message(_) => (work, None),
-            _ => (work, Some(self.mappings[buffer.region.0])),
+            // SAFETY: the hub keeps the buffer mapped and the token unused until the work ends.
+            Work::Flush => return unsafe { self.read_back(MAILBOXES + token, buffer) },
+            _ => (work, Some(self.mappings[buffer.region.0].handle)),
         };
         let bytes = (buffer.address, buffer.len);
         // SAFETY: the hub keeps the buffer valid and the token unused until the work ends, and
@@ -378,6 +449,7 @@ unsafe impl Port for UcxPort {
         unsafe {
             for worker in self.workers() {
                 (0..MAX_ROUNDS).for_each(|_| _ = (self.context.ucp.ucp_worker_progress)(worker));
+                self.forget_loopback();
                 (self.context.ucp.ucp_worker_destroy)(worker);
             }
             (self.worker, self.outbound) = (ptr::null_mut(), ptr::null_mut());
@@ -395,7 +467,7 @@ impl Drop for UcxPort {
         self.reset();
         // SAFETY: with the worker gone, nothing uses the mappings or the tray, which is a box.
         unsafe {
-            self.mappings.iter_mut().for_each(|(_, mapping)| self.context.unmap(*mapping));
+            self.mappings.iter_mut().for_each(|(_, mapping)| mapping.unmap(&self.context));
             drop(Box::from_raw(self.tray));
         }
     }

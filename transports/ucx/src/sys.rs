@@ -187,6 +187,12 @@ pub type ucp_err_handling_mode_t = c_uint;
 pub struct ucp_mem {
     _unused: [u8; 0],
 }
+#[repr(C)]
+#[derive(Debug)]
+pub struct ucp_rkey {
+    _unused: [u8; 0],
+}
+pub type ucp_rkey_h = *mut ucp_rkey;
 pub type ucp_mem_h = *mut ucp_mem;
 #[repr(C)]
 #[derive(Debug)]
@@ -458,10 +464,16 @@ unsafe extern "C" {
     pub fn ucp_ep_close_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
     pub fn ucp_mem_map(context: ucp_context_h, params: *const ucp_mem_map_params_t, memh_p: *mut ucp_mem_h) -> ucs_status_t;
     pub fn ucp_mem_unmap(context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t;
+    pub fn ucp_mem_print_info(mem_size: *const c_char, context: ucp_context_h, stream: *mut FILE);
+    pub fn ucp_rkey_pack(context: ucp_context_h, memh: ucp_mem_h, rkey_buffer_p: *mut *mut c_void, size_p: *mut usize) -> ucs_status_t;
+    pub fn ucp_rkey_buffer_release(rkey_buffer: *mut c_void);
+    pub fn ucp_ep_rkey_unpack(ep: ucp_ep_h, rkey_buffer: *const c_void, rkey_p: *mut ucp_rkey_h) -> ucs_status_t;
+    pub fn ucp_rkey_destroy(rkey: ucp_rkey_h);
     pub fn ucp_worker_set_am_recv_handler(worker: ucp_worker_h, param: *const ucp_am_handler_param_t) -> ucs_status_t;
     pub fn ucp_am_send_nbx(ep: ucp_ep_h, id: c_uint, header: *const c_void, header_length: usize, buffer: *const c_void, count: usize, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
     pub fn ucp_tag_send_nbx(ep: ucp_ep_h, buffer: *const c_void, count: usize, tag: ucp_tag_t, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
     pub fn ucp_tag_recv_nbx(worker: ucp_worker_h, buffer: *mut c_void, count: usize, tag: ucp_tag_t, tag_mask: ucp_tag_t, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
+    pub fn ucp_get_nbx(ep: ucp_ep_h, buffer: *mut c_void, count: usize, remote_addr: u64, rkey: ucp_rkey_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
     pub fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void);
     pub fn ucp_request_free(request: *mut c_void);
 }

@@ -1,4 +1,5 @@
 use super::closing::Closing;
+use super::flushing::Written;
 use crate::frame::{Control, Frame, Name};
 use crate::inbox::{Records, Sequencer};
 use crate::{Buffer, Peer};
@@ -37,10 +38,15 @@ pub struct Channel {
     pub events: Vec<Event<'static>>,
     /// Tokens that the port has yet to take, oldest first.
     pub backlog: VecDeque<usize>,
-    /// The operations that have not ended: messages, puts and receives.
+    /// The operations that have not ended: messages, puts, receives and flushes.
     pub messages: usize,
     pub puts: usize,
     pub receives: usize,
+    pub flushes: usize,
+    /// Counts the flushes that have finished.
+    pub flushed: u64,
+    /// The GPU memory that it has exposed.
+    pub written: Written,
     /// Empty at the end that dialled.
     pub exposures: Vec<Option<Exposure>>,
     /// The slots that are staged for writes, and the target of each.
@@ -82,6 +88,9 @@ impl Channel {
             messages: 0,
             puts: 0,
             receives: 0,
+            flushes: 0,
+            flushed: 0,
+            written: Written::default(),
             exposures: (0..if accepted { SLOTS } else { 0 }).map(|_| None).collect(),
             staged_targets: Vec::new(),
             is_revoked: false,
@@ -111,9 +120,9 @@ impl Channel {
             && self.exposures.iter().any(Option::is_some)
     }
 
-    /// Whether the port holds any buffer for a put, at either end.
+    /// Whether the port holds any buffer for a put, at either end, or for a flush.
     pub fn holds_buffers(&self) -> bool {
-        self.puts + self.receives > 0
+        self.puts + self.receives + self.flushes > 0
     }
 
     pub fn puts_sent(&self) -> u32 {

@@ -72,8 +72,9 @@ impl<P: Port> Hub<P> {
         for (_, op) in self.ops.iter_mut() {
             op.link.take_if(|owner| *owner == link);
         }
-        let exposures = self.channels.remove(link).into_iter().flat_map(|it| it.exposures);
-        exposures.flatten().for_each(|exposure| self.unstage(exposure));
+        let Some(channel) = self.channels.remove(link) else { return };
+        channel.exposures.into_iter().flatten().for_each(|exposure| self.unstage(exposure));
+        self.orphaned.absorb(channel.written);
     }
 
     /// Tells the peer, once, how many puts to expect in all.
@@ -85,10 +86,10 @@ impl<P: Port> Hub<P> {
         }
     }
 
-    /// Whether a put of ours is under way, or one of the peer's may be.
+    /// Whether a put or a flush of ours is under way, or a put of the peer's may be.
     pub(super) fn is_moving(&self, link: usize) -> bool {
         let channel = &self.channels[link];
-        channel.contact.is_some() && (channel.puts > 0 || channel.expects_puts())
+        channel.contact.is_some() && (channel.puts + channel.flushes > 0 || channel.expects_puts())
     }
 
     /// Whether a write of the peer's could still land, which no cancellation prevents.

@@ -2,6 +2,7 @@
 
 mod channel;
 mod closing;
+mod flushing;
 mod grace;
 mod pool;
 mod progress;
@@ -12,12 +13,13 @@ use crate::frame::{Control, Frame, Header, Name, Tag};
 use crate::watch::Signs;
 use crate::{Buffer, Peer, Plan, Port, Slab, Start, Transfer, Work, longest_message};
 use channel::{Channel, MAX_OUTGOING};
+use flushing::Written;
 use grace::Grace;
 use pool::Pool;
 use progress::Chore;
 use reopening::{Backoff, Reopening};
 use weft_core::wire::Writer;
-use weft_core::{Result, error, random_bytes};
+use weft_core::{Error, Result, error, random_bytes};
 
 /// The operations and completions for which there is room from the start.
 const EXPECTED_OPS: usize = 1024;
@@ -51,6 +53,8 @@ enum Purpose {
     Withdrawn,
     /// A receive for a part of the buffer in this slot.
     Announced(u8),
+    /// The engine's flush with this `op`.
+    Flush(u32),
 }
 
 struct Op {
@@ -76,6 +80,11 @@ pub struct Hub<P> {
     backlogged: Vec<usize>,
     chores: Vec<Chore>,
     transfer: Transfer,
+    signals_writes: bool,
+    /// What links that have been removed may have left unflushed.
+    orphaned: Written,
+    /// Why some of that could not be flushed.
+    flush_failure: Option<Error>,
     /// How many receives wait for a put that may never come.
     waiting: usize,
     last_serial: u32,
@@ -104,6 +113,9 @@ impl<P: Port> Hub<P> {
             backlogged: Vec::with_capacity(EXPECTED_OPS),
             chores: Vec::with_capacity(EXPECTED_OPS),
             transfer: plan.transfer,
+            signals_writes: plan.signals_writes,
+            orphaned: Written::default(),
+            flush_failure: None,
             waiting: 0,
             last_serial: 0,
             reopening: None,
@@ -161,6 +173,7 @@ impl<P: Port> Hub<P> {
             grace: self.grace.as_ref().map(|grace| grace.at(self.port.now())).unwrap_or_default(),
             misses_frame: channel.sequencer.has_gap(),
             misses_put: channel.misses_puts(),
+            pending_flush: (channel.flushes > 0).then_some(channel.flushed),
         }
     }
 
@@ -235,6 +248,7 @@ impl<P: Port> Hub<P> {
         match purpose {
             Purpose::Message => &mut channel.messages,
             Purpose::Put { .. } => &mut channel.puts,
+            Purpose::Flush(_) => &mut channel.flushes,
             Purpose::Waiting(_) | Purpose::Withdrawn | Purpose::Announced(_) => {
                 &mut channel.receives
             }

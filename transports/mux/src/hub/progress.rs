@@ -1,7 +1,7 @@
 //! What a hub does with its port's completions.
 
 use super::{Hub, Op, Purpose};
-use crate::frame::{Control, Frame, Header};
+use crate::frame::{Control, Frame, Header, Signal};
 use crate::{Completion, Peer, Port, Transfer, Work};
 use weft_core::fabric::Event;
 use weft_core::wire::Reader;
@@ -10,6 +10,7 @@ use weft_core::{Error, error};
 /// A completion that may need the port, and so waits until the port has returned.
 pub enum Chore {
     Control(usize, Control),
+    Signal(Signal, usize),
     Done { token: usize, len: usize, stamp: u32 },
     Cancelled(usize),
     Failed(usize, Error),
@@ -34,6 +35,7 @@ impl<P: Port> Hub<P> {
                     arrived.unwrap_or_else(|error| channel.fail(error));
                 }
             }
+            Completion::Signal { signal, len } => chores.push(Chore::Signal(Signal(signal), len)),
             Completion::Done { token, len, stamp } => {
                 chores.push(Chore::Done { token, len, stamp })
             }
@@ -65,6 +67,7 @@ impl<P: Port> Hub<P> {
     fn do_chore(&mut self, chore: Chore) {
         match chore {
             Chore::Control(link, frame) => self.on_control(link, frame),
+            Chore::Signal(signal, len) => self.on_signal(signal, len),
             Chore::Done { token, len, stamp } => self.on_done(token, len, stamp),
             Chore::Cancelled(token) => match self.ops.get_mut(token).map(|op| op.purpose) {
                 Some(Purpose::Withdrawn) => _ = self.retire(token),
@@ -108,6 +111,10 @@ impl<P: Port> Hub<P> {
         let channel = &mut self.channels[link];
         match purpose {
             Purpose::Message => return,
+            Purpose::Flush(op) => {
+                channel.flushed += 1;
+                return channel.events.push(Event::Flushed(op));
+            }
             Purpose::Put { op, .. } => channel.events.push(Event::Sent(op)),
             Purpose::Waiting(slot) | Purpose::Announced(slot) => {
                 let start = channel.exposures[usize::from(slot)].map(|it| it.buffer.address.addr());

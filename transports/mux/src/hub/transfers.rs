@@ -1,14 +1,15 @@
 //! Puts, at both ends.
 //!
 //! A tagged put at offset 0 finds a receive that has waited since its buffer was exposed. Any
-//! other is announced, and the receiver starts a receive for it then. A write needs neither.
+//! other is announced, and the receiver starts a receive for it then. A write needs neither. It
+//! signals its own arrival where it can, and is otherwise followed by a frame once it is in place.
 //!
 //! No library promises the order in which it stores, and the GPU may be polling a short host buffer
 //! for flags. So the library fills a *staging* buffer in its place, and the hub copies in order.
 
-use super::channel::Exposure;
+use super::channel::{Channel, Exposure};
 use super::{Hub, Purpose};
-use crate::frame::{Control, Frame, Tag};
+use crate::frame::{Control, Frame, Signal, Tag};
 use crate::{Buffer, Port, Transfer, Work};
 use weft_core::fabric::{SLOTS, Target};
 use weft_core::{MemoryKind, Result, error};
@@ -19,6 +20,9 @@ const MAX_WAITING: usize = 512;
 const MAX_RECEIVES: usize = 33 * SLOTS;
 /// The key of a tagged target at whose start a receive waits. Its address is that receive's tag.
 const IS_WAITING: u64 = 1;
+/// Set in the address of a write's target that is staged. The receiver then needs to know where the
+/// write went, for which a signal has no room.
+const IS_STAGED: u64 = 1 << 63;
 
 impl<P: Port> Hub<P> {
     /// # Safety
@@ -38,10 +42,16 @@ impl<P: Port> Hub<P> {
         let (channel, exposure) =
             (&mut self.channels[link], Exposure { buffer, staged_for, waiting: None });
         channel.exposures[usize::from(slot)] = Some(exposure);
+        if buffer.kind == MemoryKind::Cuda {
+            channel.written.add(buffer);
+        }
         if self.transfer == Transfer::Rma {
             let target = self.port.target(buffer);
-            channel.staged_targets.extend(staged_for.map(|_| (slot, target)));
-            return Ok(target);
+            if staged_for.is_none() {
+                return Ok(target);
+            }
+            channel.staged_targets.push((slot, target));
+            return Ok(Target { address: target.address | IS_STAGED, ..target });
         }
         let Tag(tag) = Tag::first(channel.serial, slot);
         // Half of the port's room is kept for announced puts, which always finish.
@@ -85,6 +95,16 @@ impl<P: Port> Hub<P> {
         }
     }
 
+    /// A write of `len` bytes is in place, in a buffer that is not staged.
+    #[inline]
+    pub(super) fn on_signal(&mut self, signal: Signal, len: usize) {
+        let receives = |channel: &&mut Channel| !channel.exposures.is_empty();
+        if let Some(channel) = self.channels.get_mut(signal.link()).filter(receives) {
+            channel.contact.inspect(|&contact| self.contacts[contact].transfers += 1);
+            channel.on_landed(signal.stamp(), len);
+        }
+    }
+
     /// The peer says that its write to `target` is in place.
     #[inline]
     pub(super) fn on_written(&mut self, link: usize, target: Target, len: usize, stamp: u32) {
@@ -114,8 +134,13 @@ impl<P: Port> Hub<P> {
         channel.puts_started = channel.puts_started.wrapping_add(1);
         let (peer, first) = (channel.peer, Tag(target.address as u32));
         let work = if self.transfer == Transfer::Rma {
-            let address = target.address.wrapping_add(offset as u64);
-            Work::Write(peer, Target { address, ..target })
+            let may_signal = self.signals_writes && target.address & IS_STAGED == 0;
+            let address = (target.address & !IS_STAGED).wrapping_add(offset as u64);
+            let target = Target { address, ..target };
+            match Signal::new(channel.remote.index, stamp).filter(|_| may_signal) {
+                Some(Signal(signal)) => Work::SignalledWrite(peer, target, signal),
+                None => Work::Write(peer, target),
+            }
         } else if offset == 0 && target.key == IS_WAITING {
             Work::Send { peer, tag: first.0, stamp }
         } else {

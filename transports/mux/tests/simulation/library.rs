@@ -2,12 +2,14 @@
 //!
 //! Nothing is ordered. What has left a source outlives its endpoint, as in a kernel's socket. A flow
 //! may stall until one of its endpoints closes, stall and then deliver late, lose what it holds or
-//! only one tagged put in silence, or be reported lost.
+//! only one tagged put in silence, or be reported lost. A write's signal may come long after its
+//! bytes, and after its sender has heard that it is done.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{ptr, slice};
+use weft_core::fabric::Target;
 use weft_core::lock;
 use weft_mux::{Buffer, Region, Work};
 use weft_sim::Rng;
@@ -18,6 +20,7 @@ pub type EndpointId = u64;
 pub enum Event {
     Message(Vec<u8>),
     Done { token: usize, len: usize, stamp: u32 },
+    Signal { signal: u32, len: usize },
     Cancelled(usize),
     Failed(usize),
     Lost(EndpointId),
@@ -40,10 +43,14 @@ pub struct Endpoint {
     unexpected: Vec<Tagged>,
     /// Receives that have matched, and cannot be cancelled.
     matched: Vec<(usize, Tagged)>,
+    /// The signals of writes that are in place.
+    signals: Vec<Event>,
+    /// The tokens of the flushes that will end.
+    pub reads: Vec<usize>,
 }
 
 impl Endpoint {
-    fn finish(&mut self, token: usize, len: usize, stamp: u32) {
+    pub fn finish(&mut self, token: usize, len: usize, stamp: u32) {
         self.pending.remove(&token).expect("work ends once");
         self.events.push(Event::Done { token, len, stamp });
     }
@@ -58,13 +65,15 @@ impl Endpoint {
         }
     }
 
-    fn fill_one(&mut self) {
-        let Some((token, Tagged { stamp, bytes, .. })) = self.matched.pop() else { return };
+    /// Returns the buffer that it has filled.
+    fn fill_one(&mut self) -> Option<Buffer> {
+        let (token, Tagged { stamp, bytes, .. }) = self.matched.pop()?;
         let buffer = self.pending[&token].1;
         assert!(bytes.len() <= buffer.len, "a put matched another's receive");
         // SAFETY: a pending receive's buffer is valid, and the bytes fit.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), buffer.address, bytes.len()) };
         self.finish(token, bytes.len(), stamp);
+        Some(buffer)
     }
 }
 
@@ -95,7 +104,18 @@ pub struct State {
     pub regions: BTreeMap<usize, std::ops::Range<usize>>,
     pub last_id: u64,
     pub rng: Rng,
+    /// The regions that have been written since their last flush.
+    pub unflushed: BTreeSet<usize>,
+    pub unsignalled_writes: usize,
+    pub loses_next_read: bool,
     loses_next_put: bool,
+}
+
+fn target_of(work: Work) -> Option<Target> {
+    match work {
+        Work::Write(_, target) | Work::SignalledWrite(_, target, _) => Some(target),
+        _ => None,
+    }
 }
 
 impl State {
@@ -106,7 +126,7 @@ impl State {
                 let (work, Buffer { address, len, .. }) = source.pending[&token];
                 // SAFETY: the buffer of pending work is valid.
                 let bytes = unsafe { slice::from_raw_parts(address, len) }.to_vec();
-                if !matches!(work, Work::Write(..)) {
+                if target_of(work).is_none() {
                     source.finish(token, len, 0);
                 }
                 return Some(Packet::Read { token, work, bytes });
@@ -120,20 +140,26 @@ impl State {
                         destination.unexpected.push(Tagged { tag, stamp, bytes });
                         destination.match_receives();
                     }
-                    Work::Write(_, target) => {
+                    Work::Write(_, target) | Work::SignalledWrite(_, target, _) => {
                         let (start, region) =
                             (target.address as usize, self.regions.get(&(target.key as usize))?);
                         assert!(region.start <= start && start + bytes.len() <= region.end);
                         let place = ptr::with_exposed_provenance_mut(start);
                         // SAFETY: the range is registered, and so is mapped.
                         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), place, bytes.len()) };
+                        self.unflushed.insert(target.key as usize);
+                        if let Work::SignalledWrite(.., signal) = work {
+                            destination.signals.push(Event::Signal { signal, len: bytes.len() });
+                        } else {
+                            self.unsignalled_writes += 1;
+                        }
                         self.flows
                             .entry((to, from))
                             .or_default()
                             .packets
                             .push(Packet::Placed(token));
                     }
-                    Work::Receive(_) => unreachable!("a receive sends nothing"),
+                    Work::Receive(_) | Work::Flush => unreachable!("it sends nothing"),
                 }
             }
             Packet::Placed(token) => self.endpoints.get_mut(&to)?.finish(token, 0, 0),
@@ -145,7 +171,8 @@ impl State {
     pub fn may_write(&self, region: Region) -> bool {
         let open = self.flows.iter().filter(|((_, to), _)| self.endpoints.contains_key(to));
         open.flat_map(|(_, flow)| &flow.packets).any(|packet| {
-            matches!(packet, Packet::Read { work: Work::Write(_, it), .. } if it.key == region.0 as u64)
+            let Packet::Read { work, .. } = packet else { return false };
+            target_of(*work).is_some_and(|target| target.key == region.0 as u64)
         })
     }
 
@@ -172,9 +199,17 @@ pub struct Library {
 
 impl Library {
     pub fn new(seed: u64, clock: Clock) -> Self {
-        let (endpoints, flows, regions, last_id, loses_next_put) = Default::default();
-        let state =
-            State { endpoints, flows, regions, last_id, rng: Rng(seed ^ 0x5eed), loses_next_put };
+        let state = State {
+            endpoints: BTreeMap::new(),
+            flows: BTreeMap::new(),
+            regions: BTreeMap::new(),
+            last_id: 0,
+            rng: Rng(seed ^ 0x5eed),
+            unflushed: BTreeSet::new(),
+            unsignalled_writes: 0,
+            loses_next_read: false,
+            loses_next_put: false,
+        };
         Self { state: Arc::new(state.into()), clock }
     }
 
@@ -200,7 +235,13 @@ impl Medium for Library {
                 }
             }
         }
-        state.endpoints.values_mut().for_each(Endpoint::fill_one);
+        for endpoint in state.endpoints.values_mut() {
+            state.unflushed.extend(endpoint.fill_one().map(|buffer| buffer.region.0));
+            if !endpoint.signals.is_empty() && state.rng.one_in(2) {
+                let any = state.rng.below(endpoint.signals.len());
+                endpoint.events.push(endpoint.signals.swap_remove(any));
+            }
+        }
     }
 
     fn fail(&self) {

@@ -3,6 +3,7 @@
 //!
 //! `WEFT_SIMULATION_SEEDS=FIRST..END` chooses the seeds; `make simulate` runs many more.
 
+mod flushing;
 mod library;
 mod port;
 
@@ -13,43 +14,65 @@ use weft_mux::{Mux, Plan, Transfer};
 use weft_sim::{Network, Rng, Sim};
 use weft_testing::simulation::{Clock, World, devices, run, seeds};
 
-fn every_seed(transfer: Transfer) {
+fn plan(transfer: Transfer, rails: usize) -> Plan {
+    Plan {
+        devices: devices(rails),
+        dialect: "any".into(),
+        transfer,
+        eager_limit: 0,
+        patience: Duration::from_secs(1),
+        signals_writes: false,
+        polled_bytes: 0,
+    }
+}
+
+fn world_of(seed: u64, plan: impl Fn() -> Plan) -> (World<Mux<Library, Sim>>, Library) {
+    let clock = Clock::default();
+    let (network, library) = (Network::seeded(seed), Library::new(seed, clock.clone()));
+    let fabrics = [plan(), plan()].map(|plan| {
+        let side = Sim::new(&network, devices(plan.devices.len()), Tuning::new(0, 1));
+        Mux::new(library.clone(), plan, side)
+    });
+    let mut world = World::of(network, fabrics, clock, 0);
+    world.medium = Some(Box::new(library.clone()));
+    (world, library)
+}
+
+fn every_seed(transfer: Transfer, signals_writes: bool) {
     for seed in seeds(150) {
-        let (mut rng, clock) = (Rng(seed), Clock::default());
-        let (network, library) = (Network::seeded(seed), Library::new(seed, clock.clone()));
+        let mut rng = Rng(seed);
         let (rails, eager_limit) = (1 + rng.below(2), [0, 256, 2048][rng.below(3)]);
         let polled_bytes = [0, 1000, 65_536][rng.below(3)];
-        let fabrics = [(); 2].map(|()| {
-            let (devices, dialect, patience) =
-                (devices(rails), "any".into(), Duration::from_secs(1));
-            let side = Sim::new(&network, devices.clone(), Tuning::new(0, 1));
-            let plan = Plan {
-                devices,
-                dialect,
-                transfer,
-                eager_limit,
-                patience,
-                writes_gpu: false,
-                polled_bytes,
-            };
-            Mux::new(library.clone(), plan, side)
+        let (world, library) = world_of(seed, || Plan {
+            eager_limit,
+            signals_writes,
+            polled_bytes,
+            ..plan(transfer, rails)
         });
-        let mut world = World::of(network, fabrics, clock, 0);
-        world.medium = Some(Box::new(library.clone()));
         if let Err(problem) = run(&world, rng, 10) {
             panic!("seed {seed}: {problem}");
         }
         drop(world);
-        assert!(library.lock().endpoints.is_empty(), "seed {seed}: an endpoint is left open");
+        let state = library.lock();
+        assert!(state.endpoints.is_empty(), "seed {seed}: an endpoint is left open");
+        // Only a write to a staging buffer needs a notice.
+        if signals_writes && polled_bytes == 0 {
+            assert_eq!(state.unsignalled_writes, 0, "seed {seed}");
+        }
     }
 }
 
 #[test]
 fn every_byte_arrives_once_as_tagged_messages() {
-    every_seed(Transfer::Tagged);
+    every_seed(Transfer::Tagged, false);
 }
 
 #[test]
 fn every_byte_arrives_once_as_writes() {
-    every_seed(Transfer::Rma);
+    every_seed(Transfer::Rma, false);
+}
+
+#[test]
+fn every_byte_arrives_once_as_signalled_writes() {
+    every_seed(Transfer::Rma, true);
 }

@@ -11,8 +11,11 @@ use weft_mux::{Buffer, Completion, Peer, Plan, Port, Region, Stack, Start, Work}
 
 pub fn peer_of(work: Work) -> Option<EndpointId> {
     match work {
-        Work::Message(peer) | Work::Send { peer, .. } | Work::Write(peer, _) => Some(peer.0),
-        Work::Receive(_) => None,
+        Work::Message(peer)
+        | Work::Send { peer, .. }
+        | Work::Write(peer, _)
+        | Work::SignalledWrite(peer, ..) => Some(peer.0),
+        Work::Receive(_) | Work::Flush => None,
     }
 }
 
@@ -93,6 +96,10 @@ unsafe impl Port for SimPort {
         if let Some(peer) = peer_of(work) {
             assert!(self.peers.contains(&peer), "work was started for a peer that is lost");
             state.flows.entry((here, peer)).or_default().packets.push(Packet::Unread(token));
+        } else if let Work::Flush = work {
+            if !std::mem::take(&mut state.loses_next_read) {
+                endpoint.reads.push(token);
+            }
         } else {
             endpoint.unmatched.push(token);
             endpoint.match_receives();
@@ -112,13 +119,22 @@ unsafe impl Port for SimPort {
 
     fn progress(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()> {
         let Some(here) = self.endpoint else { return Ok(()) };
-        let events =
-            std::mem::take(&mut self.library.lock().endpoints.get_mut(&here).unwrap().events);
+        let events = {
+            let state = &mut *self.library.lock();
+            let endpoint = state.endpoints.get_mut(&here).unwrap();
+            // A read needs no network, and so no step of the medium.
+            if let Some(token) = endpoint.reads.pop_if(|_| state.rng.one_in(8)) {
+                state.unflushed.remove(&endpoint.pending[&token].1.region.0);
+                endpoint.finish(token, 0, 0);
+            }
+            std::mem::take(&mut endpoint.events)
+        };
         let reset = || error!(Remote, "the flow was reset");
         for event in events {
             match event {
                 Event::Message(bytes) => sink(Completion::Message(&bytes)),
                 Event::Done { token, len, stamp } => sink(Completion::Done { token, len, stamp }),
+                Event::Signal { signal, len } => sink(Completion::Signal { signal, len }),
                 Event::Cancelled(token) => sink(Completion::Cancelled(token)),
                 Event::Failed(token) => sink(Completion::Failed(token, reset())),
                 Event::Lost(peer) if self.peers.remove(&peer) => {

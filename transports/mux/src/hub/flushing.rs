@@ -1,0 +1,90 @@
+//! Makes what the NIC has written to GPU memory visible to the GPU.
+//!
+//! A completion goes to the host and the bytes go to the GPU, so the one can overtake the other. A
+//! read of that GPU by the same NIC cannot: PCIe keeps it behind the writes. The CUDA driver's own
+//! flush is no substitute, since it does nothing where the CPU has a path of its own to the GPU,
+//! as Grace does.
+
+use super::{Hub, Purpose};
+use crate::{Buffer, Port, Region, Work};
+use std::time::Duration;
+use weft_core::{Result, error};
+
+/// GPU memory that the NIC may have written: one buffer of each region.
+#[derive(Default)]
+pub struct Written(Vec<Buffer>);
+
+impl Written {
+    #[inline]
+    pub fn add(&mut self, buffer: Buffer) {
+        if self.0.iter().rev().all(|known| known.region != buffer.region) {
+            self.0.push(buffer);
+        }
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        other.0.into_iter().for_each(|buffer| self.add(buffer));
+    }
+
+    fn forget(&mut self, region: Region) {
+        self.0.retain(|buffer| buffer.region != region);
+    }
+}
+
+impl<P: Port> Hub<P> {
+    /// # Safety
+    /// `last` must stay valid until it is reported flushed, or until the link is removed.
+    #[inline]
+    pub unsafe fn flush(&mut self, link: usize, op: u32, last: Buffer) {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(link, Purpose::Flush(op), Work::Flush, Buffer { len: 1, ..last }) };
+    }
+
+    /// Ends a registration that no link is using.
+    pub fn deregister(&mut self, region: Region) {
+        self.channels.iter_mut().for_each(|(_, channel)| channel.written.forget(region));
+        self.orphaned.forget(region);
+        self.port.deregister(region);
+    }
+
+    /// Flushes for the links that have been removed. It waits for the NIC, which needs no peer.
+    ///
+    /// A failure is reported from then on, since the memory may be another thread's.
+    pub fn flush_closed_links(&mut self, patience: Duration) -> Result<()> {
+        let Written(buffers) = std::mem::take(&mut self.orphaned);
+        if !buffers.is_empty() {
+            let deadline = self.port.now() + patience;
+            let mut read = self.read_back(&buffers, deadline);
+            // What closed the links may have begun to reopen the endpoint, which fails a read.
+            if read.is_err() && self.port.now() < deadline {
+                read = self.read_back(&buffers, deadline);
+            }
+            self.flush_failure = self.flush_failure.take().or(read.err());
+        }
+        self.flush_failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Flushes `buffers` on a link of its own, which leads nowhere.
+    fn read_back(&mut self, buffers: &[Buffer], deadline: Duration) -> Result<()> {
+        // This opens the endpoint, if it is closed.
+        self.port.address()?;
+        let link = self.add(false)?.index as usize;
+        for &buffer in buffers {
+            // SAFETY: its region is still registered, and stays so while the hub is borrowed. The
+            // link is removed below.
+            unsafe { self.flush(link, 0, buffer) };
+        }
+        let outcome = loop {
+            let is_late = self.port.now() > deadline;
+            self.progress();
+            match &self.channels[link].failure {
+                Some(error) => break Err(error.clone()),
+                None if self.channels[link].flushes == 0 => break Ok(()),
+                None if is_late => break Err(error!(System, "the NIC does not answer a read")),
+                None => std::thread::yield_now(),
+            }
+        };
+        self.remove(link);
+        outcome
+    }
+}
