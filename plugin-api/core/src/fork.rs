@@ -8,12 +8,12 @@
 use crate::{Result, error, lock};
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once};
-use std::{io, ptr};
 
 /// How many forks lie between this process and the one that loaded the library.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -122,43 +122,10 @@ impl<T: AsRawFd> Drop for CloseOnFork<T> {
     }
 }
 
-/// A static that a forked child gets afresh. The parent's may be locked by a thread that the
-/// child does not have, and is left as it is.
-pub struct PerProcess<T: 'static> {
-    latest: AtomicPtr<(Process, T)>,
-    create: fn() -> T,
-}
-
-impl<T: Sync> PerProcess<T> {
-    /// `create` runs at the first use in each process.
-    pub const fn new(create: fn() -> T) -> Self {
-        Self { latest: AtomicPtr::new(ptr::null_mut()), create }
-    }
-
-    /// This process's value.
-    pub fn get(&self) -> &'static T {
-        loop {
-            let seen = self.latest.load(Ordering::Acquire);
-            // SAFETY: a value that has been published is never freed.
-            if let Some((process, value)) = unsafe { seen.as_ref() }
-                && process.is_current()
-            {
-                return value;
-            }
-            let new = Box::into_raw(Box::new((Process::current(), (self.create)())));
-            let published =
-                self.latest.compare_exchange(seen, new, Ordering::AcqRel, Ordering::Relaxed);
-            if published.is_err() {
-                // SAFETY: it came from a box just above, and no other thread has seen it.
-                drop(unsafe { Box::from_raw(new) });
-            }
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::PerProcess;
     use std::fs::File;
 
     #[test]

@@ -1,5 +1,4 @@
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{Ordering, fence};
 
 /// The GPU polls a flag at the end of each line of this many bytes, so messages are cut only at
 /// its multiples.
@@ -43,46 +42,10 @@ impl Memory<'_> {
     }
 }
 
-/// Copies into a receive buffer so that no flag becomes visible before the data that it guards.
-///
-/// The GPU reads these buffers while they fill. `memcpy` may store the tail first; this stores
-/// whole aligned words in address order, with a barrier before the end of each [`LINE`].
-///
-/// # Safety
-/// `destination` must be valid for writing `source.len()` bytes of host memory.
-#[inline]
-pub unsafe fn copy_in_order(source: &[u8], destination: *mut u8) {
-    const WORD: usize = size_of::<u64>();
-    let (head, rest) = source.split_at(destination.align_offset(WORD).min(source.len()));
-    let (words, tail) = rest.as_chunks::<WORD>();
-    let mut next = destination;
-    // SAFETY: `next` advances by exactly `source.len()` bytes in all, and `head` aligns it for
-    // the word stores. Volatile stores are neither merged nor reordered by the compiler.
-    unsafe {
-        for &byte in head {
-            fence(Ordering::Release);
-            next.write_volatile(byte);
-            next = next.add(1);
-        }
-        for &word in words {
-            // x86 keeps stores in order by itself.
-            if cfg!(not(target_arch = "x86_64")) && next.addr() % LINE == LINE - WORD {
-                fence(Ordering::Release);
-            }
-            next.cast::<u64>().write_volatile(u64::from_ne_bytes(word));
-            next = next.add(WORD);
-        }
-        for &byte in tail {
-            fence(Ordering::Release);
-            next.write_volatile(byte);
-            next = next.add(1);
-        }
-    }
-}
-
+// Not beside the function, whose file `tests/loom` also compiles.
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use crate::copy_in_order;
 
     #[test]
     fn copies_exactly_the_source_at_every_alignment() {

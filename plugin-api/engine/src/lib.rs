@@ -23,6 +23,7 @@ mod registry;
 mod service;
 mod status;
 mod switchboard;
+mod sync;
 mod wire;
 
 #[doc(hidden)]

@@ -4,12 +4,12 @@
 use crate::frames::{Outgoing, PutHeader};
 use crate::inbox::Destination;
 use crate::lending::Proof;
+use crate::sync::{AtomicBool, Mutex, lock};
 use std::collections::VecDeque;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use weft_core::fabric::{Event, SLOTS};
-use weft_core::{Error, Result, error, lock};
+use weft_core::{Error, Result, error};
 
 /// The puts that may wait for a stream.
 pub const QUEUE: usize = 64;
@@ -42,7 +42,7 @@ pub struct State {
 
 pub struct Board {
     pub state: Mutex<State>,
-    /// There are events or a failure. It lets a poll skip the lock.
+    /// There are events or a failure. It lets a poll skip the lock, and the lock orders the rest.
     has_news: AtomicBool,
     pub closing: AtomicBool,
     pub proof: Proof,
@@ -102,7 +102,7 @@ impl Board {
 
     fn post(&self, state: &mut State, event: Event<'static>) {
         state.events.push(event);
-        self.has_news.store(true, Ordering::Release);
+        self.has_news.store(true, Relaxed);
     }
 
     pub fn report(&self, event: Event<'static>) {
@@ -111,7 +111,7 @@ impl Board {
 
     pub fn fail(&self, error: Error) {
         lock(&self.state).failure.get_or_insert(error);
-        self.has_news.store(true, Ordering::Release);
+        self.has_news.store(true, Relaxed);
     }
 
     /// Fails some time after a stream has ended. Until then the control socket, which may be
@@ -128,12 +128,12 @@ impl Board {
     /// Swaps the events into the empty `events`, and returns any failure.
     #[inline]
     pub fn collect(&self, events: &mut Vec<Event<'static>>) -> Option<Error> {
-        if !self.has_news.load(Ordering::Acquire) {
+        if !self.has_news.load(Relaxed) {
             return None;
         }
         let mut state = lock(&self.state);
         std::mem::swap(&mut state.events, events);
-        self.has_news.store(state.failure.is_some(), Ordering::Relaxed);
+        self.has_news.store(state.failure.is_some(), Relaxed);
         state.failure.clone()
     }
 }

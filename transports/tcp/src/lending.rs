@@ -10,13 +10,13 @@
 //! On any other path, such as from a container's veth to another host, streams copy.
 
 use crate::neighbour::Flow;
+use crate::revocation_flags::RevocationFlags;
 use crate::socket::{self, Connected};
 use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -25,12 +25,6 @@ use std::{io, thread};
 pub struct Location {
     pub process: u32,
     pub descriptor: u32,
-}
-
-#[repr(C)]
-struct Flags {
-    is_mapped_by_peer: AtomicBool,
-    is_revoked: AtomicBool,
 }
 
 /// A page that both ends of a link map, on which the sender says that its memory is void.
@@ -45,7 +39,7 @@ impl Revocation {
     pub fn create(link: u128) -> io::Result<(Self, File, Location)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = File::from(memfd_create(Self::name(link), flags)?);
-        file.set_len(size_of::<Flags>() as u64)?;
+        file.set_len(size_of::<RevocationFlags>() as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK)?;
         let location =
             Location { process: std::process::id(), descriptor: file.as_raw_fd() as u32 };
@@ -62,13 +56,14 @@ impl Revocation {
         let file = File::options().read(true).write(true).open(path).ok()?;
         // A page that could shrink could make this process fault.
         let is_sealed = fcntl_get_seals(&file).ok()?.contains(SealFlags::SHRINK);
-        let page = MmapRaw::map_raw(&file).ok().filter(|it| it.len() == size_of::<Flags>());
+        let page =
+            MmapRaw::map_raw(&file).ok().filter(|it| it.len() == size_of::<RevocationFlags>());
         let found = Self(page.filter(|_| is_sealed)?);
-        found.flags().is_mapped_by_peer.store(true, Ordering::SeqCst);
+        found.flags().set_mapped_by_peer();
         Some(found)
     }
 
-    fn flags(&self) -> &Flags {
+    fn flags(&self) -> &RevocationFlags {
         // SAFETY: the mapping is as long as the flags and cannot shrink, and both ends store only
         // booleans there, atomically.
         unsafe { &*self.0.as_ptr().cast() }
@@ -77,8 +72,7 @@ impl Revocation {
     /// Whether the sender has taken its pages back. If not, all that was read before is sound.
     #[inline]
     pub fn is_revoked(&self) -> bool {
-        fence(Ordering::Acquire);
-        self.flags().is_revoked.load(Ordering::SeqCst)
+        self.flags().is_revoked()
     }
 }
 
@@ -96,16 +90,14 @@ impl Proof {
         match self {
             Self::None => false,
             Self::Nic => true,
-            Self::SharedPage(page) => page.flags().is_mapped_by_peer.load(Ordering::Acquire),
+            Self::SharedPage(page) => page.flags().is_mapped_by_peer(),
         }
     }
 
     /// At the sending end: voids all that the peer has not read yet.
     pub fn revoke(&self) {
         if let Self::SharedPage(page) = self {
-            page.flags().is_revoked.store(true, Ordering::SeqCst);
-            // The caller's next stores to its memory must not be seen before that one.
-            fence(Ordering::SeqCst);
+            page.flags().revoke();
         }
     }
 

@@ -12,6 +12,7 @@ mod dial;
 mod frames;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod handoff;
 mod inbox;
 mod inline;
 mod interfaces;
@@ -22,6 +23,7 @@ mod neighbour;
 mod pool;
 mod preamble;
 mod probe;
+mod revocation_flags;
 mod route;
 mod selection;
 mod settings;
@@ -29,6 +31,7 @@ mod socket;
 mod splice;
 mod stall;
 mod streams;
+mod sync;
 
 #[doc(hidden)]
 pub use interfaces::{Subnet, subnets};

@@ -5,12 +5,12 @@
 
 use crate::cores::Affinity;
 use crate::frames::QUANTUM;
+use crate::handoff::{Found, Handoff};
 use crate::splice::Pipe;
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -29,10 +29,7 @@ pub struct Poller {
     epoll: OwnedFd,
     /// By descriptor. An event for a closed socket may reach its successor, which finds no work.
     jobs: Mutex<HashMap<RawFd, Arc<dyn Job>>>,
-    /// Jobs for the spinning workers: never more than there were of those.
-    handed: Mutex<VecDeque<Arc<dyn Job>>>,
-    has_handed: AtomicBool,
-    spinning: AtomicUsize,
+    pub handoff: Handoff<Arc<dyn Job>>,
 }
 
 fn owned(fd: RawFd) -> io::Result<OwnedFd> {
@@ -70,24 +67,6 @@ impl Poller {
         lock(&self.jobs).remove(&fd);
     }
 
-    /// Gives `job` straight to a spinning worker, if there is one. That spares the caller a system
-    /// call, and the job a trip through the kernel.
-    pub fn hand_over(&self, job: impl FnOnce() -> Arc<dyn Job>) -> bool {
-        let mut handed = lock(&self.handed);
-        let taken = handed.len() < self.spinning.load(Relaxed);
-        if taken {
-            handed.push_back(job());
-            self.has_handed.store(true, Relaxed);
-        }
-        taken
-    }
-
-    fn take_handed(&self) -> Option<Arc<dyn Job>> {
-        let mut handed = lock(&self.handed);
-        self.has_handed.store(handed.len() > 1, Relaxed);
-        handed.pop_front()
-    }
-
     /// The token of a ready socket. A `timeout` of -1 sleeps for one.
     fn ready(&self, timeout: i32) -> Option<u64> {
         let mut event = libc::epoll_event { events: 0, u64: 0 };
@@ -99,23 +78,21 @@ impl Poller {
     /// Spins for `spin`, then sleeps, until there is a job. `None` means stop.
     fn next_job(&self, spin: Duration) -> Option<Arc<dyn Job>> {
         loop {
-            let (since, mut token) = (Instant::now(), None);
-            self.spinning.fetch_add(1, Relaxed);
-            while !self.has_handed.load(Relaxed) && since.elapsed() < spin {
-                token = self.ready(0);
-                if token.is_some() {
-                    break;
+            let since = Instant::now();
+            let look = || {
+                while !self.handoff.has_jobs() && since.elapsed() < spin {
+                    if let Some(token) = self.ready(0) {
+                        return Some(token);
+                    }
+                    thread::yield_now();
                 }
-                thread::yield_now();
-            }
-            // A job handed over before this is in the queue by the time that its lock is taken.
-            self.spinning.fetch_sub(1, Relaxed);
-            if token.is_none() {
-                if let Some(job) = self.take_handed() {
-                    return Some(job);
-                }
-                token = (since.elapsed() >= spin).then(|| self.ready(-1)).flatten();
-            }
+                None
+            };
+            let token = match self.handoff.spin(look) {
+                Found::Handed(job) => return Some(job),
+                Found::Other(token) => Some(token),
+                Found::Nothing => (since.elapsed() >= spin).then(|| self.ready(-1)).flatten(),
+            };
             if token == Some(STOP) {
                 return None;
             }
@@ -216,13 +193,8 @@ impl Pools {
                 owned(libc::eventfd(0, libc::EFD_CLOEXEC))?,
             )
         };
-        let poller = Arc::new(Poller {
-            epoll,
-            jobs: Mutex::default(),
-            handed: VecDeque::with_capacity(workers).into(),
-            has_handed: false.into(),
-            spinning: 0.into(),
-        });
+        let poller =
+            Arc::new(Poller { epoll, jobs: Mutex::default(), handoff: Handoff::new(workers) });
         poller.control(libc::EPOLL_CTL_ADD, stop.as_raw_fd(), libc::EPOLLIN, STOP)?;
         // Workers inherit the cores of NCCL's proxy, near the GPU, unless those are too few.
         let cramped = Affinity::of(0).is_some_and(|inherited| inherited.count() <= workers);

@@ -250,7 +250,7 @@ impl Streams {
             drop(state);
             self.unstarted -= 1;
             let stream = &self.streams[position as usize];
-            if !pool.poller.hand_over(|| Arc::clone(stream) as _) {
+            if !pool.poller.handoff.offer(|| Arc::clone(stream) as _) {
                 pool.poller.arm(stream.fd, libc::EPOLLOUT)?;
             }
         }

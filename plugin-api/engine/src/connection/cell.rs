@@ -1,5 +1,6 @@
 //! An end behind its lock, as the caller and the service thread see it.
 
+use super::deferring::DeferringLock;
 use super::leaving::{Leaving, Step};
 use super::meter::Meter;
 use super::{End, Mailbox, Receiving, Role, Sending};
@@ -9,7 +10,6 @@ use crate::registry::Lease;
 use crate::status::{ConnectionStatus, RailStatus, RailView};
 use crate::wire::record::Record;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, TryLockError};
 use weft_core::Process;
 use weft_core::fabric::Fabric;
@@ -17,10 +17,7 @@ use weft_core::transport::{Buffer, Connection, MAX_GROUP, Receiver, Region, Requ
 use weft_core::{DeviceId, Memory, Result, error, lock};
 
 pub struct Cell<E: End> {
-    end: Mutex<E>,
-    /// The service thread found the lock taken, and leaves its visit to the next call. It never
-    /// waits, because a caller that spins would starve it.
-    due: AtomicBool,
+    end: DeferringLock<E>,
     // These two are locked only under `end`, so never contended.
     meter: Mutex<Meter>,
     /// Set by the close, or else by the process's exit.
@@ -31,22 +28,17 @@ pub struct Cell<E: End> {
 impl<E: End> Cell<E> {
     #[inline]
     pub fn with<T>(&self, call: impl FnOnce(&mut E) -> T) -> T {
-        let mut end = lock(&self.end);
-        if self.due.load(Relaxed) {
-            self.tend(&mut end);
-        }
-        call(&mut end)
+        call(&mut self.end.lock(|end| self.tend(end)))
     }
 
     /// Does at set-up what would otherwise allocate during the first messages.
     pub fn open_account(&self) {
-        let end = &mut *lock(&self.end);
+        let end = &mut *lock(&self.end.mutex);
         lock(&self.meter).open_account(end);
     }
 
     #[cold]
     fn tend(&self, end: &mut E) {
-        self.due.store(false, Relaxed);
         end.life().poll_closing_links();
         let now = end.life().host.now();
         if self.mailbox.is_open() {
@@ -105,39 +97,38 @@ pub trait Tended: Send + Sync {
 impl<E: End> Tended for Cell<E> {
     fn visit(&self) {
         let bug = || error!(Internal, "a panic ended this connection; please report this bug");
-        match self.end.try_lock() {
+        match self.end.try_lock_or_defer() {
             Ok(mut end) => {
                 if catch_unwind(AssertUnwindSafe(|| self.tend(&mut end))).is_err() {
                     end.fail(bug());
                 }
             }
-            Err(TryLockError::WouldBlock) => self.due.store(true, Relaxed),
+            Err(TryLockError::WouldBlock) => {}
             Err(TryLockError::Poisoned(end)) => end.into_inner().fail(bug()),
         }
     }
 
     fn is_unsettled(&self) -> bool {
-        let Mailbox { unsettled, has_closing_links, .. } = &*self.mailbox;
-        unsettled.load(Relaxed) || has_closing_links.load(Relaxed) || self.is_finished()
+        self.mailbox.flags.wants_visits()
     }
 
     fn is_closed(&self) -> bool {
-        self.mailbox.closed.load(Relaxed)
+        self.mailbox.flags.is_closed()
     }
 
     fn is_finished(&self) -> bool {
-        self.is_closed() && !self.mailbox.is_open() && !self.mailbox.has_closing_links.load(Relaxed)
+        self.mailbox.flags.is_finished()
     }
 
     fn finish_early(&self) {
-        let end = &mut *lock(&self.end);
+        let end = &mut *lock(&self.end.mutex);
         if !self.must_stay(end) {
             end.fail(error!(Usage, "the connection is closed"));
         }
     }
 
     fn begin_exit(&self) -> bool {
-        let Some(mut end) = lock_at_exit(&self.end) else { return false };
+        let Some(mut end) = lock_at_exit(&self.end.mutex) else { return false };
         if !end.life().is_closing() {
             self.begin_leaving(&mut end);
         }
@@ -146,21 +137,21 @@ impl<E: End> Tended for Cell<E> {
     }
 
     fn holds_exit(&self) -> bool {
-        lock_at_exit(&self.end).is_some_and(|mut end| self.must_stay(&mut end))
+        lock_at_exit(&self.end.mutex).is_some_and(|mut end| self.must_stay(&mut end))
     }
 
     fn retire(&self) -> bool {
         let finished = self.is_finished();
         if finished {
             // Its owner has dropped it, so nobody spins on this lock.
-            let end = &mut *lock(&self.end);
+            let end = &mut *lock(&self.end.mutex);
             lock(&self.meter).close(end);
         }
         finished
     }
 
     fn status(&self) -> ConnectionStatus {
-        let mut end = lock(&self.end);
+        let mut end = lock(&self.end.mutex);
         let host = Arc::clone(&end.life().host);
         let status = |rail: RailView<'_, _>| RailStatus {
             device: host.device_name(rail.device).into(),
@@ -204,8 +195,7 @@ impl<E: End> Opened<E> {
         let (host, mailbox) = (Arc::clone(&life.host), Arc::clone(&life.mailbox));
         let devices = life.candidates.iter().filter(|c| c.near).map(|c| c.device).collect();
         let cell = Arc::new(Cell {
-            end: end.into(),
-            due: false.into(),
+            end: DeferringLock::new(end),
             meter: Mutex::default(),
             leaving: Mutex::default(),
             mailbox,
@@ -248,7 +238,7 @@ impl<E: End> Connection for Opened<E> {
         let position = leases.iter().rposition(|lease| lease.region() == region);
         let position =
             position.ok_or_else(|| error!(Argument, "this connection has no such registration"))?;
-        let mut end = lock(&self.cell.end);
+        let mut end = lock(&self.cell.end.mutex);
         if end.loans().any(|loan| leases[position].backs(loan)) {
             end.last_word(Record::Bye);
             end.fail(error!(Usage, "memory was deregistered with requests pending on it"));
@@ -290,9 +280,9 @@ impl<E: End> Drop for Opened<E> {
             let leases = self.leases.get_mut().unwrap_or_else(|held| held.into_inner());
             return std::mem::forget((Arc::clone(&self.cell), std::mem::take(leases)));
         }
-        let mut end = lock(&self.cell.end);
+        let mut end = lock(&self.cell.end.mutex);
         let abandons_requests = end.loans().next().is_some();
-        if abandons_requests || !end.life().is_established || self.cell.end.is_poisoned() {
+        if abandons_requests || !end.life().is_established || self.cell.end.mutex.is_poisoned() {
             end.last_word(Record::Bye);
             end.fail(error!(Usage, "the connection is closed"));
         }

@@ -1,7 +1,7 @@
 //! What both ends track alike: who the peer is, whether it can be reached, and how it all ends.
 
 use super::outage::{Outage, Verdict};
-use super::{Mailbox, Role};
+use super::{Flags, Mailbox, Role};
 use crate::flow::{Activity, Fault, Unfinished};
 use crate::host::{Host, Topic};
 use crate::rails::dialer::Dialer;
@@ -10,7 +10,6 @@ use crate::service::TICK;
 use crate::status::Counters;
 use crate::switchboard::Seat;
 use crate::wire::Secret;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use weft_core::fabric::{Address, Fabric, Link};
@@ -63,10 +62,7 @@ impl<F: Fabric> Life<F> {
         let mailbox = Mailbox {
             arrivals: Mutex::default(),
             introduction: seat.introduction,
-            open: true.into(),
-            closed: false.into(),
-            unsettled: true.into(),
-            has_closing_links: false.into(),
+            flags: Flags::new(),
         };
         let now = host.now();
         Self {
@@ -120,8 +116,7 @@ impl<F: Fabric> Life<F> {
 
     pub fn end(&mut self, error: Error) {
         self.failure.get_or_insert(error);
-        self.mailbox.open.store(false, Relaxed);
-        self.mailbox.unsettled.store(false, Relaxed);
+        self.mailbox.flags.end();
         lock(&self.mailbox.arrivals).clear();
     }
 
@@ -151,7 +146,7 @@ impl<F: Fabric> Life<F> {
 
     pub fn begin_closing(&mut self) {
         self.closed_at = Some(self.host.now());
-        self.mailbox.closed.store(true, Relaxed);
+        self.mailbox.flags.close();
         self.unsettle();
     }
 
@@ -167,7 +162,7 @@ impl<F: Fabric> Life<F> {
         if !link.poll_close() {
             self.closing_links.push(link);
             self.closing_links_since.get_or_insert(self.host.now());
-            self.mailbox.has_closing_links.store(true, Relaxed);
+            self.mailbox.flags.set_has_closing_links(true);
             self.host.hurry();
         }
     }
@@ -182,7 +177,7 @@ impl<F: Fabric> Life<F> {
     fn advance_closing_links(&mut self) -> bool {
         self.closing_links.retain_mut(|link| !link.poll_close());
         let (all_closed, now) = (self.closing_links.is_empty(), self.host.now());
-        self.mailbox.has_closing_links.store(!all_closed, Relaxed);
+        self.mailbox.flags.set_has_closing_links(!all_closed);
         let ended =
             self.closing_links_since.take_if(|since| all_closed || now > *since + LONG_WAIT);
         if ended.is_some() && !all_closed && self.host.may_warn(Topic::Waiting) {
@@ -214,7 +209,7 @@ impl<F: Fabric> Life<F> {
     }
 
     pub fn update_urgency(&mut self, now: Duration) {
-        self.mailbox.unsettled.store(now < self.unsettled_until, Relaxed);
+        self.mailbox.flags.set_unsettled(now < self.unsettled_until);
     }
 
     /// Whether the links are due for their periodic care.

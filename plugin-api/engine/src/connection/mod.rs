@@ -2,6 +2,8 @@
 //! and the service thread share.
 
 mod cell;
+mod deferring;
+mod flags;
 mod flushes;
 mod leaving;
 mod life;
@@ -19,10 +21,10 @@ use crate::flow::{Activity, Loan, Unfinished};
 use crate::status::RailView;
 use crate::wire::greeting::{Greeting, Introduction};
 use crate::wire::record::{Generations, MAX_CONTROL_RECORD, Record};
+use flags::Flags;
 use leaving::Debt;
 use life::Life;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link, Posted};
 use weft_core::transport::{MAX_GROUP, Request};
@@ -45,22 +47,16 @@ pub enum Arrival<L> {
 pub struct Mailbox<F: Fabric> {
     pub arrivals: Mutex<Vec<Arrival<F::Link>>>,
     introduction: Introduction,
-    /// It has not failed or finished.
-    open: AtomicBool,
-    /// Its owner has dropped it.
-    closed: AtomicBool,
-    /// It wants visits more often than every tick.
-    unsettled: AtomicBool,
-    has_closing_links: AtomicBool,
+    flags: Flags,
 }
 
 impl<F: Fabric> Mailbox<F> {
     pub fn is_open(&self) -> bool {
-        self.open.load(Relaxed)
+        self.flags.is_open()
     }
 
     pub fn ring(&self) {
-        self.unsettled.store(true, Relaxed);
+        self.flags.set_unsettled(true);
     }
 
     pub fn welcome(&self) -> Greeting {

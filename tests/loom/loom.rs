@@ -1,0 +1,43 @@
+//! Runs the hand-written atomics under loom, which tries the interleavings and the stale reads that
+//! Rust's memory model allows. Neither x86 nor an emulator on it would show them.
+//!
+//! The modules below are the product's own files. They take their atomics and locks from
+//! `crate::sync`, which is the standard library's in the product and loom's here.
+
+#![expect(dead_code, reason = "a model uses only part of a product file")]
+
+mod explore;
+mod models;
+mod sync;
+
+#[path = "../../transports/tcp/src/board.rs"]
+mod board;
+#[path = "../../plugin-api/engine/src/connection/deferring.rs"]
+mod deferring;
+#[path = "../../plugin-api/engine/src/connection/flags.rs"]
+mod flags;
+#[path = "../../transports/tcp/src/frames.rs"]
+mod frames;
+#[path = "../../transports/tcp/src/handoff.rs"]
+mod handoff;
+#[path = "../../plugin-api/core/src/ordered_copy.rs"]
+mod ordered_copy;
+#[path = "../../plugin-api/core/src/per_process.rs"]
+mod per_process;
+#[path = "../../transports/tcp/src/revocation_flags.rs"]
+mod revocation_flags;
+
+// What those files name beside `sync`. None of it takes part in their synchronisation.
+use models::per_process::Process;
+use weft_core::LINE;
+
+mod inbox {
+    pub struct Destination {
+        pub address: usize,
+        pub is_polled: bool,
+    }
+}
+
+mod lending {
+    pub struct Proof;
+}

@@ -1,0 +1,5 @@
+//! The synchronisation of the files that `tests/loom` checks, where it is replaced by a model's.
+
+pub use std::sync::Mutex;
+pub use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
+pub use weft_core::lock;
