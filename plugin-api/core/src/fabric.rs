@@ -138,8 +138,16 @@ pub trait Fabric: Send + Sync + Sized + 'static {
     /// others may be used without it.
     ///
     /// # Safety
-    /// The memory must stay mapped until the key is dropped.
+    /// The memory must stay mapped until the key is dropped, unless
+    /// [`shares_keys_with_parts`](Self::shares_keys_with_parts) allows otherwise.
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Self::Key>;
+
+    /// Whether the key of a range may also serve a later registration of a part of it. Such a key
+    /// lives as long as the part's registration, so it must do no harm once the rest of its range
+    /// is unmapped. That holds where the kernel pins the pages, and nothing registers them again.
+    fn shares_keys_with_parts(&self) -> bool {
+        false
+    }
 
     /// A key that fits any host memory, if this fabric needs no registration.
     fn universal_key(&self) -> Option<&Self::Key> {

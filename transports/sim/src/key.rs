@@ -22,6 +22,16 @@ impl Key {
         Self { scope: None, life: Arc::default() }
     }
 
+    /// The addresses that it was made for, or `None` for all.
+    pub fn range(&self) -> Option<Range<usize>> {
+        self.scope.clone().map(|(_, range)| range)
+    }
+
+    /// Tells this registration from any other, and has no strong count once it has ended.
+    pub fn life(&self) -> Weak<()> {
+        Arc::downgrade(&self.life)
+    }
+
     pub(crate) fn new(device: DeviceId, memory: &Memory<'_>) -> Self {
         let start = memory.address.addr();
         Self { scope: Some((device, start..start + memory.len)), life: Arc::default() }

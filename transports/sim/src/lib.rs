@@ -101,6 +101,10 @@ impl Fabric for Sim {
         Ok(Key::new(device, &memory))
     }
 
+    fn shares_keys_with_parts(&self) -> bool {
+        self.universal_key.is_none()
+    }
+
     fn universal_key(&self) -> Option<&Key> {
         self.universal_key.as_ref()
     }

@@ -146,6 +146,10 @@ impl Fabric for Verbs {
         unsafe { self.ports[device].register(memory) }
     }
 
+    fn shares_keys_with_parts(&self) -> bool {
+        true
+    }
+
     fn reach(&self, device: DeviceId, peer: &Address) -> Reach {
         let own = self.ports[device].entry().gid;
         let peer = Location::decode(peer).map(|location| location.gid);

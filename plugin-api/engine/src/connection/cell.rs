@@ -245,7 +245,7 @@ impl<E: End> Connection for Opened<E> {
         }
         end.life().await_closing_links();
         drop(end);
-        self.host.registry.release(*leases.swap_remove(position));
+        self.host.registry.release(&self.host.fabric, *leases.swap_remove(position));
         Ok(())
     }
 
@@ -291,6 +291,9 @@ impl<E: End> Drop for Opened<E> {
         end.life().begin_closing();
         self.cell.tend(&mut end);
         drop(end);
-        lock(&self.leases).drain(..).for_each(|lease| self.host.registry.release(*lease));
+        // Latest first, so that a part goes before its whole and needs no key of its own.
+        for lease in lock(&self.leases).drain(..).rev() {
+            self.host.registry.release(&self.host.fabric, *lease);
+        }
     }
 }

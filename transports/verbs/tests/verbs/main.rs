@@ -11,6 +11,7 @@ mod guest;
 mod hosts;
 mod layout;
 mod network;
+mod registration;
 mod stand_in;
 
 use std::process::Command;

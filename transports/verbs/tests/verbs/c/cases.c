@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -93,6 +94,45 @@ static void across(void) {
     transfer(connection, from, to, size);
     CHECK(!memcmp(from.data, to.data, size) && !to.data[size]);
   }
+}
+
+static End part_of(void *comm, End whole, size_t offset, size_t len) {
+  End part = {whole.data + offset, NULL};
+  TRY(net->regMr(comm, part.data, len, HOST, &part.key));
+  return part;
+}
+
+/* Receives into parts of a registered range, before and after its second half is mapped afresh. Their
+ * lengths tell them apart in the journal. */
+static void parts(void) {
+  enum { BRIEF = 70001, LASTING, REMAPPED, HALF = BYTES / 2 };
+  Communicator communicator = start();
+  Connection connection = connect_devices(&communicator, 0, 0);
+  void *comm = connection.receiver;
+  End from = host_end(connection.sender), whole = host_end(comm);
+  memcpy(from.data, pattern(1), BYTES);
+  End brief = part_of(comm, whole, 3, BRIEF), lasting = part_of(comm, whole, HALF / 2, LASTING);
+  transfer(connection, from, brief, BRIEF);
+  CHECK(!memcmp(from.data, brief.data, BRIEF));
+  TRY(net->deregMr(comm, brief.key));
+
+  void *send = NULL, *receive, *data = lasting.data;
+  Size size = LASTING;
+  int tag = 0, sent = 0, received = 0;
+  TRY(irecv(comm, 1, &data, &size, &tag, &lasting.key, &receive));
+  TRY(net->deregMr(comm, whole.key));
+  const int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
+  CHECK(mmap(whole.data + HALF, HALF, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED);
+  UNTIL(sent && received) {
+    if (!send) TRY(isend(connection.sender, from.data, size, tag, from.key, &send));
+    if (send && !sent) TRY(net->test(send, &sent, NULL));
+    if (!received) TRY(net->test(receive, &received, NULL));
+  }
+  CHECK(!memcmp(from.data, lasting.data, LASTING));
+
+  End remapped = part_of(comm, whole, HALF, REMAPPED);
+  transfer(connection, from, remapped, REMAPPED);
+  CHECK(!memcmp(from.data, remapped.data, REMAPPED));
 }
 
 /* The only function in which instructions are counted. Each round posts `depth` receives, offers as
@@ -260,6 +300,7 @@ static void flush_after_failover(void) {
 }
 
 const Case traffic_cases[] = {
+    {"parts", parts},
     {"devices", devices},     {"across", across}, {"cost", cost},
     {"gpudirect", gpudirect}, {"flush_after_failover", flush_after_failover},
     {"from_dmabuf", from_dmabuf}, {NULL, NULL}};

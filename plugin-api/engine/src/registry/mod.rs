@@ -1,26 +1,49 @@
-//! The registration cache. An entry lives exactly as long as its leases, because a freed address
-//! may be mapped again to other pages. Only equal ranges share an entry: a lease of a part could
-//! outlive the mapping of the whole, and NCCL registers the same pools over and over anyway.
+//! The registration cache. It serves a range only while the caller has exactly that range
+//! registered, because that alone promises that it is still mapped to the same pages.
+//!
+//! Equal ranges share an entry. Where the fabric allows it, a part of a registered range borrows
+//! the keys of the whole. If the whole is deregistered first, it leaves the cache, and each part
+//! gets keys of its own for new requests. The old keys stay, for requests that are under way, until
+//! the last part goes.
+
+#[cfg(test)]
+mod tests;
 
 use crate::flow::{Loan, MAX_MESSAGE};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 use weft_core::fabric::{Fabric, Span};
 use weft_core::transport::{Buffer, Region};
-use weft_core::{Context, DeviceId, DmaBuf, ErrorKind, Memory, MemoryKind, Result, error, lock};
+use weft_core::{
+    CloseOnFork, Context, DeviceId, DmaBuf, ErrorKind, Memory, MemoryKind, Result, error, lock,
+};
 
-/// Whether it is GPU memory, its first address and its end.
-type Range = (bool, usize, usize);
+/// How many of the wholes that start before a range are tried. They rarely overlap, and a miss
+/// costs only a registration.
+const WHOLES_TRIED: usize = 16;
+
+/// Ranges share keys only if they come the same way, which can decide the NIC's path to them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Source {
+    is_on_gpu: bool,
+    is_dmabuf: bool,
+}
+
+/// With its first address and its end.
+type Range = (Source, usize, usize);
 
 struct Registration<K> {
     /// One for each device, made when that device first needs it.
     keys: Box<[OnceLock<K>]>,
     range: Range,
     kind: MemoryKind,
-    /// Our own descriptor and the offset, for devices that register later.
-    dmabuf: Option<(OwnedFd, u64)>,
+    /// Our own descriptor and the offset, for devices that register later. In a forked child it
+    /// would keep the GPU's memory allocated.
+    dmabuf: Option<(CloseOnFork<OwnedFd>, u64)>,
+    /// What this is a part of. Its memory may be gone, so it is never registered through here.
+    whole: Option<Arc<Self>>,
 }
 
 impl<K> Registration<K> {
@@ -32,7 +55,16 @@ impl<K> Registration<K> {
 
     #[inline]
     fn key<F: Fabric<Key = K>>(&self, fabric: &F, device: DeviceId) -> Result<&K> {
-        self.keys[device].get().map_or_else(|| self.register(fabric, device), Ok)
+        self.keys[device].get().map_or_else(|| self.borrow_or_register(fabric, device), Ok)
+    }
+
+    fn key_of_whole(&self, device: DeviceId) -> Option<&K> {
+        self.whole.as_ref()?.keys[device].get()
+    }
+
+    #[cold]
+    fn borrow_or_register<F: Fabric<Key = K>>(&self, fabric: &F, device: DeviceId) -> Result<&K> {
+        self.key_of_whole(device).map_or_else(|| self.register(fabric, device), Ok)
     }
 
     #[cold]
@@ -47,9 +79,20 @@ impl<K> Registration<K> {
                 .as_ref()
                 .map(|(fd, offset)| DmaBuf { fd: fd.as_fd(), offset: *offset }),
         };
-        // SAFETY: the memory stays mapped while any lease lives, and the key goes with the last.
+        // SAFETY: the memory stays mapped while any lease lives. The key goes with the last, unless
+        // the fabric lets parts keep it.
         let key = unsafe { fabric.register(device, memory) }?;
         Ok(self.keys[device].get_or_init(|| key))
+    }
+
+    /// Stops borrowing, since freeing the rest of a whole in GPU memory can revoke its keys.
+    fn leave_whole<F: Fabric<Key = K>>(&self, fabric: &F) {
+        for (device, own) in self.keys.iter().enumerate() {
+            if own.get().is_none() && self.key_of_whole(device).is_some() {
+                // If this fails, the borrowed key still names the part's own pages, or none.
+                let _ = self.register(fabric, device);
+            }
+        }
     }
 }
 
@@ -81,11 +124,40 @@ impl<K> Lease<K> {
     }
 }
 
-pub struct Registry<K>(Mutex<HashMap<Range, Arc<Registration<K>>>>);
+struct Entry<K> {
+    registration: Arc<Registration<K>>,
+    /// Of exactly this range. Never 0 once the entry's first lease is made.
+    leases: usize,
+}
+
+struct Cache<K> {
+    entries: BTreeMap<Range, Entry<K>>,
+    /// The entries that may lend their keys.
+    wholes: BTreeSet<Range>,
+}
+
+impl<K> Cache<K> {
+    fn whole_around(&self, (source, start, end): Range) -> Option<Arc<Registration<K>>> {
+        let earlier = self.wholes.range((source, 0, 0)..=(source, start, usize::MAX)).rev();
+        let whole =
+            earlier.take(WHOLES_TRIED).find(|(.., whole_end)| start < end && end <= *whole_end)?;
+        Some(Arc::clone(&self.entries[whole].registration))
+    }
+
+    fn parts_of(&self, whole: &Arc<Registration<K>>) -> impl Iterator<Item = &Registration<K>> {
+        let (source, start, end) = whole.range;
+        let within = self.entries.range((source, start, 0)..=(source, end, 0));
+        within
+            .map(|(_, entry)| &*entry.registration)
+            .filter(|part| part.whole.as_ref().is_some_and(|its| Arc::ptr_eq(its, whole)))
+    }
+}
+
+pub struct Registry<K>(Mutex<Cache<K>>);
 
 impl<K> Default for Registry<K> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self(Cache { entries: BTreeMap::new(), wholes: BTreeSet::new() }.into())
     }
 }
 
@@ -107,19 +179,21 @@ impl<K> Registry<K> {
         if let Some(device) = all.find(|device| on_gpu && !device.reaches_gpu()) {
             return Err(error!(Usage, "{} reaches host memory only, not GPU memory", device.name));
         }
-        let mut entries = lock(&self.0);
-        let registration = match entries.get(&(on_gpu, start, end)) {
-            Some(entry) => Arc::clone(entry),
+        let range = (Source { is_on_gpu: on_gpu, is_dmabuf: memory.dmabuf.is_some() }, start, end);
+        let mut cache = lock(&self.0);
+        let registration = match cache.entries.get(&range) {
+            Some(entry) => Arc::clone(&entry.registration),
             None => {
                 let duplicate = |dmabuf: DmaBuf<'_>| {
-                    let fd = dmabuf.fd.try_clone_to_owned().context(|| "cannot keep a dma-buf")?;
-                    Result::<_>::Ok((fd, dmabuf.offset))
+                    let fd = CloseOnFork::open(|| dmabuf.fd.try_clone_to_owned());
+                    Result::<_>::Ok((fd.context(|| "cannot keep a dma-buf")?, dmabuf.offset))
                 };
                 Arc::new(Registration {
                     keys: fabric.devices().iter().map(|_| OnceLock::new()).collect(),
-                    range: (on_gpu, start, end),
+                    range,
                     kind: memory.kind,
                     dmabuf: memory.dmabuf.map(duplicate).transpose()?,
+                    whole: cache.whole_around(range),
                 })
             }
         };
@@ -130,18 +204,27 @@ impl<K> Registry<K> {
                 key => _ = key?,
             }
         }
-        entries.insert(registration.range, Arc::clone(&registration));
+        if fabric.shares_keys_with_parts() && registration.whole.is_none() {
+            cache.wholes.insert(range);
+        }
+        let first = || Entry { registration: Arc::clone(&registration), leases: 0 };
+        cache.entries.entry(range).or_insert_with(first).leases += 1;
         Ok(Box::new(Lease { registration }))
     }
 
     /// No link may still use the lease.
-    pub fn release(&self, lease: Lease<K>) {
-        let mut entries = lock(&self.0);
+    pub fn release<F: Fabric<Key = K>>(&self, fabric: &F, lease: Lease<K>) {
+        let mut cache = lock(&self.0);
         let range = lease.registration.range;
-        // Counts change only under the lock. Two are this lease's and the cache's own.
-        if Arc::strong_count(&lease.registration) == 2 {
-            entries.remove(&range);
+        let entry = cache.entries.get_mut(&range).expect("a lease keeps its entry");
+        entry.leases -= 1;
+        if entry.leases == 0 {
+            cache.entries.remove(&range);
+            if cache.wholes.remove(&range) {
+                cache.parts_of(&lease.registration).for_each(|part| part.leave_whole(fabric));
+            }
         }
+        // Under the lock, so that the keys are gone when the last of two releases returns.
         drop(lease);
     }
 }
