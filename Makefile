@@ -2,6 +2,8 @@ CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 VENV := $(TARGET)/venv
 LIBRARY := dist/lib/libnccl-net-weft.so
+# What RCCL looks for under NCCL_NET_PLUGIN=weft.
+RCCL_NAME := librccl-net-weft.so
 COLLECTIVES := dist/lib/libweft.so
 PROGRAM := dist/bin/weft
 
@@ -22,6 +24,7 @@ all: library collectives program kit
 library:
 	$(CARGO) rustc --release --locked --package nccl-weft --lib --crate-type cdylib
 	install -D --compare -m 755 $(TARGET)/release/libnccl_net_weft.so $(LIBRARY)
+	ln -sf $(notdir $(LIBRARY)) dist/lib/$(RCCL_NAME)
 
 collectives:
 	$(CARGO) build --release --locked --package nccl-weft-capi

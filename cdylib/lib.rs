@@ -2,17 +2,26 @@
 //! and an env plugin.
 
 mod env;
+mod rccl;
 mod tuner;
 
-weft_export::export_plugin!(
-    "weft",
-    open = |env, report: &mut weft_core::Report| {
-        let env = &env::supply_defaults(env, report);
-        let transport = weft_bundle::open(env, report)?;
-        if *tuner::IS_WANTED.get_or_init(|| weft_bundle::wants_tuning(env, &*transport)) {
-            let speeds = transport.devices().into_iter().map(|device| device.speed_mbps);
-            weft_export::scale_speeds(tuner::speed_scale(speeds));
-        }
-        Ok(transport)
+use weft_core::transport::Transport;
+use weft_core::{Env, Report, Result, Verdict};
+
+weft_export::export_plugin!("weft", open = self::open);
+
+fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
+    let env = &env::supply_defaults(env, report);
+    let transport = weft_bundle::open(env, report)?;
+    let is_rccl = rccl::is_loaded();
+    if is_rccl {
+        // To RCCL, a claim on CUDA memory is one on HIP memory, which no transport has tried.
+        weft_export::offer_host_memory_only();
+        report.add(Verdict::Note, "RCCL", "it is offered host memory only, and no tuner");
     }
-);
+    if *tuner::IS_WANTED.get_or_init(|| !is_rccl && weft_bundle::wants_tuning(env, &*transport)) {
+        let speeds = transport.devices().into_iter().map(|device| device.speed_mbps);
+        weft_export::scale_speeds(tuner::speed_scale(speeds));
+    }
+    Ok(transport)
+}

@@ -5,6 +5,8 @@
 //! bytes. Over TCP the CPU pays for both. The tuner only makes choices dearer, so it never enables
 //! what NCCL or the user has ruled out, and it uses nothing that differs between ranks.
 //!
+//! RCCL gets no table: the rules are unmeasured there, and its v5 constants have another layout.
+//!
 //! Ranks that are tuned differently hang. So there is no table for NCCL before 2.28, where a process
 //! can lose a net plugin's tuner when it destroys a communicator, while its peers keep theirs.
 
@@ -184,7 +186,8 @@ static V5: Tuner = Tuner(c"weft".as_ptr(), init, advise, finalize);
 /// NCCL looks once, after the first communicator has chosen its network. If that was not ours, a
 /// later one may still be, and ranks must agree on having a tuner whichever came first.
 extern "C" fn offered_table() -> Option<&'static Tuner> {
-    let could_be_wanted = || weft_bundle::may_want_tuning(&Env::capture());
+    let could_be_wanted =
+        || !crate::rccl::is_loaded() && weft_bundle::may_want_tuning(&Env::capture());
     IS_WANTED.get().copied().unwrap_or_else(could_be_wanted).then_some(&V5)
 }
 

@@ -38,6 +38,7 @@ install: install-library install-program install-kit
 # `install` unlinks a library before it writes the new one, so running jobs keep theirs.
 install-library: $(call built,library collectives $(NOTICES))
 	install -D -m 755 -t '$(DESTDIR)$(LIBDIR)' $(LIBRARY)
+	ln -sf $(notdir $(LIBRARY)) '$(DESTDIR)$(LIBDIR)/$(RCCL_NAME)'
 	install -m 755 dist/lib/libweft.so '$(DESTDIR)$(LIBDIR)/libweft.so.$(VERSION)'
 	ln -sf libweft.so.$(VERSION) '$(DESTDIR)$(LIBDIR)/libweft.so.0'
 	ln -sf libweft.so.0 '$(DESTDIR)$(LIBDIR)/libweft.so'

@@ -29,7 +29,9 @@ tests:
       - test -f "$PREFIX/lib/libweft.so"
       - test -f "$PREFIX/lib/libweft.so.0"
       - test -f "$PREFIX/lib/libnccl-net-weft.so"
+      - test -f "$PREFIX/lib/librccl-net-weft.so"
       - test ! -e "$PREFIX/lib/libnccl-net.so"
+      - test ! -e "$PREFIX/lib/librccl-net.so"
       - test -z "$(find "$PREFIX/lib" -name '*weft*.a')"
       - weft bench --plugin "$PREFIX/lib/libnccl-net-weft.so" -b 8 -e 1M -f 64 --rounds 1
 

@@ -16,9 +16,11 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+PLUGIN = "lib/libnccl-net-weft.so"
+RCCL_NAME = "librccl-net-weft.so"
 # The place in the package, then what Cargo builds for it. They match the Makefile's commands.
 PARTS = {
-    "lib/libnccl-net-weft.so": "rustc --package nccl-weft --lib --crate-type cdylib",
+    PLUGIN: "rustc --package nccl-weft --lib --crate-type cdylib",
     "bin/weft": "build --package nccl-weft-cli",
 }
 
@@ -46,10 +48,14 @@ class CargoHook(BuildHookInterface[Any]):
         if not shutil.which("cargo"):
             raise SystemExit("Building Weft needs Rust's cargo: install Rust, or a built wheel")
         glibc = os.environ.get("WHEEL_GLIBC", "")
-        for place, arguments in PARTS.items():
-            build_data["force_include"][build(self.root, arguments, glibc)] = f"nccl_weft/{place}"
+        files = {place: build(self.root, arguments, glibc) for place, arguments in PARTS.items()}
         # The directory must last until the wheel is written.
         self._scratch = tempfile.TemporaryDirectory()
+        # A wheel cannot hold a link, and each of its files needs a source of its own.
+        copy = shutil.copy(files[PLUGIN], Path(self._scratch.name, RCCL_NAME))
+        files[f"lib/{RCCL_NAME}"] = str(copy)
+        for place, file in files.items():
+            build_data["force_include"][file] = f"nccl_weft/{place}"
         notices = Path(self._scratch.name, "third-party-licenses.txt")
         notices.write_bytes(subprocess.check_output(["tools/third-party-licenses"], cwd=self.root))
         build_data["extra_metadata"][str(notices)] = notices.name

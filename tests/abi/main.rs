@@ -4,5 +4,6 @@ mod driver;
 mod library;
 mod manual;
 mod memcheck;
+mod rccl;
 mod shim;
 mod traffic;

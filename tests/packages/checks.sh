@@ -18,6 +18,7 @@ fails_saying() {
 bench=(bench -b 8 -e 4M -f 32 --rounds 1 --time 10ms)
 
 # moves_data LIBRARY WEFT...: `weft run` selects exactly LIBRARY, which then carries traffic.
+# So does the file beside it that has RCCL's name.
 moves_data() {
   local library=$1 selected
   shift
@@ -25,6 +26,7 @@ moves_data() {
   selected=$("$@" run -- printenv NCCL_NET_PLUGIN)
   [[ $selected == "$library" ]] || fail "weft run selects $selected, not $library"
   "$@" "${bench[@]}" --plugin "$library"
+  "$@" "${bench[@]}" --plugin "${library%/*}/librccl-net-weft.so"
 }
 
 # wheel_works VENV

@@ -28,6 +28,7 @@ vcpkg_fixup_pkgconfig()
 
 # `weft run` looks for the plugin beside itself.
 file(COPY "${SOURCE_PATH}/dist/bin/weft" "${SOURCE_PATH}/dist/lib/libnccl-net-weft.so"
+          "${SOURCE_PATH}/dist/lib/librccl-net-weft.so"
      DESTINATION "${CURRENT_PACKAGES_DIR}/tools/${PORT}")
 file(INSTALL "${CURRENT_PORT_DIR}/usage" DESTINATION "${CURRENT_PACKAGES_DIR}/share/${PORT}")
 file(GLOB licenses "${CURRENT_PACKAGES_DIR}/share/doc/weft/*")

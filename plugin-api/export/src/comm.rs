@@ -281,8 +281,8 @@ pub unsafe extern "C" fn reg_mr<L: Length>(
     kind: c_int,
     mhandle: *mut *mut c_void,
 ) -> Code {
-    // SAFETY: the same contract, and a negative descriptor names no dma-buf.
-    unsafe { reg_mr_dma_buf(comm, address, len, kind, 0, -1, mhandle) }
+    // SAFETY: the same contract.
+    unsafe { register(comm, address, len, kind, None, mhandle) }
 }
 
 pub unsafe extern "C" fn reg_mr_dma_buf<L: Length>(
@@ -292,6 +292,19 @@ pub unsafe extern "C" fn reg_mr_dma_buf<L: Length>(
     kind: c_int,
     offset: u64,
     fd: c_int,
+    mhandle: *mut *mut c_void,
+) -> Code {
+    // SAFETY: the same contract.
+    unsafe { register(comm, address, len, kind, Some((fd, offset)), mhandle) }
+}
+
+/// `dmabuf` is a descriptor, and the offset of `address` in it.
+unsafe fn register<L: Length>(
+    comm: *mut c_void,
+    address: *mut c_void,
+    len: L,
+    kind: c_int,
+    dmabuf: Option<(c_int, u64)>,
     mhandle: *mut *mut c_void,
 ) -> Code {
     // SAFETY: the caller's pointers are valid or null, its descriptor stays open for this call,
@@ -312,7 +325,15 @@ pub unsafe extern "C" fn reg_mr_dma_buf<L: Length>(
             if address.addr().checked_add(len).is_none() {
                 return Err(error!(Argument, "{len} bytes at {address:p} pass the end of memory"));
             }
-            let dmabuf = (fd >= 0).then(|| DmaBuf { fd: BorrowedFd::borrow_raw(fd), offset });
+            // RCCL means by -1 a buffer in several segments, which one registration cannot cover.
+            if let Some((fd @ ..0, _)) = dmabuf {
+                return Err(error!(
+                    Argument,
+                    "descriptor {fd} is not a dma-buf; use regMr for memory that has none"
+                ));
+            }
+            let dmabuf =
+                dmabuf.map(|(fd, offset)| DmaBuf { fd: BorrowedFd::borrow_raw(fd), offset });
             let memory = Memory { address: address.cast(), len, kind, dmabuf };
             Ok(comm.connection().register(memory)?.0.as_ptr())
         })

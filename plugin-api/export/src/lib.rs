@@ -14,7 +14,7 @@ mod setup;
 pub mod tables;
 
 #[doc(hidden)]
-pub use {plugin::serves, setup::scale_speeds};
+pub use {plugin::serves, setup::offer_host_memory_only, setup::scale_speeds};
 
 use std::ffi::c_char;
 use weft_core::fabric::Fabric;

@@ -6,7 +6,7 @@ use crate::guard::{Guard, guarded, null, output};
 use crate::plugin::{self, Communicator, Key, Listening};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use weft_abi::{self as abi, Code, CommConfig, DeviceHandle, Logger, ProfilerCallback};
 use weft_abi::{PropertiesV12, VDevicePropsV9, VDevicePropsV12};
@@ -74,12 +74,22 @@ pub fn scale_speeds(factor: u16) {
     SPEED_FACTOR.store(factor, Relaxed);
 }
 
+static IS_HOST_ONLY: AtomicBool = AtomicBool::new(false);
+
+/// Keeps every device's claim on GPU memory from the caller.
+pub fn offer_host_memory_only() {
+    IS_HOST_ONLY.store(true, Relaxed);
+}
+
 pub unsafe extern "C" fn get_properties<P: From<PropertiesV12>>(
     device: c_int,
     properties: *mut P,
 ) -> Code {
     guarded(|| {
         let mut newest = plugin::with(|state| state.devices.properties(device))?;
+        if IS_HOST_ONLY.load(Relaxed) {
+            newest.ptr_support = abi::PTR_HOST;
+        }
         if size_of::<P>() >= size_of::<weft_abi::PropertiesV9>() {
             newest.speed = newest.speed.saturating_mul(SPEED_FACTOR.load(Relaxed).into());
         }

@@ -10,6 +10,7 @@
 #include <time.h>
 
 const Net *net;
+void *connect_extra;
 static const char *path;
 static void *library;
 
@@ -100,11 +101,11 @@ int listen_on([[maybe_unused]] Communicator *communicator, int device, void *han
 
 int connect_to([[maybe_unused]] Communicator *communicator, int device, void *handle, void **comm) {
 #if VERSION >= 11
-  return net->connect(communicator->context, device, handle, comm, NULL);
+  return net->connect(communicator->context, device, handle, comm, connect_extra);
 #elif VERSION == 10
-  return net->connect(device, &communicator->config, handle, comm, NULL);
+  return net->connect(device, &communicator->config, handle, comm, connect_extra);
 #elif VERSION >= 7
-  return net->connect(device, handle, comm, NULL);
+  return net->connect(device, handle, comm, connect_extra);
 #else
   return net->connect(device, handle, comm);
 #endif

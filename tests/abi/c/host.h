@@ -43,6 +43,8 @@ typedef struct {
 } Case;
 
 extern const Net *net;
+/* What `connect_to` passes for the device handle. */
+extern void *connect_extra;
 extern const Case traffic_cases[], process_cases[], shim_cases[], teardown_cases[];
 
 _Noreturn void fail(const char *file, int line, const char *expected, int got);

@@ -149,6 +149,36 @@ static void sizes(void) {
   TRY(finalize(&communicator));
 }
 
+/* What RCCL does and NCCL does not. */
+static void rccl(void) {
+  /* With AMD's AINIC this points at a channel's number. Any use of it here is a fault. */
+  connect_extra = map(1);
+  TRY(mprotect(connect_extra, 1, PROT_NONE));
+  Communicator communicator = start();
+  CHECK(properties(0).ptrSupport == HOST);
+  Connection c = connect_to_self(&communicator);
+
+  /* It does not look for DMABUF among the properties, and its offsets need not be 0. */
+  enum { BYTES = 8192, OFFSET = 4096 };
+  int fd = memfd_create("dma-buf", 0);
+  void *data = map(BYTES), *mhandle = STALE;
+  CHECK(fd >= 0);
+  EXPECT(USAGE, net->regMrDmaBuf(c.sender, data, BYTES, CUDA, OFFSET, fd, &mhandle));
+  CHECK(!mhandle);
+  TRY(net->regMrDmaBuf(c.sender, data, BYTES, HOST, OFFSET, fd, &mhandle));
+  TRY(net->deregMr(c.sender, mhandle));
+  TRY(close(fd));
+  for (int kind = HOST; kind <= CUDA; kind++) {
+    mhandle = STALE;
+    EXPECT(ARGUMENT, net->regMrDmaBuf(c.sender, data, BYTES, kind, 0, -1, &mhandle));
+    CHECK(!mhandle);
+  }
+
+  exchange(c, 300000);
+  disconnect(c);
+  TRY(finalize(&communicator));
+}
+
 /* Empty messages, more requests than fit, and groups with distinct and with repeated tags. */
 static void surprises(void) {
   Communicator communicator = start();
@@ -222,6 +252,7 @@ static void huge(void) {
 
 const Case traffic_cases[] = {
     {"sizes", sizes},
+    {"rccl", rccl},
     {"surprises", surprises},
     {"oversize", oversize},
 #if VERSION >= 9

@@ -6,6 +6,7 @@ mod defaults;
 mod flushing;
 mod gpu;
 mod providers;
+mod rccl;
 
 use crate::alone_under;
 use std::path::{Path, PathBuf};

@@ -77,6 +77,8 @@ impl<K> Registration<K> {
             dmabuf: self
                 .dmabuf
                 .as_ref()
+                // RCCL passes one for GPU memory even to a device that claims only pointers.
+                .filter(|_| self.kind == MemoryKind::Host || fabric.devices()[device].dmabuf)
                 .map(|(fd, offset)| DmaBuf { fd: fd.as_fd(), offset: *offset }),
         };
         // SAFETY: the memory stays mapped while any lease lives. The key goes with the last, unless
