@@ -14,7 +14,7 @@ pub const SWITCH: &str = "FI_CXI_DISABLE_HOST_REGISTER";
 
 /// Where the switch is off, gets its effect by taking `FI_HMEM` from the receive side of `offer`.
 ///
-/// In libfabric 2.0 to 2.6 those calls are all that cxi does with that bit. The domain's
+/// In libfabric 1.21 to 2.6 those calls are all that cxi does with that bit. The domain's
 /// capabilities, which stay, decide whether GPU memory can be registered.
 pub fn avoid(offer: &mut Offer, env: &Env) {
     // libfabric spells on and off as our own settings do, but strips no quotes or spaces.
