@@ -146,11 +146,17 @@ impl Topology {
     fn may_carry_gpu_memory(&self, devices: &[Device], chosen: DeviceId, other: DeviceId) -> bool {
         let has_same_path =
             self.pair(chosen, other).is_some_and(|(chosen, other)| chosen.has_same_gpu_path(other));
+        // Where a GPU has both PCIe and NVLink-C2C, NCCL maps its memory for the switch alone. A
+        // device that forces a flush says as much where the CPU's make is hidden.
+        let is_mapped_for_switch = self.nics[chosen].as_ref().is_some_and(|nic| {
+            nic.gpu_path == GpuPath::Switch
+                && (nic.function.has_nvidia_root || devices[chosen].force_flush)
+        });
         let (chosen, other) = (&devices[chosen], &devices[other]);
         other.cuda >= chosen.cuda
             && other.dmabuf >= chosen.dmabuf
             && other.force_flush == chosen.force_flush
-            && (has_same_path || !self.ll128)
+            && (has_same_path || !(self.ll128 || is_mapped_for_switch))
     }
 
     fn is_as_near(&self, chosen: DeviceId, other: DeviceId, on_gpu: bool) -> bool {
@@ -294,6 +300,15 @@ mod tests {
     fn on_grace_gpu_memory_stays_on_its_socket() {
         assert_eq!(Host::flat(1, 2).on_grace().with_gpudirect().choice(&[2]), (vec![2, 3], vec![]));
         assert_eq!(Host::flat(2, 2).on_grace().with_gpudirect().choice(&[2]), (vec![2], vec![3]));
+    }
+
+    #[test]
+    fn memory_that_is_mapped_for_a_switch_never_leaves_it() {
+        let host = || Host::switched(2).with_gpudirect().without_ll128();
+        assert_eq!(host().on_grace().choice(&[4]).1, [5]);
+        let mut in_a_vm = host();
+        in_a_vm.devices.iter_mut().for_each(|device| device.force_flush = true);
+        assert_eq!(in_a_vm.choice(&[4]).1, [5]);
     }
 
     #[test]
