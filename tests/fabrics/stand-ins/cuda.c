@@ -12,6 +12,7 @@ int cuDeviceGetCount(int *gpus) { return *gpus = 4, 0; }
 int cuDeviceGet(int *gpu, int ordinal) { return *gpu = ordinal, 0; }
 int cuCtxGetCurrent(void **context) { return *context = context, 0; }
 int cuMemAlloc_v2(void **address, size_t len) { return *address = malloc(len), 0; }
+int cuMemcpy(void *to, const void *from, size_t len) { return memcpy(to, from, len), 0; }
 int cuMemFree_v2(void *address) { return free(address), 0; }
 
 int cuMemGetHandleForAddressRange(int *fd, void *address, size_t len, int kind, long flags) {
