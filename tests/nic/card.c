@@ -9,6 +9,8 @@
 
 /* The ports' files are read this often. */
 static const Nanoseconds TICK = 20 * 1000 * 1000;
+/* A queue pair that has had no work for this long is idle. */
+static const Nanoseconds IDLE = 1000 * 1000;
 
 void violation(const char *function, const char *expected) {
   fprintf(stderr, "software NIC: %s expected %s\n", function, expected);
@@ -51,20 +53,23 @@ bool is_due(Card *card, Nanoseconds time) {
   return time <= card->now;
 }
 
-/* Each queue pair moves about one packet each way, so that they share their port. */
-static bool take_turn(Card *card) {
-  bool has_worked = false;
+/* Each queue pair moves about one packet each way, so that they share their port. Hardware spends
+ * no time on idle queue pairs, so only a `thorough` turn looks at those. */
+static bool take_turn(Card *card, bool thorough) {
+  Pair **first_worker = NULL, **link = &card->pairs;
   card->now = clock_now();
   card->next_due = card->now + TICK;
-  for (Pair *pair = card->pairs; pair; pair = pair->next)
-    if (advance(pair)) has_worked = true, card->now = clock_now();
-  /* Or the first would take every free moment of a full port. */
-  Pair *first = card->pairs, *last = first;
-  if (has_worked && first->next) {
-    while (last->next) last = last->next;
-    card->pairs = first->next, first->next = NULL, last->next = first;
+  for (Pair *pair; (pair = *link); link = &pair->next) {
+    if (!(thorough || card->now < pair->last_work + IDLE) || !advance(pair)) continue;
+    pair->last_work = card->now = clock_now();
+    first_worker = first_worker ?: link;
   }
-  return has_worked;
+  /* It goes to the back, or it would take every free moment of a full port. */
+  if (first_worker && (*first_worker)->next) {
+    Pair *pair = *first_worker;
+    *first_worker = pair->next, pair->next = NULL, *link = pair;
+  }
+  return first_worker;
 }
 
 static void *run_card(void *argument) {
@@ -72,11 +77,11 @@ static void *run_card(void *argument) {
   const Nanoseconds spin = 1000ull * atoi(getenv("STAND_IN_SPIN_US") ?: "0");
   Nanoseconds last_work = 0, next_tick = 0;
   uint32_t announcement = 0;
-  for (;;) {
+  for (unsigned turn = 0;; turn++) {
     pthread_mutex_lock(&card->lock);
     if (card->is_closing) return unlock_card(card), NULL;
     if (card->now >= next_tick) read_ports(card), next_tick = card->now + TICK;
-    bool has_worked = take_turn(card);
+    bool has_worked = take_turn(card, turn % 16 == 0 || card->now >= last_work + spin);
     Nanoseconds now = card->now, due = card->next_due;
     unlock_card(card);
     if (has_worked) last_work = now;
@@ -96,7 +101,7 @@ static void *run_card(void *argument) {
 /* Instruction counts leave this function out by its name. */
 __attribute__((noinline, noclone)) static void work_for_the_card(Card *card) {
   lock_card(card);
-  while (take_turn(card) || card->next_due < card->now + TICK / 2) {}
+  while (take_turn(card, true) || card->next_due < card->now + TICK / 2) {}
   unlock_card(card);
 }
 

@@ -101,6 +101,7 @@ typedef struct Pair {
   /* As the provider of MANA does, whose PCI vendor is 0x1414. */
   bool ignores_inline;
   struct Pair *next;
+  Nanoseconds last_work;
   Inbox *inbox, *peer;
   Send *sends;
   Receive *receives;

@@ -50,7 +50,7 @@ pub enum Reach {
     Direct,
 }
 
-/// The message sizes and the time limit that suit a fabric.
+/// The message sizes and the times that suit a fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tuning {
@@ -65,12 +65,25 @@ pub struct Tuning {
     /// Raises the default of `WEFT_TIMEOUT` to this, where the fabric's own settings ask to outlive
     /// longer outages.
     pub min_timeout: Duration,
+    /// For links on which a put costs little. Over several rails, a message is cut so that each
+    /// has a share, into pieces of about this size or more.
+    pub least_share_bytes: Option<usize>,
+    /// How long a receiver's news may wait for more to share its note, while the sender has other
+    /// work. The default suits TCP, where a note costs as much as moving 32 KiB does.
+    pub note_delay: Duration,
 }
 
 impl Tuning {
     /// See the fields.
     pub const fn new(eager_limit: usize, piece_bytes: usize) -> Self {
-        Self { eager_limit, piece_bytes, short_piece_bytes: None, min_timeout: Duration::ZERO }
+        Self {
+            eager_limit,
+            piece_bytes,
+            short_piece_bytes: None,
+            min_timeout: Duration::ZERO,
+            least_share_bytes: None,
+            note_delay: Duration::from_micros(60),
+        }
     }
 }
 

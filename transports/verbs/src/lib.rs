@@ -39,6 +39,7 @@ use port::Port;
 use settings::Settings;
 use side::Side;
 use std::sync::Arc;
+use std::time::Duration;
 use weft_core::fabric::{Address, Fabric, Reach, Tuning};
 use weft_core::settings::Declaration;
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, error};
@@ -47,6 +48,8 @@ use wire::Location;
 
 /// With the engine's header, a message of this size is still inline.
 const EAGER_LIMIT: usize = 192;
+/// A piece that takes less time on the wire saves less than its handling costs.
+const LEAST_SHARE_MICROSECONDS: usize = 2;
 
 /// The verbs fabric.
 pub struct Verbs {
@@ -105,6 +108,10 @@ impl Fabric for Verbs {
         let splits = settings.split.0 == Some(true) && settings.lanes.0 > 1;
         let mut tuning = Tuning::new(EAGER_LIMIT, if splits { 64 << 10 } else { 1 << 20 });
         tuning.min_timeout = settings.retry_time();
+        let fastest_mbps = self.devices.iter().map(|device| device.speed_mbps as usize).max();
+        tuning.least_share_bytes = fastest_mbps.map(|mbps| mbps / 8 * LEAST_SHARE_MICROSECONDS);
+        // A note is one inline send, and the sender's requests end only when it comes.
+        tuning.note_delay = Duration::ZERO;
         tuning
     }
 

@@ -21,6 +21,8 @@ enum Stage {
     Eager {
         sequence: u64,
     },
+    /// Waiting for a credit.
+    Deferred,
     /// Waiting for the receiver's `Done`.
     Putting,
     /// Acknowledged. Done once no link reads it.
@@ -80,6 +82,8 @@ pub struct Outbound {
     credits: Credits,
     sends: Box<[Send; Request::LIMIT]>,
     free: Vec<u16>,
+    /// The one send that was taken before its credit came, and its tag.
+    deferred: Option<(u16, i32)>,
     /// The sends with unposted pieces.
     queue: VecDeque<u16>,
     reads_on_rail: [u32; MAX_RAILS],
@@ -111,6 +115,7 @@ impl Outbound {
             credits: Credits::new(first_sequence),
             sends: Box::new([idle; _]),
             free: (0..Request::LIMIT as u16).rev().collect(),
+            deferred: None,
             queue: VecDeque::with_capacity(Request::LIMIT),
             reads_on_rail: [0; _],
         }
@@ -123,7 +128,7 @@ impl Outbound {
     }
 
     /// What [`admit`](Self::admit) does with a small message while no credit is open, which is the
-    /// rule when all are small. `None` leaves the message to `admit`.
+    /// rule when all are small. `None` leaves the message to `admit`. No send may be deferred.
     ///
     /// # Safety
     /// A loan of host memory must be readable.
@@ -174,19 +179,18 @@ impl Outbound {
         piece_len: usize,
     ) -> Result<Admission, Fault> {
         let len = loan.len as usize;
-        let eager = len == 0 || (len <= self.eager_limit && loan.kind == MemoryKind::Host);
+        let eager = self.is_eager(&loan);
+        if self.deferred.is_some_and(|(_, earlier)| earlier == tag) {
+            return Ok(Admission::NoCredit);
+        }
         let Some(&index) = self.free.last() else { return Ok(Admission::Full) };
         if eager && !self.replay.fits(len) {
             return Ok(Admission::Full);
         }
-        let slot = self.credits.take(tag);
-        let offer = slot.map(|slot| *self.credits.offer(slot));
-        if let Some(offer) = offer.filter(|offer| loan.len > offer.room) {
-            return Err(Fault::Oversize { len: loan.len, room: offer.room });
-        }
+        let slot = self.take_credit(tag, loan.len)?;
         if eager && (slot.is_some() || self.has_window(len)) {
             let at = self.replay.len();
-            let from = offer.map_or(self.credits.horizon(), |offer| offer.buffer);
+            let from = slot.map_or(self.credits.horizon(), |slot| self.credits.buffer(slot));
             // SAFETY: the caller vouches for the loan, and it is empty or host memory.
             unsafe { self.copy_eager(index, loan, tag, from) };
             if slot.is_some() {
@@ -194,18 +198,67 @@ impl Outbound {
             }
         } else {
             let Some(slot) = slot else { return Ok(Admission::NoCredit) };
-            let send = &mut self.sends[usize::from(index)];
-            let wanted = len.div_ceil(piece_len).min(MAX_PIECES);
-            let piece_len = len.div_ceil(wanted).next_multiple_of(PIECE_ALIGNMENT);
-            (send.stage, send.slot, send.loan) = (Stage::Putting, slot, loan);
-            (send.pieces, send.piece_len) = (len.div_ceil(piece_len) as u8, piece_len as u32);
-            (send.unposted, send.in_doubt) = (all_pieces(send.pieces), 0);
-            send.carrier = [RailSet::EMPTY; _];
-            self.credits.offer(slot).send = Some(index);
-            self.queue.push_back(index);
+            self.sends[usize::from(index)].loan = loan;
+            self.begin_putting(index, slot, piece_len);
         }
         self.free.pop();
         Ok(Admission::Taken(Request(index)))
+    }
+
+    #[inline]
+    fn is_eager(&self, loan: &Loan) -> bool {
+        loan.len == 0 || (loan.len as usize <= self.eager_limit && loan.kind == MemoryKind::Host)
+    }
+
+    /// The slot of the oldest open buffer with `tag`, which must hold `len` bytes.
+    #[inline]
+    fn take_credit(&mut self, tag: i32, len: u32) -> Result<Option<u8>, Fault> {
+        let Some(slot) = self.credits.take(tag) else { return Ok(None) };
+        let room = self.credits.offer(slot).room;
+        if len > room { Err(Fault::Oversize { len, room }) } else { Ok(Some(slot)) }
+    }
+
+    #[inline]
+    fn begin_putting(&mut self, index: u16, slot: u8, piece_len: usize) {
+        let send = &mut self.sends[usize::from(index)];
+        let len = send.loan.len as usize;
+        let wanted = len.div_ceil(piece_len).min(MAX_PIECES);
+        let piece_len = len.div_ceil(wanted).next_multiple_of(PIECE_ALIGNMENT);
+        (send.stage, send.slot) = (Stage::Putting, slot);
+        (send.pieces, send.piece_len) = (len.div_ceil(piece_len) as u8, piece_len as u32);
+        (send.unposted, send.in_doubt) = (all_pieces(send.pieces), 0);
+        send.carrier = [RailSet::EMPTY; _];
+        self.credits.offer(slot).send = Some(index);
+        self.queue.push_back(index);
+    }
+
+    /// Takes a message that has no credit yet, unless one is waiting already. Under LL, NCCL checks
+    /// every flag of a declined message before each new offer, which slows all its connections.
+    pub fn defer(&mut self, loan: Loan, tag: i32) -> Option<Request> {
+        if self.deferred.is_some() || self.is_eager(&loan) {
+            return None;
+        }
+        let index = self.free.pop()?;
+        let send = &mut self.sends[usize::from(index)];
+        (send.stage, send.loan, self.deferred) = (Stage::Deferred, loan, Some((index, tag)));
+        Some(Request(index))
+    }
+
+    /// The length of the deferred message.
+    #[inline]
+    pub fn deferred_len(&self) -> Option<usize> {
+        self.deferred.map(|(index, _)| self.sends[usize::from(index)].loan.len as usize)
+    }
+
+    /// Starts the deferred message if its credit has come.
+    pub fn resume(&mut self, piece_len: usize) -> Result<(), Fault> {
+        if let Some((index, tag)) = self.deferred
+            && let Some(slot) = self.take_credit(tag, self.sends[usize::from(index)].loan.len)?
+        {
+            self.deferred = None;
+            self.begin_putting(index, slot, piece_len);
+        }
+        Ok(())
     }
 
     /// Frees `request` and returns its length, if it is done.
@@ -216,7 +269,7 @@ impl Outbound {
         let done = match send.stage {
             Stage::Eager { sequence } => sequence < self.dispatched,
             Stage::Delivered => send.being_read == 0,
-            Stage::Putting | Stage::Free => false,
+            Stage::Deferred | Stage::Putting | Stage::Free => false,
         };
         if !done {
             return Ok(None);
@@ -245,9 +298,10 @@ impl Outbound {
         }
     }
 
+    /// Whether it has pieces to post, now or when a credit comes.
     #[inline]
     pub fn has_pieces(&self) -> bool {
-        !self.queue.is_empty()
+        !self.queue.is_empty() || self.deferred.is_some()
     }
 
     #[inline]
@@ -389,7 +443,9 @@ impl Outbound {
 
     /// The buffers that a link reads or may yet read.
     pub fn loans(&self) -> impl Iterator<Item = &Loan> {
-        let held = |send: &&Send| send.stage == Stage::Putting || send.being_read != 0;
+        let held = |send: &&Send| {
+            matches!(send.stage, Stage::Deferred | Stage::Putting) || send.being_read != 0
+        };
         self.pending().filter(held).map(|send| &send.loan)
     }
 
@@ -420,7 +476,8 @@ impl Outbound {
 
     /// `declined` says that a send is waiting to be admitted.
     pub fn activity(&self, declined: bool) -> Activity {
-        match (self.loans().next(), declined) {
+        let is_deferred = self.deferred.is_some();
+        match (self.loans().nth(is_deferred.into()), declined || is_deferred) {
             (Some(_), _) => Activity::Moving,
             (None, true) => Activity::WaitingForPeer,
             (None, false) => Activity::Idle,

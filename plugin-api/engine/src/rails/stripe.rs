@@ -17,6 +17,8 @@ struct Gauge {
     landed: u64,
     /// Since when the rail has been busy with bytes that are not yet reported.
     busy_since: Option<Duration>,
+    /// It was idle until then, so its next report takes a round trip longer.
+    was_idle: bool,
     last_post: Duration,
     /// Fading sums, whose ratio is the rate.
     bytes: f64,
@@ -34,42 +36,55 @@ impl Gauge {
 }
 
 #[derive(Default)]
-pub struct Stripe([Gauge; MAX_RAILS]);
+pub struct Stripe {
+    gauges: [Gauge; MAX_RAILS],
+    /// The least time from a post on an idle rail to its report.
+    round_trip: Option<Duration>,
+}
 
 impl Stripe {
     /// The rail that would finish `len` more bytes first, unless it has enough to do.
     pub fn choose(&self, rails: RailSet, len: usize, now: Duration) -> Option<usize> {
         let forgotten = |&rail: &usize| {
-            self.0[rail].queued() == 0.0 && now.saturating_sub(self.0[rail].last_post) > RETRY_AFTER
+            self.gauges[rail].queued() == 0.0
+                && now.saturating_sub(self.gauges[rail].last_post) > RETRY_AFTER
         };
         if let Some(rail) = rails.into_iter().find(forgotten) {
             return Some(rail);
         }
         // A rail that has not reported yet is taken to be as fast as the best.
-        let best = rails.filter_map(|rail| self.0[rail].rate()).fold(1.0, f64::max);
-        let rate = |rail: usize| self.0[rail].rate().unwrap_or(best);
-        let finish = |rail: usize| (self.0[rail].queued() + len as f64) / rate(rail);
+        let best = rails.filter_map(|rail| self.gauges[rail].rate()).fold(1.0, f64::max);
+        let rate = |rail: usize| self.gauges[rail].rate().unwrap_or(best);
+        let finish = |rail: usize| (self.gauges[rail].queued() + len as f64) / rate(rail);
         let rail = rails.min_by(|&left, &right| finish(left).total_cmp(&finish(right)))?;
-        (self.0[rail].queued() < QUEUE_BYTES.max(rate(rail) * QUEUE_SECONDS)).then_some(rail)
+        (self.gauges[rail].queued() < QUEUE_BYTES.max(rate(rail) * QUEUE_SECONDS)).then_some(rail)
     }
 
     /// `now` is `None` while there is only one rail, when nothing is timed.
     #[inline]
     pub fn on_posted(&mut self, rail: usize, len: usize, now: Option<Duration>) {
-        let gauge = &mut self.0[rail];
+        let gauge = &mut self.gauges[rail];
         gauge.posted += len as u64;
+        gauge.was_idle |= gauge.busy_since.is_none();
         gauge.busy_since = now.map(|now| gauge.busy_since.unwrap_or(now));
         gauge.last_post = now.unwrap_or_default();
     }
 
     pub fn on_progress(&mut self, rail: usize, landed: u64, now: Duration) {
-        let gauge = &mut self.0[rail];
+        let gauge = &mut self.gauges[rail];
         let bytes = landed.saturating_sub(std::mem::replace(&mut gauge.landed, landed));
         if bytes == 0 {
             return;
         }
         if let Some(since) = gauge.busy_since {
-            let seconds = now.saturating_sub(since).as_secs_f64();
+            let mut taken = now.saturating_sub(since);
+            if std::mem::take(&mut gauge.was_idle) {
+                // With it left in, short pieces would make all rails seem about as fast. Even the
+                // least holds one piece's time on the wire, so some part must stay.
+                let round_trip = self.round_trip.map_or(taken, |least| least.min(taken));
+                (self.round_trip, taken) = (Some(round_trip), (taken - round_trip).max(taken / 4));
+            }
+            let seconds = taken.as_secs_f64();
             let fade = (-seconds / MEMORY_SECONDS).exp();
             gauge.bytes = gauge.bytes * fade + bytes as f64;
             gauge.seconds = gauge.seconds * fade + seconds;
@@ -79,17 +94,39 @@ impl Stripe {
 
     /// A recovery stalls every rail, which says nothing about their speed.
     pub fn on_recovered(&mut self) {
-        self.0.iter_mut().for_each(|gauge| gauge.busy_since = None);
+        self.gauges.iter_mut().for_each(|gauge| gauge.busy_since = None);
     }
 
     pub fn on_link_lost(&mut self, rail: usize) {
-        self.0[rail] = Gauge::default();
+        self.gauges[rail] = Gauge::default();
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_short_message_avoids_a_slow_rail_although_the_round_trip_hides_it() {
+        const LEN: usize = 8 << 10;
+        let (mut stripe, mut now, mut on_slow) = (Stripe::default(), 0, 0);
+        for _ in 0..100 {
+            let (start, mut pieces) = (Duration::from_micros(now), [0; 2]);
+            for _ in 0..3 {
+                let rail = stripe.choose(RailSet(0b11), LEN, start).unwrap();
+                stripe.on_posted(rail, LEN, Some(start));
+                pieces[rail] += 1;
+            }
+            for (rail, micros) in [(0, 3), (1, 24)] {
+                for piece in 1..=pieces[rail] {
+                    let reported = start + Duration::from_micros(40 + piece * micros);
+                    stripe.on_progress(rail, stripe.gauges[rail].landed + LEN as u64, reported);
+                }
+            }
+            (now, on_slow) = (now + 200, on_slow + pieces[1]);
+        }
+        assert!(on_slow < 10, "{on_slow}");
+    }
 
     /// Runs `pieces` pieces, 32 at a time, over rails that take `micros` for each. Returns the
     /// number that each rail carried.
@@ -101,7 +138,7 @@ mod tests {
             for (rail, due) in due.iter_mut().enumerate() {
                 if due.first().is_some_and(|at| *at <= *now) {
                     due.remove(0);
-                    stripe.on_progress(rail, stripe.0[rail].landed + LEN as u64, time);
+                    stripe.on_progress(rail, stripe.gauges[rail].landed + LEN as u64, time);
                 }
             }
             while due[0].len() + due[1].len() < 32 && carried[0] + carried[1] < pieces {

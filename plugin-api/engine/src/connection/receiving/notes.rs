@@ -5,14 +5,9 @@ use crate::flow::Urgency;
 use crate::rails::MAX_RAILS;
 use crate::registry;
 use crate::wire::record::{Credit, MAX_CONTROL_RECORD, Record};
-use std::time::Duration;
 use weft_core::fabric::{Fabric, Link, NOTE_BYTES, Posted};
 use weft_core::wire::Writer;
 use weft_core::{Error, Result};
-
-/// How long news may wait for more. On TCP a note costs the calling thread as much as moving
-/// 32 KiB does, and with two for each message that thread is what limits an all-to-all.
-const GATHER: Duration = Duration::from_micros(60);
 
 impl<F: Fabric> Receiving<F> {
     #[inline(always)]
@@ -32,7 +27,7 @@ impl<F: Fabric> Receiving<F> {
             Urgency::None => false,
             Urgency::Soon => {
                 let now = self.life.host.now();
-                now >= *self.gathering_since.get_or_insert(now) + GATHER
+                now >= *self.gathering_since.get_or_insert(now) + self.life.host.tuning.note_delay
             }
             Urgency::Now => true,
         };

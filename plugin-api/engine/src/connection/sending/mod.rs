@@ -140,10 +140,14 @@ impl<F: Fabric> Sending<F> {
                         self.transmit();
                         return Ok(Some(request));
                     }
-                    Ok(Admission::NoCredit) if self.session.want == Errand::Idle => {
-                        self.session.want = Errand::Due;
+                    Ok(Admission::NoCredit) => {
+                        self.session.want_credits();
+                        if polled && let Some(request) = self.session.flow.defer(loan, tag) {
+                            self.declined = false;
+                            return Ok(Some(request));
+                        }
                     }
-                    Ok(Admission::NoCredit | Admission::Full) => {}
+                    Ok(Admission::Full) => {}
                     Err(fault) => self.fault(fault),
                 }
             }
@@ -157,11 +161,17 @@ impl<F: Fabric> Sending<F> {
 
     #[inline]
     fn piece_len(&self, message: usize) -> usize {
-        let Tuning { piece_bytes, short_piece_bytes, .. } = self.life.host.tuning;
+        let Tuning { piece_bytes, short_piece_bytes, least_share_bytes, .. } =
+            self.life.host.tuning;
         let quarter = message.div_ceil(4);
         let len =
             short_piece_bytes.map_or(piece_bytes, |short| quarter.max(short).min(piece_bytes));
-        if self.carrying.has_several() { len.min(STRIPE_PIECE) } else { len }
+        if !self.carrying.has_several() {
+            return len;
+        }
+        // With two pieces for each rail, the faster ones can take more.
+        let share = |least: usize| message.div_ceil(2 * self.carrying.count()).max(least).max(1);
+        least_share_bytes.map_or(len, share).min(len).min(STRIPE_PIECE)
     }
 
     /// The link of the lowest preferred rail carries the notes.
@@ -207,7 +217,19 @@ impl<F: Fabric> Sending<F> {
                 self.lose(rail, error);
             }
         }
+        if let Some(len) = self.session.flow.deferred_len() {
+            self.resume(len);
+        }
         self.transmit();
+    }
+
+    fn resume(&mut self, len: usize) {
+        if self.session.phase == Phase::Running {
+            // The receiver may have stopped crediting since it was last asked.
+            self.session.want_credits();
+            let piece_len = self.piece_len(len);
+            self.session.flow.resume(piece_len).unwrap_or_else(|fault| self.fault(fault));
+        }
     }
 
     #[cold]

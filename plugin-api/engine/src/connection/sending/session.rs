@@ -63,6 +63,12 @@ impl Session {
         }
     }
 
+    pub fn want_credits(&mut self) {
+        if self.want == Errand::Idle {
+            self.want = Errand::Due;
+        }
+    }
+
     #[inline(always)]
     pub fn has_only_eager_work(&self) -> bool {
         self.want != Errand::Due && self.bye != Errand::Due && !self.flow.has_pieces()
