@@ -53,7 +53,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(subject: &Subject, rails: usize) -> Self {
-        Self::on(subject, Network::new(rails), &[])
+        Self::on(subject, Network::new(subject, rails), &[])
     }
 
     pub fn on(subject: &Subject, network: Network, settings: &[(&str, &str)]) -> Self {

@@ -5,6 +5,7 @@
 //! docs/testing.md has the rules, and the variables that steer a run.
 #![allow(clippy::print_stdout, clippy::print_stderr)]
 
+mod cards;
 mod cases;
 mod job;
 mod mix;
@@ -13,6 +14,7 @@ mod orders;
 mod process;
 mod rank;
 mod subject;
+mod threads;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 use std::env;

@@ -3,8 +3,12 @@
 //! Soft-RoCE works only in a kernel's first namespace, so in the guest both hosts and the switch
 //! share it, and differ by their interfaces alone.
 
+use crate::cards::{Cards, Change};
+use crate::subject::Subject;
 use std::collections::BTreeSet;
 use std::env;
+use std::path::PathBuf;
+use tempfile::TempDir;
 use weft_testing::hosts::Host;
 
 /// Low enough that a queue forms, and that many cases fit on a small machine.
@@ -45,6 +49,7 @@ pub struct Site {
     pub nics: Vec<Nic>,
     /// What makes a plugin use these NICs.
     pub settings: Vec<(&'static str, String)>,
+    pub cards: Option<Cards>,
 }
 
 /// Which way a packet crosses a NIC.
@@ -85,18 +90,32 @@ pub enum Fault {
     NicDeleted,
 }
 
+/// What ends a fault.
+struct Cure {
+    host: Host,
+    script: String,
+    /// As in [`Change`].
+    evidence: Option<PathBuf>,
+}
+
 pub struct Network {
     switch: Host,
     pub sites: [Site; 2],
-    /// The scripts that end the present faults.
-    cures: Vec<(Host, String)>,
+    cures: Vec<Cure>,
+    /// Where the software NIC's packets pass.
+    _fabric: Option<TempDir>,
 }
 
 impl Network {
-    pub fn new(rails: usize) -> Self {
-        let site = |side| if is_guest() { guest_site(side, rails) } else { own_site(side, rails) };
+    pub fn new(subject: &Subject, rails: usize) -> Self {
+        let fabric = subject.has_software_nic().then(|| TempDir::new_in("/dev/shm").unwrap());
+        let site = |side| {
+            let site = if is_guest() { guest_site(side, rails) } else { own_site(side, rails) };
+            let cards = fabric.as_ref().map(|fabric| Cards::new(&site.nics, fabric.path()));
+            Site { cards, ..site }
+        };
         let switch = if is_guest() { Host::current() } else { Host::alone() };
-        let network = Self { switch, sites: [0, 1].map(site), cures: Vec::new() };
+        let network = Self { switch, sites: [0, 1].map(site), cures: Vec::new(), _fabric: fabric };
         for (side, rail) in (0..rails).flat_map(|rail| [(0, rail), (1, rail)]) {
             let Site { host, nics, .. } = &network.sites[side];
             if !is_guest() {
@@ -134,21 +153,32 @@ impl Network {
         }
     }
 
+    /// Makes a `change` to a card along with one to the network, which `script` ends on `host`.
+    fn add_cure(&mut self, host: Host, mut script: String, change: Option<Change>) {
+        let evidence = change.and_then(|Change { begin, end, evidence }| {
+            host.sh(&begin);
+            script = format!("{script}\n{end}");
+            evidence
+        });
+        self.cures.push(Cure { host, script, evidence });
+    }
+
     /// Sets the queue of a host's NIC, in the words of `tc`.
     pub fn shape(&mut self, side: usize, rail: usize, queue: &str) {
-        let Site { host, nics, .. } = &self.sites[side];
+        let Site { host, nics, cards, .. } = &self.sites[side];
         let name = &nics[rail].name;
         host.sh(&format!("tc qdisc replace dev {name} root tbf {queue}"));
         let cure = match is_guest() {
             true => format!("tc qdisc del dev {name} root"),
             false => format!("tc qdisc replace dev {name} root tbf {RATE}"),
         };
-        self.cures.push((host.clone(), cure));
+        let change = cards.as_ref().map(|cards| cards.shape(&nics[rail], queue));
+        self.add_cure(host.clone(), cure, change);
     }
 
     /// Starts a fault at one NIC.
     pub fn begin(&mut self, side: usize, rail: usize, fault: Fault) {
-        let Site { host, nics, .. } = &self.sites[side];
+        let Site { host, nics, cards, .. } = &self.sites[side];
         let Nic { name, address, port, .. } = &nics[rail];
         let table = format!("inet fault{}", self.cures.len());
         let filter = |way, rules: &[&str]| {
@@ -184,7 +214,7 @@ impl Network {
                 );
                 (host, format!("{script}; {back}"), cure)
             }
-            Fault::NoteFlow(way) if is_guest() => {
+            Fault::NoteFlow(way) if is_guest() || cards.is_some() => {
                 one_flow(way, "meta l4proto udp meta length 60-1200")
             }
             Fault::NoteFlow(way) => one_flow(way, "tcp flags & psh == psh meta length < 1200"),
@@ -211,13 +241,17 @@ impl Network {
             Fault::NicDeleted => (host, format!("ip link del {name}"), self.plug_in(side, rail)),
         };
         place.sh(&script);
-        self.cures.push((place.clone(), cure));
+        let change = cards.as_ref().and_then(|cards| cards.suffer(&nics[rail], fault));
+        self.add_cure(place.clone(), cure, change);
     }
 
     /// Whether the newest fault, a firewall's, has met a packet.
     pub fn has_struck(&self) -> bool {
-        let (host, cure) = self.cures.last().unwrap();
-        let listing = host.sh(&cure.replace("delete", "list"));
+        let Cure { host, script, evidence } = self.cures.last().unwrap();
+        if let Some(file) = evidence {
+            return file.exists();
+        }
+        let listing = host.sh(&script.replace("delete", "list"));
         listing.split("counter packets ").skip(1).any(|count| !count.starts_with("0 "))
     }
 
@@ -250,7 +284,7 @@ impl Network {
             "nft 'table inet flows {{ chain rules {{ type filter hook {hook} priority 0; \
                {pattern} counter drop; }}; }}'"
         ));
-        self.cures.push((host.clone(), "nft delete table inet flows".into()));
+        self.add_cure(host.clone(), "nft delete table inet flows".into(), None);
     }
 
     /// The local ports of a process's TCP connections.
@@ -267,8 +301,8 @@ impl Network {
 
     /// Ends the newest fault.
     pub fn heal_last(&mut self) {
-        let (host, cure) = self.cures.pop().unwrap();
-        host.sh(&cure);
+        let Cure { host, script, .. } = self.cures.pop().unwrap();
+        host.sh(&script);
     }
 
     pub fn heal(&mut self) {
@@ -313,6 +347,7 @@ fn own_site(side: usize, rails: usize) -> Site {
         host,
         nics: (0..rails).map(nic).collect(),
         settings: vec![("NCCL_SOCKET_IFNAME", "rail".into())],
+        cards: None,
     }
 }
 
@@ -334,5 +369,5 @@ fn guest_site(side: usize, rails: usize) -> Site {
         ("FI_VERBS_DEVICE_NAME", format!("rxe{side}")),
         ("UCX_NET_DEVICES", format!("rxe{side}:1")),
     ];
-    Site { host: Host::current(), nics: numbers.map(nic).collect(), settings }
+    Site { host: Host::current(), nics: numbers.map(nic).collect(), settings, cards: None }
 }

@@ -3,6 +3,7 @@
 use crate::network::{Site, is_guest};
 use crate::orders::{Order, Report};
 use crate::subject::Subject;
+use crate::threads::Stopped;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -27,6 +28,9 @@ pub fn command(subject: &Subject, site: &Site, program: impl AsRef<std::ffi::OsS
     }
     command.arg(program).envs(site.settings.iter().cloned());
     subject.configure(&mut command);
+    if let Some(cards) = &site.cards {
+        cards.0.configure(&mut command);
+    }
     command
 }
 
@@ -37,6 +41,8 @@ pub struct Rank {
     socket: BufReader<UnixStream>,
     log: NamedTempFile,
     pub is_stopped: bool,
+    has_software_nic: bool,
+    stopped_threads: Option<Stopped>,
     is_dead: bool,
 }
 
@@ -57,7 +63,17 @@ impl Rank {
         let output = || log.as_file().try_clone().unwrap();
         command.stdin(OwnedFd::from(theirs)).stdout(output()).stderr(output()).process_group(0);
         let (process, socket) = (command.spawn().unwrap(), BufReader::new(ours));
-        Self { name, process, socket, log, is_stopped: false, is_dead: false }
+        let has_software_nic = subject.has_software_nic();
+        Self {
+            name,
+            process,
+            socket,
+            log,
+            is_stopped: false,
+            has_software_nic,
+            stopped_threads: None,
+            is_dead: false,
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -89,7 +105,11 @@ impl Rank {
     }
 
     pub fn set_stopped(&mut self, is_stopped: bool) {
-        self.signal(self.process.id() as _, if is_stopped { libc::SIGSTOP } else { libc::SIGCONT });
+        if self.has_software_nic {
+            self.stopped_threads = is_stopped.then(|| Stopped::all_but_the_nic(self.id()));
+        } else {
+            self.signal(self.id() as _, if is_stopped { libc::SIGSTOP } else { libc::SIGCONT });
+        }
         self.is_stopped = is_stopped;
     }
 
@@ -121,6 +141,7 @@ impl Drop for Rank {
             let threads = String::from_utf8_lossy(&threads);
             eprintln!("--- {case}: the end of the log of {}\n{last}\n{threads}", self.name);
         }
+        self.stopped_threads = None;
         // A group keeps its id for as long as it has a member.
         self.signal(-(self.process.id() as libc::pid_t), libc::SIGKILL);
         let _ = self.process.wait();

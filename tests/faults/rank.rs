@@ -20,6 +20,10 @@ const NAP: Duration = Duration::from_millis(2);
 /// The closed ends whose memory is still watched. That of older ones is unmapped.
 const WATCHED: usize = 16;
 
+fn memory_kind() -> MemoryKind {
+    if env::var_os("TEST_GPU_MEMORY").is_some() { MemoryKind::Cuda } else { MemoryKind::Host }
+}
+
 enum Stage {
     Listening(Box<dyn Listener>),
     Connecting(Box<Handle>),
@@ -40,13 +44,14 @@ impl End {
         match &mut self.stage {
             Stage::Listening(listener) => {
                 if let Some(receiver) = listener.accept()? {
-                    let sink = Sink::new(&*receiver, plan(), MemoryKind::Host)?;
+                    let mut sink = Sink::new(&*receiver, plan(), memory_kind())?;
+                    sink.flushes = memory_kind() == MemoryKind::Cuda;
                     self.stage = Stage::Receiving(receiver, sink);
                 }
             }
             Stage::Connecting(handle) => {
                 if let Some(sender) = plugin.connect(device, handle, Qos::default())? {
-                    let source = Source::new(&*sender, plan(), MemoryKind::Host)?;
+                    let source = Source::new(&*sender, plan(), memory_kind())?;
                     self.stage = Stage::Sending(sender, source);
                 }
             }

@@ -33,6 +33,8 @@ const FEW_BUFFERS: (&str, &str) = ("FI_OFI_RXM_MSG_RX_SIZE", "128");
 const VERBS_RXM: (&str, &str) = ("FI_PROVIDER", "verbs;ofi_rxm");
 /// It needs its events turned off: Soft-RoCE repeats one that a card raises once, and UCX asserts.
 const UCX_RC: (&str, &str) = ("UCX_TLS", "rc");
+/// The software NIC, which takes the ranks' buffers for GPU memory and holds writes to them back.
+const ON_GPU: (&str, &str) = ("STAND_IN_GPU", "peermem mapped");
 
 pub static SUBJECTS: &[Subject] = &[
     Subject { name: "tcp", kind: Kind::Tcp, settings: &[("WEFT_TCP_WORKERS", "0")] },
@@ -46,6 +48,11 @@ pub static SUBJECTS: &[Subject] = &[
     },
     Subject { name: "ucx", kind: Kind::Ucx, settings: &[("UCX_TLS", "tcp")] },
     Subject { name: "verbs", kind: Kind::Verbs, settings: &[] },
+    Subject {
+        name: "verbs_gpu",
+        kind: Kind::Verbs,
+        settings: &[ON_GPU, ("STAND_IN_HOST_FLUSH", "1"), ("TEST_GPU_MEMORY", "1")],
+    },
     Subject { name: "libfabric_verbs", kind: Kind::Libfabric, settings: &[VERBS_RXM] },
     Subject {
         name: "ucx_verbs",
@@ -71,8 +78,13 @@ static C_TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 impl Subject {
+    pub fn has_software_nic(&self) -> bool {
+        self.settings.contains(&ON_GPU)
+    }
+
     pub fn needs_guest(&self) -> bool {
-        self.kind == Kind::Verbs || self.settings.iter().any(|it| [VERBS_RXM, UCX_RC].contains(it))
+        (self.kind == Kind::Verbs && !self.has_software_nic())
+            || self.settings.iter().any(|it| [VERBS_RXM, UCX_RC].contains(it))
     }
 
     pub fn check_runnable(&self, case: &str) -> Outcome {
@@ -88,10 +100,18 @@ impl Subject {
         Ok(())
     }
 
+    pub fn check_sends_can_end_early(&self) -> Outcome {
+        match self.has_software_nic() {
+            true => Err("a send of GPU memory ends only once it has arrived"),
+            false => Ok(()),
+        }
+    }
+
     /// Whether a running process uses a NIC again after `fault`. Newer UCX reads the routing table
-    /// once, and a NIC that is made again has another index.
+    /// once, and a NIC that is made again has another index. A verbs device that was removed stays
+    /// dead for those that have it open.
     pub fn can_take_back(&self, fault: Fault) -> bool {
-        !(self.kind == Kind::Ucx && matches!(fault, Fault::NicDeleted))
+        !(matches!(self.kind, Kind::Ucx | Kind::Verbs) && matches!(fault, Fault::NicDeleted))
     }
 
     pub fn plugin(&self) -> PathBuf {

@@ -29,7 +29,7 @@ const LARGE: &[usize] = &[200_000];
 /// The flow's packets are sent again when it heals, after its successor has completed the receive.
 fn late_write_of_a_dropped_flow(subject: &Subject) -> Outcome {
     // The sender gives the flow up first, so that the receiver sees only its side channel close.
-    let mut network = Network::new(1);
+    let mut network = Network::new(subject, 1);
     let patient = ["WEFT_LIBFABRIC_PATIENCE", "WEFT_UCX_PATIENCE"].map(|name| (name, "6s".into()));
     network.sites[RECEIVER].settings.extend(patient);
     let mut job = Job::on(subject, network, &[]);
@@ -100,6 +100,7 @@ fn abort_of_a_send_that_lies_unread(subject: &Subject) -> Outcome {
 
 /// An elastic job aborts and starts again at once, whatever its last sends have come to.
 fn abort_after_a_host_has_died(subject: &Subject) -> Outcome {
+    subject.check_sends_can_end_early()?;
     let mut job = Job::new(subject, 1);
     let doomed = job.connect(SENDER, &[100]);
     let total = job.drain(doomed) + 1;
@@ -177,7 +178,7 @@ fn flags_follow_their_data(subject: &Subject) -> Outcome {
         "FI_TCP_PREFETCH_RBUF_SIZE",
     ]
     .map(|name| (name, "8195"));
-    let (network, plugin, memcpy) = (Network::new(1), subject.plugin(), &*MEMCPY);
+    let (network, plugin, memcpy) = (Network::new(subject, 1), subject.plugin(), &*MEMCPY);
     for protocols in ["^LL128", "LL128"] {
         let mut check =
             crate::process::command(subject, &network.sites[0], weft_testing::program());

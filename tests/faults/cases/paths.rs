@@ -52,7 +52,7 @@ fn one_rail_fails(subject: &Subject, side: usize, fault: Fault) -> Outcome {
 }
 
 fn before(subject: &Subject, fault: Fault) -> Outcome {
-    let mut network = Network::new(2);
+    let mut network = Network::new(subject, 2);
     network.begin(RECEIVER, 0, fault);
     let mut job = Job::on(subject, network, &[]);
     let connections = [SENDER, RECEIVER].map(|from| job.connect(from, MIXED));
@@ -118,7 +118,7 @@ fn blip_beside_a_rail_that_began_to_refuse(subject: &Subject) -> Outcome {
 
 /// Until then no call may wait, although every link is closed and dialled again.
 fn every_path_dead(subject: &Subject) -> Outcome {
-    let mut job = Job::on(subject, Network::new(2), &[("WEFT_TIMEOUT", "3")]);
+    let mut job = Job::on(subject, Network::new(subject, 2), &[("WEFT_TIMEOUT", "3")]);
     let connection = job.start_traffic();
     let longest_turns =
         |job: &mut Job| [0, 1].map(|rank| job.ranks[rank].order(Order::Report).longest_turn);

@@ -32,7 +32,7 @@ const SMALL: &[usize] = &[100];
 
 /// A peer that is stopped for longer than this would be failed, if it were taken for dead.
 fn with_timeout(subject: &Subject, seconds: &str) -> Job {
-    Job::on(subject, Network::new(1), &[("WEFT_TIMEOUT", seconds)])
+    Job::on(subject, Network::new(subject, 1), &[("WEFT_TIMEOUT", seconds)])
 }
 
 fn stopped(subject: &Subject, rank: usize) -> Outcome {
@@ -143,6 +143,7 @@ fn exit_during_a_blip(subject: &Subject) -> Outcome {
 }
 
 fn exit_with_no_path(subject: &Subject) -> Outcome {
+    subject.check_sends_can_end_early()?;
     let mut job = with_timeout(subject, "2");
     let (connection, _) = send_and_exit(&mut job, DEAF, false);
     assert!(job.ranks[SENDER].await_exit().success());
