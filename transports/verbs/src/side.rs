@@ -6,9 +6,13 @@
 //! and then only the end of this channel shows the death.
 
 use crate::port::Port;
+use std::collections::HashMap;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use weft_core::fabric::{Address, Event, Fabric, Link, Posted, Reach};
-use weft_core::{Context, DeviceId, Env, Error, ErrorKind, Qos, Report, Result, Verdict, error};
+use weft_core::{
+    Context, DeviceId, Env, Error, ErrorKind, Qos, Report, Result, Verdict, error, lock,
+};
 use weft_tcp::Tcp;
 
 pub type Line = <Tcp as Fabric>::Link;
@@ -19,7 +23,14 @@ const HEAD_START: Duration = Duration::from_millis(200);
 /// After a link's side channel ends, the peer's last notes get this long to arrive.
 const CLOSE_GRACE: Duration = Duration::from_millis(150);
 
-pub struct Side(Tcp);
+/// Beyond this many peers, [`Side::answered_at`] starts afresh.
+const REMEMBERED_PEERS: usize = 1 << 16;
+
+pub struct Side {
+    tcp: Tcp,
+    /// By a listener's first address, the other one at which it last answered.
+    answered_at: Mutex<HashMap<Address, Address>>,
+}
 
 impl Side {
     pub fn open(env: &Env, report: &mut Report) -> Result<Self> {
@@ -33,12 +44,12 @@ impl Side {
         }
         let names: Vec<_> = tcp.devices().iter().map(|device| device.name.as_str()).collect();
         report.add(Verdict::Note, "verbs", format!("links are opened over {}", names.join(", ")));
-        Ok(Self(tcp))
+        Ok(Self { tcp, answered_at: Mutex::default() })
     }
 
     /// The interfaces, starting with the port's own, which works whenever the port does.
     fn interfaces(&self, port: &Port) -> Vec<DeviceId> {
-        let (own, devices) = (port.interface(), self.0.devices());
+        let (own, devices) = (port.interface(), self.tcp.devices());
         let mut all: Vec<_> = (0..devices.len()).collect();
         all.sort_by_key(|&device| Some(&devices[device].name) != own.as_ref());
         all
@@ -46,25 +57,41 @@ impl Side {
 
     /// Listens on two interfaces, so that losing one does not put `port` out of reach.
     pub fn listen(&self, port: &Port) -> Result<(Vec<Door>, Vec<Address>)> {
-        let mut opened = self.interfaces(port).into_iter().take(2).map(|i| self.0.listen(i));
+        let mut opened = self.interfaces(port).into_iter().take(2).map(|i| self.tcp.listen(i));
         match (opened.next().expect("a fabric has a device"), opened.next()) {
             (Err(error), None | Some(Err(_))) => Err(error),
             (first, second) => Ok(first.into_iter().chain(second.into_iter().flatten()).unzip()),
         }
     }
 
+    fn on_answer(&self, first: &Address, answered: Address) {
+        let mut answered_at = lock(&self.answered_at);
+        if answered_at.len() == REMEMBERED_PEERS {
+            answered_at.clear();
+        }
+        if answered == *first {
+            answered_at.remove(first);
+        } else {
+            answered_at.insert(first.clone(), answered);
+        }
+    }
+
     pub fn accept(&self, door: &mut Door) -> Result<Option<Line>> {
-        self.0.poll_accept(door)
+        self.tcp.poll_accept(door)
     }
 
     pub fn describe(&self, address: &Address) -> String {
-        self.0.describe(address)
+        self.tcp.describe(address)
     }
 }
 
 /// A call to whichever of a listener's addresses answers first.
 pub struct Call {
     interfaces: Vec<DeviceId>,
+    first: Address,
+    /// The address that worked last. Only its refusal says that the peer is gone, since a firewall
+    /// may refuse every call to another.
+    trusted: Address,
     untried: std::vec::IntoIter<Address>,
     ringing: Vec<(<Tcp as Fabric>::Dial, Address)>,
     latest: Instant,
@@ -73,26 +100,37 @@ pub struct Call {
 
 impl Call {
     pub fn new(side: &Side, port: &Port, addresses: Vec<Address>) -> Self {
-        let (interfaces, untried) = (side.interfaces(port), addresses.into_iter());
-        Self { interfaces, untried, ringing: Vec::new(), latest: Instant::now(), failure: None }
+        let first = addresses[0].clone();
+        Self {
+            interfaces: side.interfaces(port),
+            trusted: lock(&side.answered_at).get(&first).unwrap_or(&first).clone(),
+            first,
+            untried: addresses.into_iter(),
+            ringing: Vec::new(),
+            latest: Instant::now(),
+            failure: None,
+        }
     }
 
     pub fn poll(&mut self, side: &Side) -> Result<Option<Line>> {
         if (self.ringing.is_empty() || self.latest.elapsed() > HEAD_START)
             && let Some(address) = self.untried.next()
         {
-            let is_direct = |&interface: &_| side.0.reach(interface, &address) == Reach::Direct;
+            let is_direct = |&interface: &_| side.tcp.reach(interface, &address) == Reach::Direct;
             let interface = self.interfaces.iter().copied().find(is_direct).unwrap_or(0);
             self.latest = Instant::now();
-            match side.0.dial(interface, &address, Qos::default()) {
+            match side.tcp.dial(interface, &address, Qos::default()) {
                 Ok(dial) => self.ringing.push((dial, address)),
                 Err(cause) => self.fail(side, &address, cause),
             }
         }
         for index in (0..self.ringing.len()).rev() {
-            match side.0.poll_dial(&mut self.ringing[index].0) {
+            match side.tcp.poll_dial(&mut self.ringing[index].0) {
                 Ok(None) => {}
-                Ok(line) => return Ok(line),
+                Ok(line) => {
+                    side.on_answer(&self.first, self.ringing.remove(index).1);
+                    return Ok(line);
+                }
                 Err(cause) => {
                     let (_, address) = self.ringing.remove(index);
                     self.fail(side, &address, cause);
@@ -109,7 +147,10 @@ impl Call {
         self.failure.as_ref().is_some_and(|failure| failure.kind() == ErrorKind::Refused)
     }
 
-    fn fail(&mut self, side: &Side, address: &Address, cause: Error) {
+    fn fail(&mut self, side: &Side, address: &Address, mut cause: Error) {
+        if cause.kind() == ErrorKind::Refused && *address != self.trusted {
+            cause = error!(Remote, "{cause}");
+        }
         if !self.is_refused() {
             self.failure = Err::<(), _>(cause).context(|| side.describe(address)).err();
         }
