@@ -40,6 +40,8 @@ typedef struct {
 /* A packet that starts near the end runs on into the spare bytes, so none is ever split. */
 typedef struct {
   OWN_LINE _Atomic uint64_t written;
+  /* The writer's last sight of `read`. */
+  OWN_LINE uint64_t known_read;
   OWN_LINE _Atomic uint64_t read;
   OWN_LINE char bytes[RING_BYTES + sizeof(Packet) + MAX_PACKET];
 } Ring;
@@ -52,7 +54,7 @@ typedef struct {
   uint16_t lid;
   union ibv_gid gid;
   /* When the peer last said that it has no receive posted. */
-  _Atomic Nanoseconds peer_not_ready;
+  OWN_LINE _Atomic Nanoseconds peer_not_ready;
   Ring requests, answers;
 } Inbox;
 
@@ -100,18 +102,21 @@ typedef struct Pair {
   struct ibv_ece ece;
   /* As the provider of MANA does, whose PCI vendor is 0x1414. */
   bool ignores_inline;
-  struct Pair *next;
-  Nanoseconds last_work;
   Inbox *inbox, *peer;
   Send *sends;
   Receive *receives;
   /* The caller's. A request keeps its place until a completion at or after it has been polled. */
   OWN_LINE atomic_flag posting;
-  _Atomic uint64_t sends_posted, sends_polled, receives_posted, receives_polled;
+  _Atomic uint64_t sends_polled, receives_polled;
+  OWN_LINE _Atomic uint64_t sends_posted;
+  OWN_LINE _Atomic uint64_t receives_posted;
   /* The card's. */
-  OWN_LINE uint64_t sends_transmitted, sends_done, receives_used;
+  OWN_LINE struct Pair *next;
+  uint64_t sends_transmitted, sends_done, receives_used;
+  /* The sends before this one must be answered, and the receives before this one are known of. */
+  uint64_t sends_awaited, receives_seen;
   uint32_t offset;
-  Nanoseconds waiting_since;
+  Nanoseconds last_work, waiting_since;
   Held *arriving;
   /* The acknowledgement that is yet to leave, if it `wants_answer`. */
   Packet owed;
@@ -129,6 +134,8 @@ typedef struct {
   OWN_LINE atomic_flag polling;
   _Atomic uint64_t taken;
   OWN_LINE _Atomic uint64_t added;
+  /* The card's last sight of `taken`. */
+  OWN_LINE uint64_t known_taken;
   OWN_LINE Completion entries[];
 } Completions;
 

@@ -75,7 +75,8 @@ const struct ibv_context_ops data_path = {.post_send = post_send, .post_recv = p
 static void complete(Pair *pair, struct ibv_cq *cq, Completion completion) {
   Completions *queue = (Completions *)cq;
   uint64_t added = LOAD(queue->added);
-  REQUIRE(added - LOAD(queue->taken) < (unsigned)cq->cqe);
+  if (added - queue->known_taken >= (unsigned)cq->cqe) queue->known_taken = LOAD(queue->taken);
+  REQUIRE(added - queue->known_taken < (unsigned)cq->cqe);
   /* Of a failed completion, little more than the id is defined. */
   if (completion.wc.status) completion.wc = (struct ibv_wc){completion.wc.wr_id, completion.wc.status, .opcode = -1};
   completion.wc.qp_num = pair->qp.qp_num;

@@ -31,7 +31,8 @@ static bool send_request(Pair *pair) {
   Packet header = {
       .address = request->wr.rdma.remote_addr, .key = request->wr.rdma.rkey, .immediate = request->imm_data,
       .request = pair->sends_transmitted, .total = total, .offset = pair->offset, .len = len,
-      .payload = reads ? 0 : len, .opcode = request->opcode, .wants_answer = reads || len == left};
+      .payload = reads ? 0 : len, .opcode = request->opcode,
+      .wants_answer = reads || (len == left && request->send_flags & IBV_SEND_SIGNALED)};
   if (is_lost(pair, OUT, &header) || !can_transmit(pair)) return false;
   Packet *packet = ring_reserve(&pair->peer->requests, header.payload);
   if (!packet) return false;
@@ -41,6 +42,7 @@ static bool send_request(Pair *pair) {
   send_packet(pair, &pair->peer->requests, packet);
   pair->offset = len == left ? 0 : pair->offset + len;
   pair->sends_transmitted += len == left;
+  if (header.wants_answer) pair->sends_awaited = pair->sends_transmitted;
   return true;
 }
 
@@ -82,7 +84,8 @@ static bool take_request(Pair *pair) {
   Packet *packet = ring_peek(&pair->inbox->requests), *response = NULL;
   if (!packet || !pair->peer || is_lost(pair, IN, packet)) return false;
   bool reads = packet->opcode == IBV_WR_RDMA_READ, takes_receive = !reads && packet->opcode != IBV_WR_RDMA_WRITE;
-  if (takes_receive && pair->receives_used == LOAD(pair->receives_posted)) {
+  if (pair->receives_used == pair->receives_seen) pair->receives_seen = LOAD(pair->receives_posted);
+  if (takes_receive && pair->receives_used == pair->receives_seen) {
     /* Hardware would make it wait, but with it would wait the heartbeats that Weft sends behind it. */
     REQUIRE(packet->opcode != IBV_WR_SEND);
     return STORE(pair->peer->peer_not_ready, card_of(pair)->now), false;
@@ -119,7 +122,8 @@ static bool take_answer(Pair *pair) {
 static enum ibv_wc_status check_retries(Pair *pair, bool has_moved) {
   const struct ibv_qp_attr *own = &pair->attributes;
   Nanoseconds now = card_of(pair)->now;
-  if (has_moved || pair->sends_done == LOAD(pair->sends_posted)) return pair->waiting_since = 0, IBV_WC_SUCCESS;
+  bool waits = pair->sends_done < pair->sends_awaited || pair->sends_transmitted != LOAD(pair->sends_posted);
+  if (has_moved || !waits) return pair->waiting_since = 0, IBV_WC_SUCCESS;
   if (!pair->waiting_since) pair->waiting_since = now;
   Nanoseconds not_ready = LOAD(pair->inbox->peer_not_ready);
   if (not_ready > pair->waiting_since) {
@@ -143,9 +147,13 @@ bool advance(Pair *pair) {
   if (card_of(pair)->is_removed) pair->qp.state = IBV_QPS_ERR;
   if (pair->qp.state == IBV_QPS_ERR) return flush_queues(pair);
   if (pair->qp.state < IBV_QPS_RTR) return false;
-  bool has_responded = take_request(pair), has_moved = take_answer(pair);
+  /* The short packet that ends a message does not wait for another turn. */
+  bool has_moved = send_request(pair), has_responded = take_request(pair);
+  if (has_moved && !pair->offset) send_request(pair);
+  Packet *next = has_responded ? ring_peek(&pair->inbox->requests) : NULL;
+  if (next && next->payload <= MAX_INLINE) take_request(pair);
   has_responded |= acknowledge(pair);
-  has_moved |= send_request(pair);
+  has_moved |= take_answer(pair);
   enum ibv_wc_status error = check_retries(pair, has_moved);
   if (error) complete_send(pair, error), pair->qp.state = IBV_QPS_ERR;
   return has_responded || has_moved || error;

@@ -59,9 +59,9 @@ void remove_inbox(uint32_t pair) {
 static size_t footprint(uint32_t payload) { return sizeof(Packet) + (payload + 63) / 64 * 64; }
 
 Packet *ring_reserve(Ring *ring, uint32_t payload) {
-  uint64_t written = LOAD(ring->written);
-  bool fits = written + footprint(payload) - LOAD(ring->read) <= RING_BYTES;
-  return fits ? (Packet *)(ring->bytes + written % RING_BYTES) : NULL;
+  uint64_t written = LOAD(ring->written), end = written + footprint(payload);
+  if (end - ring->known_read > RING_BYTES) ring->known_read = LOAD(ring->read);
+  return end - ring->known_read <= RING_BYTES ? (Packet *)(ring->bytes + written % RING_BYTES) : NULL;
 }
 
 void ring_commit(Ring *ring, Packet *packet) { STORE(ring->written, LOAD(ring->written) + footprint(packet->payload)); }
