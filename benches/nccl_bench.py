@@ -102,10 +102,11 @@ def parser() -> argparse.ArgumentParser:
     add("--sizes", type=sizes, default="8,64K,1M,128M", help="default: %(default)s; or sweep")
     add("--ranks", type=positive, default=2, help="default: 2")
     add("--rounds", type=positive, default=5, help="default: 5")
+    add("--restart-every", type=positive, metavar="ROUNDS", help="start new processes this often")
     add("--rails", type=items, default=["unshaped"], help="rates such as 10gbit,1gbit; or loopback")
     add("--ports", type=rates, default=[], help="run on the software NIC, at these Gbit/s")
     add("--cores", type=positive, help="confine each rank to this many cores of its own")
-    add("--only", type=items, help="from weft, the socket or ib contenders, and the labels")
+    add("--only", type=items, help="from weft, socket, socket-a to socket-c or ib, and the labels")
     add(
         "--contender",
         type=contender,
@@ -126,8 +127,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def choose_contenders(options: argparse.Namespace) -> dict[str, Environment]:
-    library, ports = weft_library(options.dist), len(options.ports)
-    contenders = rdma_contenders(library, ports) if ports else standard_contenders(library)
+    library = weft_library(options.dist)
+    contenders = rdma_contenders(library) if options.ports else standard_contenders(library)
     for label, own in options.contender:
         if label in contenders:
             raise BenchError(f"the label {label} is taken")
@@ -168,6 +169,7 @@ def main() -> bool:
         options.ops,
         options.sizes,
         options.rounds,
+        options.restart_every or options.rounds,
         options.results,
         options.timeout,
     )

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import nccl_results
-from nccl_nic import CARD, DELAY_US, software_nic
-from nccl_results import DEFAULT_IB, DEFAULT_SOCKET, TUNED_IBS, TUNED_SOCKETS, Row
+from nccl_nic import DELAY_US, software_nic
+from nccl_results import DEFAULT_IB, DEFAULT_SOCKET, TUNED_SOCKETS, Row
 from nccl_rig import Environment, Outcome, Rig, hosts, start, tool, workload
 
 RESULT = re.compile(r"^(\w+) +(\d+) B +([\d.]+) us +([\d.]+) GB/s busbw +([\d.]+) cores/rank", re.M)
@@ -35,12 +35,9 @@ def standard_contenders(library: Path) -> dict[str, Environment]:
     return {"weft": weft, DEFAULT_SOCKET: socket} | tuned
 
 
-def rdma_contenders(library: Path, ports: int) -> dict[str, Environment]:
-    ib, cards = {"NCCL_NET": "IB"}, ",".join(f"{CARD}{port}" for port in range(ports))
-    tunings = ({"NCCL_NET_FORCE_MERGE": cards}, {"NCCL_MIN_NCHANNELS": "4"})
-    tuned = {name: ib | tuning for name, tuning in zip(TUNED_IBS, tunings, strict=True)}
+def rdma_contenders(library: Path) -> dict[str, Environment]:
     weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library), "WEFT_TRANSPORT": "verbs"}
-    return {"weft": weft, DEFAULT_IB: ib} | tuned
+    return {"weft": weft, DEFAULT_IB: {"NCCL_NET": "IB"}}
 
 
 @dataclass(frozen=True)
@@ -103,6 +100,7 @@ def compare(
     ops: Sequence[str],
     sizes: Sequence[int],
     rounds: int,
+    rounds_a_process: int,
     results: Path,
     timeout: float,
 ) -> bool:
@@ -128,19 +126,19 @@ def compare(
         failed.add(name)
         print(f"FAIL  {name}: {outcome.failure or 'results are missing'}\n{outcome.tail()}")
 
-    with setup.network() as network, contextlib.ExitStack() as stack:
+    def take_turns(numbers: range, network: Environment, stack: contextlib.ExitStack) -> None:
         # Loading NCCL takes longer than most rounds, so all load once, before any is timed.
         command = rig.command(setup.ranks, ops, sizes)
         common = network | {"RANK_TURNS": "1"} | setup.settings()
         rigs = {
             name: stack.enter_context(start(command, common | settings))
             for name, settings in contenders.items()
-            if any(lacking(name, number) for number in range(rounds))
+            if name not in failed and any(lacking(name, number) for number in numbers)
         }
         for name, started in rigs.items():
             if (outcome := started.await_text("loaded in", timeout)).failure:
                 fail(name, outcome)
-        for number in range(rounds):
+        for number in numbers:
             names = list(contenders)
             turn = number % len(names)
             for name in names[turn:] + names[:turn]:
@@ -162,6 +160,11 @@ def compare(
         for name, started in rigs.items():
             if name not in failed and (outcome := started.finish(timeout)).failure:
                 fail(name, outcome)
+
+    with setup.network() as network:
+        for first in range(0, rounds, rounds_a_process):
+            with contextlib.ExitStack() as stack:
+                take_turns(range(rounds)[first : first + rounds_a_process], network, stack)
     print(f"\n{nccl_results.table(rows)}")
     if failed:
         print(f"Failed, and left out of any later rounds: {', '.join(sorted(failed))}")

@@ -14,10 +14,8 @@ FORMAT = 1
 DEFAULT_SOCKET = "socket"
 TUNED_SOCKETS = ("socket-a", "socket-b", "socket-c")
 DEFAULT_IB = "ib"
-TUNED_IBS = ("ib-fused", "ib-channels")
-# NCCL's own transports. A setup has only one of them.
+# NCCL's own transports with no settings. A setup has only one of them.
 DEFAULT_PEERS = (DEFAULT_SOCKET, DEFAULT_IB)
-TUNED_PEERS = (*TUNED_SOCKETS, *TUNED_IBS)
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ def ratios(name: str, times: dict[str, float]) -> str:
     """The speed of `name` over that of NCCL's own transport, untuned and at its best tuning."""
     if name not in times:
         return ""
-    groups = (DEFAULT_PEERS, TUNED_PEERS)
+    groups = (DEFAULT_PEERS, TUNED_SOCKETS)
     peers = [min((times[p] for p in group if p in times), default=None) for group in groups]
     return ", ".join(f"{peer / times[name]:.2f}x" if peer else "-" for peer in peers)
 
@@ -98,7 +96,7 @@ def section(rows: Sequence[Row]) -> str:
     cases: dict[tuple[str, int], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in latest(rows):
         cases[row.op, row.bytes][row.contender].append(row)
-    rated = [name for name in names if name not in (*DEFAULT_PEERS, *TUNED_PEERS)]
+    rated = [name for name in names if name not in (*DEFAULT_PEERS, *TUNED_SOCKETS)]
     head = ["Operation", "Size", "Rounds", *names, *(f"{n} vs default, tuned" for n in rated)]
     lines = [head, ["---"] * len(head)]
     for (op, size), case in sorted(cases.items()):
