@@ -97,7 +97,7 @@ MUTANTS = [
     Mutant(
         "a link closes while the library holds its buffers",
         "hub/channel.rs",
-        "self.puts + self.receives > 0",
+        "self.puts + self.receives + self.flushes > 0",
         "false",
         MUX,
     ),

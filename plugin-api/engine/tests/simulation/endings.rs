@@ -137,18 +137,56 @@ fn a_late_peer_is_never_failed() {
 fn a_late_peer_is_not_failed_for_links_that_flap_meanwhile() {
     for rails in [1, 2] {
         let (world, sender, receiver) = connected(rails);
-        let message = memory(50_000, 1);
+        let (held, message) =
+            (send(&world, &*sender, memory(50_000, 2)).unwrap(), memory(50_000, 1));
         for _ in 0..40 {
             world.network.reset_one();
             for _ in 0..500 {
                 // SAFETY: it came from `memory`.
                 assert_eq!(unsafe { sender.send(&message) }.unwrap(), None);
+                assert_eq!(sender.test(held, &mut [0; _]).unwrap(), None);
                 world.idle();
             }
         }
-        let request = post(&*receiver, memory(50_000, 0));
+        let requests = [(); 2].map(|()| post(&*receiver, memory(50_000, 0)));
         send(&world, &*sender, message).unwrap();
-        assert_eq!(world.finish(&*receiver, request).unwrap(), 50_000);
+        for request in requests {
+            assert_eq!(world.finish(&*receiver, request).unwrap(), 50_000);
+        }
+    }
+}
+
+#[test]
+fn a_send_that_waits_for_its_credit_holds_up_only_its_own_tag() {
+    let (world, sender, receiver) = connected(1);
+    let tagged = |buffer, tag| Buffer { tag, ..buffer };
+    let held = send(&world, &*sender, tagged(memory(50_000, 1), 1)).unwrap();
+    // SAFETY: it came from `memory`.
+    assert_eq!(unsafe { sender.send(&tagged(memory(8, 2), 1)) }.unwrap(), None);
+    for len in [8, 40_000] {
+        let other = post(&*receiver, tagged(memory(len, 0), 2));
+        send(&world, &*sender, tagged(memory(len, 3), 2)).unwrap();
+        assert_eq!(world.finish(&*receiver, other).unwrap(), len);
+    }
+    let waited = || world.hosts[0].status()[0].counters.waiting_for_peer;
+    let before = waited();
+    (0..1000).for_each(|_| world.idle());
+    assert!(waited() > before + Duration::from_secs(5));
+
+    let room = tagged(memory(50_000, 0), 1);
+    let request = post(&*receiver, room);
+    assert_eq!(world.finish(&*sender, held).unwrap(), 50_000);
+    assert_eq!(world.finish(&*receiver, request).unwrap(), 50_000);
+    assert_eq!(contents(&room), [1; 50_000]);
+}
+
+#[test]
+fn a_send_that_waited_for_too_small_a_buffer_fails() {
+    let (world, sender, receiver) = connected_on(Network::instant(), 1);
+    let held = send(&world, &*sender, memory(50_000, 1)).unwrap();
+    let request = post(&*receiver, memory(100, 0));
+    for error in [world.finish(&*sender, held), world.finish(&*receiver, request)] {
+        assert!(error.unwrap_err().to_string().contains("of 50000 bytes"));
     }
 }
 

@@ -5,14 +5,19 @@
 mod endings;
 mod spares;
 
+use std::time::Duration;
 use weft_core::fabric::Tuning;
 use weft_sim::{Network, Rng, Sim};
 use weft_testing::simulation::{Clock, World, devices, run, seeds};
 
 fn run_seed(seed: u64, faults: usize, first_sequence: u64) {
     let (mut rng, network) = (Rng(seed), Network::seeded(seed));
-    let tuning =
+    let mut tuning =
         Tuning::new([0, 256, 2048, 16_384][rng.below(4)], [1, 8192, 1 << 20][rng.below(3)]);
+    // As on verbs.
+    if seed.is_multiple_of(3) {
+        (tuning.least_share_bytes, tuning.note_delay) = (Some(4096), Duration::ZERO);
+    }
     let fabrics =
         [(); 2].map(|()| Sim::new(&network, devices(1 + rng.below(3)), tuning).with_keys());
     let world = World::of(network, fabrics, Clock::default(), first_sequence);

@@ -1,4 +1,4 @@
-//! Hardware that Soft-RoCE cannot imitate, described to the stand-in libibverbs.
+//! Hardware that Soft-RoCE cannot imitate, described to the software NIC.
 
 use crate::assert_says;
 use crate::stand_in::{Host, Run};

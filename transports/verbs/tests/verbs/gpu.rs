@@ -1,4 +1,4 @@
-//! GPUDirect through the stand-in libibverbs. The `gpudirect` case of `c/cases.c` checks what each
+//! GPUDirect through the software NIC. The `gpudirect` case of `c/cases.c` checks what each
 //! registration passes on, and that received data shows only after a flush.
 
 use crate::assert_says;

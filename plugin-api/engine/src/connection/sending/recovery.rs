@@ -49,7 +49,8 @@ impl<F: Fabric> Sending<F> {
         let stalled = self.activity() == Activity::Moving && self.life.stalled_for() >= STALL;
         self.drop_link(rail);
         self.begin_epoch();
-        let needy = self.needs().is_some_and(|unfinished| unfinished.requests > 0 || recovering);
+        let deferred = usize::from(self.session.flow.deferred_len().is_some());
+        let needy = self.needs().is_some_and(|needs| needs.requests > deferred || recovering);
         let has_others = self.rails.len() > 1;
         if self.live.is_empty() {
             self.rails.iter_mut().for_each(|rail| rail.dialer.on_outage(self.life.host.now()));

@@ -174,7 +174,7 @@ static void *driver(const char *name) {
   return function;
 }
 
-/* Requires `line` of the stand-in libibverbs, if that is what runs. */
+/* Requires `line` of the software NIC, if that is what runs. */
 static void journal_has(const char *line) {
   if (!getenv("STAND_IN_JOURNAL")) return;
   FILE *journal = fopen(getenv("STAND_IN_JOURNAL"), "r");
