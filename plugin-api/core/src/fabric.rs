@@ -140,8 +140,17 @@ pub trait Fabric: Send + Sync + Sized + 'static {
         false
     }
 
-    /// Makes what links that have since been closed wrote to GPU memory visible to the GPU. It
-    /// runs on the caller's thread, where a [`Link::flush`] would have had one of them to ask.
+    /// Does for the dropped links of `device` what their [`Link::flush`] would have done, and
+    /// returns whether it could. It may wait for the device, and runs on any thread.
+    ///
+    /// # Safety
+    /// `last` must be registered with `device` until the call returns.
+    unsafe fn flush_device(&self, _device: DeviceId, _last: Span<'_, Self::Key>) -> bool {
+        false
+    }
+
+    /// Makes what links that have since been closed wrote to GPU memory visible to the GPU, where
+    /// [`flush_device`](Self::flush_device) has not. It runs on the caller's thread.
     fn flush_closed_links(&self) -> Result<()> {
         Ok(())
     }

@@ -40,9 +40,9 @@ use settings::Settings;
 use side::Side;
 use std::sync::Arc;
 use std::time::Duration;
-use weft_core::fabric::{Address, Fabric, Reach, Tuning};
+use weft_core::fabric::{Address, Fabric, Reach, Span, Tuning};
 use weft_core::settings::Declaration;
-use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, error};
+use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, error, info};
 use weft_tcp::Subnet;
 use wire::Location;
 
@@ -58,7 +58,7 @@ pub struct Verbs {
     ports: Vec<Arc<Port>>,
     subnets: Vec<Subnet>,
     side: Side,
-    /// Whether the CUDA driver can flush in a link's stead. `None` if nothing needs flushing.
+    /// Whether the CUDA driver can flush in the stead of a port that is down. `None` if nothing needs flushing.
     driver_flush: Option<Result<()>>,
 }
 
@@ -135,15 +135,21 @@ impl Fabric for Verbs {
         dial.awaits_peer()
     }
 
+    unsafe fn flush_device(&self, device: DeviceId, last: Span<'_, Key>) -> bool {
+        // SAFETY: the caller's promise.
+        let flush = || unsafe { link::flush_port(&self.ports[device], last) };
+        self.driver_flush.is_none()
+            || flush().inspect_err(|cause| info!("cannot flush for a lost link: {cause}")).is_ok()
+    }
+
     fn flush_closed_links(&self) -> Result<()> {
-        // A link flushes through its own port, which may be down by now.
         match &self.driver_flush {
             None => Ok(()),
             Some(Ok(())) => weft_cuda::flush_writes(),
             Some(Err(cause)) => Err(error!(
                 System,
-                "a link was lost, and what it wrote may not have reached the GPU: {cause}. To \
-                 outlive lost links on this host, set NCCL_NET_GDR_LEVEL=LOC"
+                "a port was lost, and what it wrote may not have reached the GPU: {cause}. To \
+                 outlive lost ports on this host, set NCCL_NET_GDR_LEVEL=LOC"
             )),
         }
     }

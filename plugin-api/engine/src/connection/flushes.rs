@@ -3,7 +3,7 @@
 use crate::flow::Loan;
 use crate::rails::RailSet;
 use weft_core::transport::{MAX_RECEIVES, Request};
-use weft_core::{Result, error};
+use weft_core::{DeviceId, Result, error};
 
 #[derive(Clone, Copy)]
 pub struct Flush {
@@ -17,7 +17,9 @@ pub struct Flush {
 pub struct Flushes {
     slots: [Option<Flush>; MAX_RECEIVES],
     held: usize,
-    /// A link has gone, and what it wrote has not been flushed in its stead.
+    /// The devices of links that have gone, with writes that nothing has tried to flush since.
+    pub orphaning_devices: Vec<DeviceId>,
+    /// Such writes are left to the fabric's last resort, before the next flush ends.
     pub has_orphaned_writes: bool,
 }
 
@@ -58,12 +60,18 @@ impl Flushes {
         }
     }
 
-    pub fn on_link_lost(&mut self, rail: usize) {
-        self.has_orphaned_writes = true;
-        for (_, flush) in self.iter_mut() {
+    /// Returns the buffer of a flush that the link had not finished, if there is one.
+    pub fn on_link_lost(&mut self, rail: usize, device: DeviceId) -> Option<Loan> {
+        if !self.orphaning_devices.contains(&device) {
+            self.orphaning_devices.push(device);
+        }
+        let mut interrupted = None;
+        for (_, flush) in self.iter_mut().filter(|(_, flush)| flush.unfinished.contains(rail)) {
             flush.unposted.remove(rail);
             flush.unfinished.remove(rail);
+            interrupted = Some(flush.loan);
         }
+        interrupted
     }
 
     /// Frees `request` if it is done.

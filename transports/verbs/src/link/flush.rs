@@ -5,12 +5,41 @@ use super::path::Path;
 use super::pinned::Pinned;
 use super::work::{Id, aim, kind, request};
 use crate::key::Key;
+use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
 use crate::sys::*;
+use crate::wire::Service;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use weft_core::fabric::{Posted, Span, Target};
 use weft_core::transport::MAX_RECEIVES;
-use weft_core::{Context, Result};
+use weft_core::{Context, Result, error};
+
+/// A card that works reads its own host's memory in microseconds.
+const READ_PATIENCE: Duration = Duration::from_millis(100);
+
+/// Flushes through `port` with no link, and waits for that.
+///
+/// # Safety
+/// `last` must be registered with the port's card.
+pub unsafe fn flush_port(port: &Arc<Port>, last: Span<'_, Key>) -> Result<()> {
+    let path = Path::new(port, Service::default())?;
+    let completions = CompletionQueue::new(&port.nic, Flusher::DEPTH)?;
+    let mut flusher = Flusher::new(&mut Pinned::new(port, Flusher::BYTES)?);
+    // SAFETY: the caller's promise, and the flusher is dropped before this returns.
+    let _ = unsafe { flusher.start((&path, &completions), 0, last) }?;
+    let (deadline, mut space) = (Instant::now() + READ_PATIENCE, [MaybeUninit::uninit(); 1]);
+    loop {
+        let is_late = Instant::now() > deadline;
+        match completions.poll(&mut space)? {
+            [read] if read.status == IBV_WC_SUCCESS => return Ok(()),
+            [failed] => return Err(path.failure(failed)),
+            _ if is_late => return Err(error!(System, "{port} does not finish a read")),
+            _ => std::thread::yield_now(),
+        }
+    }
+}
 
 pub struct Flusher {
     /// Made at the first flush, which recent GPUs never ask for.

@@ -11,6 +11,7 @@ mod receives;
 mod work;
 
 pub use farewells::Farewells;
+pub use flush::flush_port;
 
 use crate::key::Key;
 use crate::port::Port;

@@ -27,7 +27,6 @@ fn with_gpu(command: &mut Command, modes: &str) {
     let host = Host::bare().roce("a", 0, &["::ffff:10.0.0.1"]).roce("b", 0, &["::ffff:10.0.0.2"]);
     let host = host.gpu();
     host.configure(command).env("STAND_IN_GPU", modes).env("NCCL_SOCKET_IFNAME", "=lo");
-    command.env("STAND_IN_HOST_FLUSH", "1");
 }
 
 fn run_on_gpu_memory(name: &str) -> Outcome {

@@ -76,7 +76,8 @@ fn a_gpu_that_the_function_cannot_reach_is_registered_by_its_pointer() {
 }
 
 #[test]
-fn the_driver_is_not_trusted_to_flush_for_a_lost_link() {
-    let output = host().run("flush_after_failover", &[DMABUF, ("STAND_IN_HOST_FLUSH", "1")]);
+fn the_driver_is_not_trusted_to_flush_for_a_lost_port() {
+    assert_says(&host().run("flush_after_failover", &[DMABUF]), &["the flush ended with 0"]);
+    let output = host().flush_for_a_lost_port(&[DMABUF, ("STAND_IN_HOST_FLUSH", "1")]);
     assert_says(&output, &["NCCL_IB_DATA_DIRECT=0", "the flush ended with 2"]);
 }

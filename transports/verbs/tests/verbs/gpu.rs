@@ -28,12 +28,21 @@ fn each_mode_is_claimed_only_if_a_trial_registration_works() {
 }
 
 #[test]
-fn what_a_lost_link_wrote_is_flushed_by_the_driver_or_the_flush_fails() {
-    let (host, gpu) = (Host::with_one_card().gpu(), ("STAND_IN_GPU", "dmabuf"));
-    let able = host.run("flush_after_failover", &[gpu, ("STAND_IN_HOST_FLUSH", "1")]);
+fn what_a_lost_link_wrote_is_flushed_through_its_port() {
+    let output =
+        Host::with_one_card().gpu().run("flush_after_failover", &[("STAND_IN_GPU", "dmabuf")]);
+    assert_says(&output, &["the flush ended with 0"]);
+    // The other read is that of the new link.
+    assert_eq!(output.matches("loopback=1").count(), 2);
+}
+
+#[test]
+fn what_a_lost_port_wrote_is_flushed_by_the_driver_or_the_flush_fails() {
+    let (host, gpu) = (|| Host::with_one_card().gpu(), ("STAND_IN_GPU", "dmabuf"));
+    let able = host().flush_for_a_lost_port(&[gpu, ("STAND_IN_HOST_FLUSH", "1")]);
     assert_says(&able, &["the driver flushed", "the flush ended with 0"]);
 
-    let unable = host.run("flush_after_failover", &[gpu]);
+    let unable = host().flush_for_a_lost_port(&[gpu]);
     assert_says(&unable, &["GPU 0 cannot flush", "NCCL_NET_GDR_LEVEL", "the flush ended with 2"]);
 }
 

@@ -21,6 +21,9 @@ pub fn driver() -> PathBuf {
 pub trait Run {
     /// What a case of `c/cases.c` prints, followed by the cards' journal of it.
     fn run(&self, case: &str, settings: &[(&str, &str)]) -> String;
+
+    /// Loses a link of `mlx5_0` and then its port, between a receive and its flush.
+    fn flush_for_a_lost_port(&self, settings: &[(&str, &str)]) -> String;
 }
 
 impl Run for Host {
@@ -29,5 +32,12 @@ impl Run for Host {
         let mut command = self.command(driver());
         command.arg(weft_testing::library()).arg(case).envs(settings.iter().copied());
         output_of(&mut command) + &fs::read_to_string(self.journal()).unwrap()
+    }
+
+    fn flush_for_a_lost_port(&self, settings: &[(&str, &str)]) -> String {
+        let state = self.path("mlx5_0/ports/1/state");
+        // The exit waits this long to tell the sender of its last message.
+        let own = [("UNPLUG", state.to_str().unwrap()), ("WEFT_TIMEOUT", "3s")];
+        self.run("flush_after_failover", &[settings, &own].concat())
     }
 }

@@ -1,5 +1,6 @@
 //! The receiving end. It takes the links that the sender dials, and follows its epochs.
 
+mod flushing;
 mod notes;
 mod recovery;
 mod session;
@@ -18,9 +19,9 @@ use crate::wire::record::{Generations, Record};
 use session::{Ending, Session};
 use std::sync::Arc;
 use std::time::Duration;
-use weft_core::fabric::{Event, Fabric, Link, NOTE_BYTES, Posted, SLOTS, Target};
+use weft_core::fabric::{Event, Fabric, Link, NOTE_BYTES, SLOTS, Target};
 use weft_core::transport::{Buffer, MAX_GROUP, Request};
-use weft_core::{ByteQueue, DeviceId, MemoryKind, Result, error};
+use weft_core::{ByteQueue, DeviceId, Result, error};
 
 struct Joined<L> {
     link: L,
@@ -145,21 +146,6 @@ impl<F: Fabric> Receiving<F> {
         Ok(Some(request))
     }
 
-    /// # Safety
-    /// As for [`Receiver::flush`](weft_core::transport::Receiver::flush).
-    pub unsafe fn flush(&mut self, group: &[Buffer]) -> Result<Option<Request>> {
-        for buffer in group.iter().rev() {
-            // SAFETY: the caller's promise.
-            let loan = unsafe { registry::borrow(&self.life.host.fabric, buffer, buffer.len) }?;
-            if loan.kind == MemoryKind::Cuda {
-                let request = self.session.flushes.begin(loan, self.live())?;
-                self.post_flushes();
-                return Ok(Some(request));
-            }
-        }
-        Ok(None)
-    }
-
     #[inline]
     fn live(&self) -> RailSet {
         self.joined.and(self.in_epoch)
@@ -226,44 +212,6 @@ impl<F: Fabric> Receiving<F> {
             (Ok(()), Some((recover, control))) => self.begin_epoch(recover, control),
             (Ok(()), None) => {}
         }
-    }
-
-    fn test_flush(&mut self, request: Request) -> Result<bool> {
-        self.poll_every_rail();
-        self.report(false);
-        if !self.life.poll_closing_links() {
-            return Ok(false);
-        }
-        if self.session.flushes.has_orphaned_writes {
-            self.life.host.fabric.flush_closed_links()?;
-            self.session.flushes.has_orphaned_writes = false;
-        }
-        self.session.flushes.finish(request)
-    }
-
-    fn post_flushes(&mut self) {
-        let posted = self.session.flushes.iter_mut().try_for_each(|(op, flush)| {
-            flush.unposted.into_iter().try_for_each(|rail| {
-                let Joined { link, device, .. } =
-                    self.links[rail].as_mut().expect("a flush forgets lost rails");
-                // SAFETY: the flush holds the loan until the link reports it or is dropped, and
-                // its lease is released only after that.
-                let posted = unsafe {
-                    registry::span(
-                        &self.life.host.fabric,
-                        *device,
-                        &flush.loan,
-                        (0, flush.loan.len as usize),
-                    )
-                    .and_then(|last| link.flush(op, last))
-                };
-                if posted.map_err(|error| (rail, error))? == Posted::Yes {
-                    flush.unposted.remove(rail);
-                }
-                link.push().map(drop).map_err(|error| (rail, error))
-            })
-        });
-        posted.unwrap_or_else(|(rail, error)| self.lose(rail, error));
     }
 }
 

@@ -66,14 +66,17 @@ impl<F: Fabric> Receiving<F> {
     }
 
     pub(super) fn drop_link(&mut self, rail: usize) {
-        let Some(Joined { link, .. }) = self.links[rail].take() else { return };
+        let Some(Joined { link, device, .. }) = self.links[rail].take() else { return };
         self.joined.remove(rail);
         self.session.counters[rail].retransmits += link.retransmits();
         self.life.close_link(link);
         self.generations.0[rail] = self.generations.0[rail].saturating_add(1);
         self.control.take_if(|control| *control == rail);
         self.session.flow.on_link_lost(rail);
-        self.session.flushes.on_link_lost(rail);
+        if let Some(loan) = self.session.flushes.on_link_lost(rail, device) {
+            // SAFETY: the unfinished flush kept its lease from being released.
+            unsafe { self.flush_for_lost_links(&loan) };
+        }
         self.session.landed[rail] = 0;
         self.session.progressed.remove(rail);
     }

@@ -282,7 +282,7 @@ static void end_side_channels(void) {
   }
 }
 
-/* Loses the link between a receive and its flush. */
+/* Loses the link between a receive and its flush, and the port too if UNPLUG names its state. */
 static void flush_after_failover(void) {
   Communicator communicator = start();
   Connection connection = connect_devices(&communicator, 0, 0);
@@ -294,6 +294,10 @@ static void flush_after_failover(void) {
   /* Both ends notice while they are idle, and the next message shows that they have recovered. */
   sleep(2);
   transfer(connection, from, to, size);
+  if (getenv("UNPLUG")) {
+    FILE *state = fopen(getenv("UNPLUG"), "w");
+    CHECK(state && fputs("1: DOWN", state) >= 0 && !fclose(state));
+  }
   TRY(net->iflush(connection.receiver, 1, &data, &size, &to.key, &flush));
   UNTIL(done || code != OK) code = net->test(flush, &done, NULL);
   printf("the flush ended with %d\n", code);
