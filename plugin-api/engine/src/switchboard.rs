@@ -72,7 +72,8 @@ impl<F: Fabric> Switchboard<F> {
             }
             if let Some((_, address)) = listener {
                 candidates.push(candidate);
-                doors.push(Door { address: address.clone(), near: candidate.near });
+                let Candidate { near, plane, .. } = candidate;
+                doors.push(Door { address: address.clone(), near, plane });
             }
         }
         if let Some(error) = first_failure {

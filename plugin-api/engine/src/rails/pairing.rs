@@ -23,6 +23,25 @@ pub fn extend(
     doors: &[Door],
     reach: impl Fn(DeviceId, &Address) -> Reach,
 ) {
+    // Planes need not be cabled to each other, and their addresses need not show that.
+    let within_plane = |local: Candidate, door: &Door| match (local.plane, door.plane) {
+        (Some(own), Some(theirs)) if own != theirs => Reach::Never,
+        _ => reach(local.device, &door.address),
+    };
+    add_pairs(routes, limit, locals, doors, within_plane);
+    // NCCL heeds planes only in its rings and trees, and its own transport tries what it is given.
+    if routes.is_empty() {
+        add_pairs(routes, 1, locals, doors, |local, door| reach(local.device, &door.address));
+    }
+}
+
+fn add_pairs(
+    routes: &mut Vec<Route>,
+    limit: usize,
+    locals: &[Candidate],
+    doors: &[Door],
+    reach: impl Fn(Candidate, &Door) -> Reach,
+) {
     let mut pairs: Vec<_> = (0..locals.len())
         .flat_map(|local| (0..doors.len()).map(move |door| (local, door)))
         .collect();
@@ -33,13 +52,14 @@ pub fn extend(
     for (near, passes) in [(true, &passes[..3]), (false, &passes[..])] {
         for &(wanted, new_ends) in passes {
             for &(local, door) in &pairs {
-                let (Candidate { device, near: local_near }, door) = (locals[local], &doors[door]);
+                let (local, door) = (locals[local], &doors[door]);
+                let device = local.device;
                 let new = usize::from(routes.iter().all(|route| route.device != device))
                     + usize::from(routes.iter().all(|route| route.peer != door.address));
                 if routes.len() < limit
                     && new >= new_ends
-                    && (!near || (local_near && door.near))
-                    && reach(device, &door.address) == wanted
+                    && (!near || (local.near && door.near))
+                    && reach(local, door) == wanted
                 {
                     routes.push(Route { device, peer: door.address.clone(), near });
                 }
@@ -56,10 +76,11 @@ mod tests {
     /// with `+` between if it is near.
     fn plan(locals: &str, doors: &str) -> String {
         let near = |name: u8| name.is_ascii_uppercase();
-        let candidate = |(device, name)| Candidate { device, near: near(name) };
+        let candidate = |(device, name)| Candidate { device, near: near(name), plane: None };
         let door = |(index, name): (usize, u8)| Door {
             address: Address::new(&[name, index as u8]).unwrap(),
             near: near(name),
+            plane: None,
         };
         let reach = |device: usize, peer: &Address| {
             let direct = locals.as_bytes()[device].eq_ignore_ascii_case(&peer.bytes()[0]);

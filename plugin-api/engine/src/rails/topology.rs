@@ -13,6 +13,7 @@ pub struct Candidate {
     pub device: DeviceId,
     /// It shares the load. Otherwise it is a spare.
     pub near: bool,
+    pub plane: Option<u16>,
 }
 
 /// Where the devices are, as seen from the GPUs.
@@ -134,8 +135,10 @@ impl Topology {
         spares.sort_by_key(|&spare| {
             Reverse(self.pair(first, spare).map(|(own, it)| own.function.closeness(&it.function)))
         });
-        let near = chosen.iter().chain(&near).map(|&device| Candidate { device, near: true });
-        near.chain(spares.into_iter().map(|device| Candidate { device, near: false })).collect()
+        let candidate =
+            |device: DeviceId, near| Candidate { device, near, plane: devices[device].plane_id };
+        let near = chosen.iter().chain(&near).map(|&device| candidate(device, true));
+        near.chain(spares.into_iter().map(|device| candidate(device, false))).collect()
     }
 
     fn pair(&self, left: DeviceId, right: DeviceId) -> Option<(&Nic, &Nic)> {

@@ -16,18 +16,30 @@ pub struct Door {
     pub address: Address,
     /// It shares the connection's load. Otherwise it is a spare.
     pub near: bool,
+    /// Its device's [`plane_id`](weft_core::Device::plane_id).
+    pub plane: Option<u16>,
 }
 
 impl Door {
+    const IS_NEAR: u8 = 1;
+    /// The plane follows the flags. A handle has no room to spare for those that have none.
+    const HAS_PLANE: u8 = 2;
+
     pub(super) fn write_those_that_fit(doors: &[Self], writer: &mut Writer<'_>) {
         let mut room = writer.room() - 1;
         let fits = |door: &&Self| {
-            room.checked_sub(2 + door.address.bytes().len()).map(|left| room = left).is_some()
+            let len = 2 + door.plane.map_or(0, |_| size_of::<u16>()) + door.address.bytes().len();
+            room.checked_sub(len).map(|left| room = left).is_some()
         };
         let count = doors.iter().take(MAX_RAILS).take_while(fits).count();
         writer.put(count as u8);
         for door in &doors[..count] {
-            writer.put(u8::from(door.near)).counted(door.address.bytes());
+            let flags = if door.near { Self::IS_NEAR } else { 0 };
+            match door.plane {
+                Some(plane) => writer.put(flags | Self::HAS_PLANE).put(plane),
+                None => writer.put(flags),
+            };
+            writer.counted(door.address.bytes());
         }
     }
 
@@ -37,10 +49,11 @@ impl Door {
             return Err(error!(Remote, "the peer listed {count} addresses"));
         }
         let door = |_| {
-            let near = reader.get::<u8>()? != 0;
+            let flags = reader.get::<u8>()?;
+            let plane = (flags & Self::HAS_PLANE != 0).then(|| reader.get()).transpose()?;
             let address = Address::new(reader.counted()?)
                 .map_err(|cause| error!(Remote, "the peer's list is damaged: {cause}"))?;
-            Ok(Self { near, address })
+            Ok(Self { address, near: flags & Self::IS_NEAR != 0, plane })
         };
         (0..count).map(door).collect()
     }

@@ -53,7 +53,7 @@ mod tests {
 
     fn invitation(address_len: usize, doors: usize) -> Invitation {
         let address = Address::new(&vec![7; address_len]).unwrap();
-        Invitation { token: 42, doors: vec![Door { address, near: true }; doors] }
+        Invitation { token: 42, doors: vec![Door { address, near: true, plane: None }; doors] }
     }
 
     #[test]
@@ -63,6 +63,13 @@ mod tests {
             let decoded = Invitation::decode(&handle, "a-rather-long-name").unwrap();
             assert_eq!(decoded, invitation(address_len, kept));
         }
+    }
+
+    #[test]
+    fn a_plane_fits_beside_the_longest_address() {
+        let mut invitation = invitation(Address::MAX_LEN, 1);
+        (invitation.doors[0].near, invitation.doors[0].plane) = (false, Some(300));
+        assert_eq!(Invitation::decode(&invitation.encode("verbs"), "verbs").unwrap(), invitation);
     }
 
     #[test]

@@ -120,3 +120,25 @@ fn only_host_memory_is_striped_over_spares() {
         assert_eq!(rails.iter().filter(|rail| rail.counters.bytes > 0).count(), carriers);
     }
 }
+
+/// The devices of the rails between two hosts whose cables are in these planes.
+fn rails_between(planes: [[Option<u16>; CABLES]; 2]) -> Vec<String> {
+    let network = Network::instant();
+    let fabrics = planes.map(|planes| {
+        let mut devices = devices(CABLES);
+        devices.iter_mut().zip(planes).for_each(|(device, plane)| device.plane_id = plane);
+        Sim::new(&network, devices, Tuning::new(1024, 4096))
+    });
+    let world = World::of(network, fabrics, Clock::default(), 0);
+    let (sender, receiver) = world.connect_from(0, || {}).unwrap();
+    transfer(&world, &*sender, &*receiver);
+    linked(&world)
+}
+
+#[test]
+fn a_rail_joins_two_planes_only_if_nothing_else_can() {
+    let own = [0, 1, 2, 3].map(Some);
+    assert_eq!(rails_between([own, [Some(0), Some(300), None, Some(2)]]), ["sim0", "sim2"]);
+    assert_eq!(rails_between([own, [Some(1), Some(1), Some(0), Some(0)]]), ["sim1"]);
+    assert_eq!(rails_between([own, [Some(9); CABLES]]), ["sim0"]);
+}
