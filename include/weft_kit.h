@@ -50,7 +50,8 @@ typedef struct WeftKitDevice {
   const char *name;
   // Its `device` link in sysfs, such as /sys/class/net/eth0/device. NULL if it is virtual.
   const char *sysfs_path;
-  // Devices equal in `guid` and `port` share one bandwidth budget.
+  // Devices equal in `guid` and `port` share one bandwidth budget, under multi-node NVLink even
+  // between hosts.
   uint64_t guid;
   // The port's number on its card.
   uint32_t port;
@@ -194,6 +195,10 @@ typedef struct WeftKitFabric {
 
 // Adds a copy of a device. Devices are numbered from 0 in the order of these calls.
 void weft_kit_add_device(WeftKitSetup *setup, const WeftKitDevice *device);
+
+// A `guid` for a card that has none of its own. It differs between hosts, and all processes of one
+// host get the same for one `name`.
+uint64_t weft_kit_guid_on_this_host(const char *name);
 
 // Whether the list in the environment variable `variable` allows a device. It has the grammar of
 // NCCL_SOCKET_IFNAME, or of NCCL_IB_HCA unless `port` is -1. An unset variable allows all.

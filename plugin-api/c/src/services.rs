@@ -70,6 +70,14 @@ pub unsafe extern "C" fn weft_kit_add_device(setup: &mut Setup, device: &table::
     setup.devices.push(added);
 }
 
+/// A `guid` for a card that has none of its own. It differs between hosts, and all processes of one
+/// host get the same for one `name`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weft_kit_guid_on_this_host(name: *const c_char) -> u64 {
+    // SAFETY: it is a C string or NULL.
+    weft_core::guid_on_this_host(&unsafe { string(name) })
+}
+
 /// Whether the list in the environment variable `variable` allows a device. It has the grammar of
 /// NCCL_SOCKET_IFNAME, or of NCCL_IB_HCA unless `port` is -1. An unset variable allows all.
 #[unsafe(no_mangle)]

@@ -35,7 +35,8 @@ pub struct Device {
     pub name: *const c_char,
     /// Its `device` link in sysfs, such as /sys/class/net/eth0/device. NULL if it is virtual.
     pub sysfs_path: *const c_char,
-    /// Devices equal in `guid` and `port` share one bandwidth budget.
+    /// Devices equal in `guid` and `port` share one bandwidth budget, under multi-node NVLink even
+    /// between hosts.
     pub guid: u64,
     /// The port's number on its card.
     pub port: u32,

@@ -52,8 +52,10 @@ static int open_fabric(WeftKitSetup *setup) {
       memcpy(&devices[count].mask, one->ifa_netmask, sizeof(struct sockaddr_in));
       char path[64];
       snprintf(path, sizeof path, "/sys/class/net/%s/device", one->ifa_name);
-      WeftKitDevice device = {.name = one->ifa_name, .sysfs_path = path, .guid = count++};
+      WeftKitDevice device = {.name = one->ifa_name, .sysfs_path = path};
+      device.guid = weft_kit_guid_on_this_host(one->ifa_name);
       weft_kit_add_device(setup, &device);
+      count++;
     }
   }
   freeifaddrs(all);

@@ -8,6 +8,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
+use weft_core::transport::Transport;
 use weft_core::{DmaBuf, Memory};
 use weft_testing::hosts::Host;
 use weft_testing::traffic::until;
@@ -73,7 +74,14 @@ fn build_and_package(project: &Path, name: &str, prepare: impl Fn(&mut Command))
 
 fn exercise(plugin: &Path) {
     a_dmabuf_reaches_the_vendor(plugin);
+    its_guids_are_this_host_s(plugin);
     it_stripes_and_outlives_a_device(plugin);
+}
+
+fn its_guids_are_this_host_s(plugin: &Path) {
+    let (plugin, ..) = connect(plugin);
+    let device = plugin.devices().remove(0);
+    assert_eq!(device.guid, weft_core::guid_on_this_host(&device.name));
 }
 
 /// Only the vendor's code compares a range with the size of its dma-buf.
