@@ -9,6 +9,7 @@ use crate::port::Port;
 use crate::settings::{Settings, is_disabled};
 use crate::{inline, memlock, numbering};
 use std::sync::Arc;
+use weft_core::settings::NameFilter;
 use weft_core::{Env, Error, ErrorKind, Report, Result, Verdict, error};
 
 /// As many as NCCL's own verbs transport takes.
@@ -23,7 +24,8 @@ struct Survey<'a> {
     seen: Vec<(String, u32)>,
     /// The ports that the settings allow and that do not work.
     failures: Vec<Error>,
-    /// How many devices NCCL's own transport makes of them.
+    /// `NCCL_IB_HCA` as NCCL's own transport reads it, and how many devices that makes of the ports.
+    nccl_filter: Option<NameFilter>,
     listed_by_nccl: usize,
 }
 
@@ -53,6 +55,7 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
         chosen: Vec::new(),
         seen: Vec::new(),
         failures: Vec::new(),
+        nccl_filter: env.raw("NCCL_IB_HCA").map(NameFilter::verbatim),
         listed_by_nccl: 0,
     };
     cards.into_iter().for_each(|card| survey.visit(card));
@@ -72,18 +75,25 @@ impl Survey<'_> {
 
     fn visit(&mut self, card: Listed<'_>) {
         let name = card.name();
-        // A card that is left out is not even opened.
+        // A card that both Weft and NCCL leave out is not even opened.
         let count = card.folder().join("ports").read_dir().map_or(1, Iterator::count) as u8;
         let mut opened = None;
         for number in 1..=count {
             let subject = format!("{name} port {number}");
             self.seen.push((name.clone(), number.into()));
+            let mut open =
+                |survey: &mut Self| opened.get_or_insert_with(|| survey.open(card)).clone();
+            let port = Some(number.into());
+            let nccl_index = match self.nccl_filter.as_ref().is_none_or(|it| it.allows(&name, port))
+            {
+                true => open(self).ok().and_then(|nic| self.take_nccl_index(&nic, number)),
+                false => None,
+            };
             if !self.allows(&name, number.into()) {
                 self.report.add(Verdict::Skipped, subject, "NCCL_IB_HCA leaves it out");
                 continue;
             }
-            let nic = opened.get_or_insert_with(|| self.open(card)).clone();
-            match nic.and_then(|nic| self.try_port(&nic, number)) {
+            match open(self).and_then(|nic| self.try_port(&nic, number, nccl_index)) {
                 Ok(port) => self.choose(subject, port),
                 Err(cause) => {
                     self.failures.push(Error::new(cause.kind(), format!("{subject}: {cause}")));
@@ -101,14 +111,15 @@ impl Survey<'_> {
         Ok(Arc::new(nic))
     }
 
-    fn try_port(&mut self, nic: &Arc<Nic>, number: u8) -> Result<Port> {
-        let is_listed = numbering::is_listed_by_nccl(&nic.query_port(number)?);
-        let nccl_index = is_listed.then_some(self.listed_by_nccl);
-        if is_listed {
-            let is_listed_twice = nic.data_direct.is_some() && self.settings.lists_both_functions();
-            self.listed_by_nccl += if is_listed_twice { 2 } else { 1 };
-        }
+    fn take_nccl_index(&mut self, nic: &Nic, number: u8) -> Option<usize> {
+        nic.query_port(number).ok().filter(numbering::is_listed_by_nccl)?;
+        let is_listed_twice = nic.data_direct.is_some() && self.settings.lists_both_functions();
+        let index = self.listed_by_nccl;
+        self.listed_by_nccl += if is_listed_twice { 2 } else { 1 };
+        Some(index)
+    }
 
+    fn try_port(&self, nic: &Arc<Nic>, number: u8, nccl_index: Option<usize>) -> Result<Port> {
         let mut port = Port::open(nic, number, &self.settings)?;
         port.nccl_index = nccl_index;
         if self.chosen.len() == MAX_PORTS {

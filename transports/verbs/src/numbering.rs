@@ -62,7 +62,9 @@ pub fn devices(ports: &[Port], report: &mut Report) -> Vec<Device> {
                 device.name
             );
             let finding = report.add(Verdict::Note, port.to_string(), reason);
-            finding.remedy("to keep its name, leave the unusable ports out with NCCL_IB_HCA");
+            finding.remedy(
+                "to keep its name, list only usable ports in NCCL_IB_HCA, with no spaces or quotes",
+            );
         }
         devices.push(device);
     }

@@ -29,6 +29,15 @@ pub struct NameFilter {
 }
 
 impl NameFilter {
+    /// The list as NCCL itself reads it, where spaces, quotes and repeated marks are parts of names.
+    pub fn verbatim(text: &str) -> Self {
+        let (negated, text) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
+        let (exact, text) = text.strip_prefix('=').map_or((false, text), |rest| (true, rest));
+        let entries = text.split(',').filter(|entry| !entry.is_empty());
+        let patterns = entries.map(|entry| NamePattern { text: entry.into(), exact }).collect();
+        Self { negated, patterns }
+    }
+
     /// Whether the list allows this interface, or this `port` of this card.
     pub fn allows(&self, name: &str, port: Option<u32>) -> bool {
         self.patterns.iter().any(|pattern| pattern.matches(name, port)) != self.negated

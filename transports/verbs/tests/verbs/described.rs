@@ -55,7 +55,7 @@ fn card_lists_follow_nccl() {
         ("mlx5_1", "mlx5_1 mlx5_11"),
         ("=mlx5_1", "mlx5_1"),
         ("^=mlx5_1", "mlx4_0:1 mlx4_0:2 mlx5_11"),
-        ("=mlx5_11, mlx4_0:2,", "mlx4_0:2 mlx5_11"),
+        ("=mlx5_11, mlx4_0:2,", "mlx4_0:2 mlx5_11-weft"),
         ("mlx4_0:1:0:1", "mlx4_0:1"),
         ("^mlx", "lo"),
     ] {
@@ -183,4 +183,20 @@ fn nothing_goes_inline_on_a_card_that_ignores_the_flag() {
     let mana = Host::bare().roce("mana_0", 0, &["::ffff:10.0.0.1"]);
     let output = mana.file("mana_0/device/vendor", "0x1414").run("across", &[]);
     assert_says(&output, &[" 0 bytes inline"]);
+}
+
+#[test]
+fn a_list_that_nccl_reads_otherwise_gives_no_device_its_name_with_another_index() {
+    let host = ["a", "b", "c"].iter().fold(Host::bare(), |host, card| host.infiniband(card, 1));
+    // To NCCL, a space or a quote is part of a name.
+    for (list, expected) in [
+        ("a, b", "a b"),
+        ("b, a,c", "a b-weft c-weft"),
+        ("^a, b", "c-weft"),
+        ("\"a,c,b\"", "a b c-weft"),
+        ("^=a", "b c"),
+    ] {
+        let output = host.run("devices", &[("NCCL_IB_HCA", list)]);
+        assert_eq!(device_names(&output), expected, "{list}");
+    }
 }
