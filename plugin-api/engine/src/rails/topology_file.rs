@@ -11,6 +11,8 @@ use weft_core::{Report, Verdict};
 const DEFAULT_PATH: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
 /// Far more than the few thousand elements that NCCL takes.
 const MAX_BYTES: u64 = 16 << 20;
+/// Likewise. Each device keeps its own list of switches, so the bytes alone bound memory too loosely.
+const MAX_DEVICES: usize = 1 << 14;
 /// Far more switches than any host has above one function.
 const MAX_DEPTH: usize = 64;
 
@@ -72,6 +74,9 @@ impl TopologyFile {
                 io::Error::other(format!("line {line}: {cause}"))
             })?;
             match event {
+                _ if file.0.len() > MAX_DEVICES => {
+                    return Err(io::Error::other(format!("it has over {MAX_DEVICES} PCI devices")));
+                }
                 Event::Start(_) if open.len() == MAX_DEPTH => {
                     return Err(io::Error::other(format!("it nests over {MAX_DEPTH} elements")));
                 }
@@ -187,6 +192,7 @@ mod tests {
             (CLEAN.replace("</system>", ""), "ends within an element"),
             (CLEAN.replace("system", "graphs"), "no <system>"),
             ("<pci>".repeat(100), "nests over 64"),
+            (CLEAN.replace("</cpu>", &r#"<pci busid="a"/>"#.repeat(20_000)), "over 16384 PCI"),
         ] {
             let error = TopologyFile::parse(text.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(fault), "{error}");
