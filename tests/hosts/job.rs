@@ -182,7 +182,10 @@ impl Choices {
         for card in
             journal.lines().filter_map(|line| line.strip_prefix("connect ")?.split(' ').next())
         {
-            let rails = self.rails(&self.devices[0].name).split(';').next().unwrap();
+            let rails = match &self.devices[..] {
+                [only] => &only.name,
+                devices => self.rails(&devices[0].name).split(';').next().unwrap(),
+            };
             assert!(
                 rails.split(", ").any(|rail| rail.trim_end_matches("_dma") == card),
                 "{card} is not among {rails}"
@@ -200,6 +203,10 @@ impl Choices {
         let words = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ");
         let expected: Vec<_> = expected.trim().lines().map(words).collect();
         assert!(found == expected, "the devices are:\n{}", found.join("\n"));
+    }
+
+    pub fn bus_ids(&self) -> Vec<&str> {
+        self.devices.iter().map(|it| &*it.bus_id).collect()
     }
 
     /// Each device's GUID and port, as in `1f/1 1f/2`.

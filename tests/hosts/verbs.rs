@@ -144,3 +144,23 @@ fn a_pod_stripes_over_the_virtual_functions_of_one_card() {
     assert_eq!(choices.guids_and_ports(), "c/1 c/2 86/1 86/2");
     choices.assert_gpudirect(GpuDirect::Both, Flushed::AsNcclDecides);
 }
+
+#[test]
+fn a_topology_file_that_lists_only_a_card_s_first_function_places_the_others() {
+    let choices = Job::on("vm-with-dual-ports").verbs("dmabuf").with_topology_file().start();
+    choices.assert_devices(
+        "mlx5_0 0101:00:00.0 200 mlx5_0, mlx5_1, mlx5_2, mlx5_3; spares: none
+         mlx5_1 0101:00:00.0 200 mlx5_1, mlx5_0, mlx5_2, mlx5_3; spares: none
+         mlx5_2 0102:00:00.0 200 mlx5_2, mlx5_0, mlx5_1, mlx5_3; spares: none
+         mlx5_3 0102:00:00.0 200 mlx5_3, mlx5_0, mlx5_1, mlx5_2; spares: none
+         mlx5_4 0102:00:05.0 200 mlx5_4; spares: none",
+    );
+    assert_eq!(choices.guids_and_ports(), "101/1 101/2 102/1 102/2 103/1");
+}
+
+#[test]
+fn a_single_device_is_placed_by_its_card_s_first_function_too() {
+    let job = Job::on("vm-with-dual-ports").verbs("dmabuf").with("NCCL_IB_HCA", "mlx5_3");
+    assert_eq!(job.start().bus_ids(), ["0102:00:01.2"]);
+    assert_eq!(job.with_topology_file().start().bus_ids(), ["0102:00:00.0"]);
+}

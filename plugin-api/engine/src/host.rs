@@ -66,7 +66,7 @@ pub struct Host<F: Fabric> {
     pub process: Process,
     pub ledger: Ledger,
     pub service_thread: Mutex<Option<Thread>>,
-    topology: Topology,
+    pub topology: Topology,
     started: Instant,
     hurry_until: Mutex<Duration>,
     next_warning: Mutex<[Duration; 4]>,

@@ -87,6 +87,7 @@ impl<F: Fabric> Engine<F> {
             let mut device = device.clone();
             (device.max_recvs, device.max_message) = (MAX_GROUP, flow::MAX_MESSAGE);
             device.members = vec![index];
+            device.pci_path = host.topology.pci_path(index).map(Into::into).or(device.pci_path);
             device
         };
         let devices: Vec<_> = host.fabric.devices().iter().enumerate().map(complete).collect();

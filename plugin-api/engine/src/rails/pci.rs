@@ -11,6 +11,8 @@ const DISPLAY_CLASS: &str = "0x03";
 /// A GPU, or one function of a NIC.
 #[derive(Clone, Debug, Default)]
 pub struct Function {
+    /// The sysfs directory by which NCCL is to place it.
+    pub path: PathBuf,
     /// The domain, bus and device number, which the ports and virtual functions of a card share.
     pub card: String,
     /// The card's vendor and device ids.
@@ -57,13 +59,31 @@ impl Bus {
 
 impl Function {
     /// The function whose resolved sysfs directory is `path`.
+    ///
+    /// NCCL's own transport reports a card's ports and virtual functions as its first function, so
+    /// a topology file need list no other. Where that matters, the first stands for them here too.
     pub fn at(path: &Path, file: &TopologyFile) -> Option<Self> {
+        let (own, id) = (Self::exactly_at(path, file)?, bus_id(path)?);
+        if file.position(id).is_some() {
+            return Some(own);
+        }
+        let (slot, bus) = (id.rsplit_once('.')?.0, id.rsplit_once(':')?.0);
+        let first = [format!("{slot}.0"), format!("{bus}:00.0")]
+            .into_iter()
+            .filter(|id| file.position(id).is_some())
+            .filter_map(|id| Self::exactly_at(&path.with_file_name(id), file))
+            .find(|first| first.card == own.card && first.path.is_dir());
+        Some(first.filter(|first| first.position != own.position).unwrap_or(own))
+    }
+
+    fn exactly_at(path: &Path, file: &TopologyFile) -> Option<Self> {
         // The function, then its bridges up to the root port. What lies above the host bridge is
         // not PCI, and may well be the same for every device, as Hyper-V's VMBus is.
         let chain: Vec<&str> = path.ancestors().map_while(bus_id).collect();
         let root_port = path.ancestors().nth(chain.len().checked_sub(1)?)?;
         let physical = path.join("physfn").canonicalize().unwrap_or_else(|_| path.into());
         Some(Self {
+            path: path.into(),
             card: bus_id(&physical)?.rsplit_once('.')?.0.into(),
             model: [attribute(&physical, "vendor"), attribute(&physical, "device")].join(":"),
             position: position(&chain, attribute(path, "numa_node").parse().ok(), file),

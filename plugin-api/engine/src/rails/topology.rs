@@ -101,19 +101,25 @@ fn share(nic: &Function, affinity: &Affinity, bus: &Bus) -> Option<usize> {
 }
 
 impl Topology {
-    /// Looks at this host's PCI tree, which matters only if there is a choice and a device is in it.
+    /// Looks at this host's PCI tree, which matters only if a device is in it.
     pub fn discover(
         devices: &[Device],
         topology_file: Option<&Path>,
         ll128: bool,
         report: &mut Report,
     ) -> Self {
-        if devices.len() < 2 || devices.iter().all(|device| device.pci_path.is_none()) {
+        if devices.iter().all(|device| device.pci_path.is_none()) {
             return Self::new(vec![None; devices.len()], Bus::default(), ll128);
         }
         let file = TopologyFile::load(topology_file, report);
         let function = |device: &Device| Function::at(device.pci_path.as_ref()?, &file);
-        Self::new(devices.iter().map(function).collect(), Bus::scan(&file), ll128)
+        let bus = if devices.len() > 1 { Bus::scan(&file) } else { Bus::default() };
+        Self::new(devices.iter().map(function).collect(), bus, ll128)
+    }
+
+    /// Where NCCL should be told that `device` is.
+    pub fn pci_path(&self, device: DeviceId) -> Option<&Path> {
+        Some(&self.nics[device].as_ref()?.function.path)
     }
 
     fn new(functions: Vec<Option<Function>>, mut bus: Bus, ll128: bool) -> Self {
