@@ -120,6 +120,13 @@ impl Control {
         self.staging.stage((id.number % NOTE_DEPTH) as usize * SLOT_BYTES, note)
     }
 
+    /// Starts to load the note of a completed receive.
+    #[inline(always)]
+    pub fn prefetch(&self, slot: u32) {
+        // SAFETY: the slot has completed, and is recycled only when its note is passed on.
+        std::hint::black_box(unsafe { self.receives.bytes(slot, 1) }[0]);
+    }
+
     /// Passes on the note of a completed receive.
     #[inline(always)]
     pub fn on_note(&mut self, received: &ibv_wc, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {

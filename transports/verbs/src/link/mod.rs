@@ -268,6 +268,10 @@ unsafe impl Link for VerbsLink {
         let mut space = [MaybeUninit::uninit(); POLL_BATCH];
         loop {
             let completions = self.completions.poll(&mut space)?;
+            // Each note is a cache miss, and a credit may be what a ready message waits for.
+            for later in completions.iter().skip(1).map(Id::of).filter(|id| id.kind == kind::NOTE) {
+                self.control.prefetch(later.number);
+            }
             for (index, completion) in completions.iter().enumerate() {
                 if completion.status != IBV_WC_SUCCESS {
                     return self.fail(&completions[index..], sink);
