@@ -12,6 +12,9 @@ static const Nanoseconds TICK = 20 * 1000 * 1000;
 /* A queue pair that has had no work for this long is idle. */
 static const Nanoseconds IDLE = 1000 * 1000;
 
+static pthread_mutex_t cards_lock = PTHREAD_MUTEX_INITIALIZER;
+static Card *cards;
+
 void violation(const char *function, const char *expected) {
   fprintf(stderr, "software NIC: %s expected %s\n", function, expected);
   abort();
@@ -152,11 +155,25 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
   REQUIRE(!pthread_create(&card->thread, NULL, run_card, card));
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   pthread_setname_np(card->thread, "software-nic");
+  pthread_mutex_lock(&cards_lock);
+  card->next = cards, cards = card;
+  pthread_mutex_unlock(&cards_lock);
   return &card->context;
 }
 
+/* For the stand-in CUDA driver's flush. */
+void flush_every_card(void) {
+  pthread_mutex_lock(&cards_lock);
+  for (Card *card = cards; card; card = card->next) lock_card(card), release_held(card), unlock_card(card);
+  pthread_mutex_unlock(&cards_lock);
+}
+
 int ibv_close_device(struct ibv_context *context) {
-  Card *card = (Card *)context;
+  Card *card = (Card *)context, **link = &cards;
+  pthread_mutex_lock(&cards_lock);
+  while (*link != card) link = &(*link)->next;
+  *link = card->next;
+  pthread_mutex_unlock(&cards_lock);
   lock_card(card);
   REQUIRE(!card->pairs);
   card->is_closing = true;

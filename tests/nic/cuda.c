@@ -1,5 +1,6 @@
 /* A stand-in for the CUDA driver, for machines with no GPU. Each allocation is a memory file, which
  * is also its dma-buf, and is mapped so that the CPU faults on it. */
+#include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,8 +59,10 @@ int cuDriverGetVersion(int *version) { return *version = 12080, 0; }
 int cuDeviceGetCount(int *gpus) { return *gpus = 1, 0; }
 int cuDeviceGet(int *gpu, int ordinal) { return *gpu = ordinal, 0; }
 int cuDeviceGetAttribute(int *value, int, int) { return *value = !!getenv("STAND_IN_HOST_FLUSH"), 0; }
-/* It moves nothing, so that only the NIC's read can make data visible. */
-int cuFlushGPUDirectRDMAWrites(int, int) { return puts("the driver flushed"), 0; }
+int cuFlushGPUDirectRDMAWrites(int, int) {
+  void (*flush)(void) = dlsym(dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD), "flush_every_card");
+  return flush(), puts("the driver flushed"), 0;
+}
 int cuCtxGetCurrent(void **context) { return *context = allocations, 0; }
 int cuDevicePrimaryCtxRetain(void **context, int) { return *context = allocations, 0; }
 int cuCtxPushCurrent_v2(void *) { return 0; }

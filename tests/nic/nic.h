@@ -107,7 +107,7 @@ typedef struct Pair {
   Receive *receives;
   /* The caller's. A request keeps its place until a completion at or after it has been polled. */
   OWN_LINE atomic_flag posting;
-  _Atomic uint64_t sends_polled, receives_polled;
+  _Atomic uint32_t sends_polled, receives_polled;
   OWN_LINE _Atomic uint64_t sends_posted;
   OWN_LINE _Atomic uint64_t receives_posted;
   /* The card's. */
@@ -125,22 +125,25 @@ typedef struct Pair {
 typedef struct {
   struct ibv_wc wc;
   /* Polling it frees the places before `count`. Null once its queue pair is destroyed. */
-  _Atomic uint64_t *polled;
-  uint64_t count;
+  _Atomic uint32_t *polled;
+  uint32_t count;
+  /* One more than its position, once it is written. As with hardware, a poll reads only entries. */
+  _Atomic uint32_t stamp;
 } Completion;
 
 typedef struct {
   struct ibv_cq cq;
   OWN_LINE atomic_flag polling;
   _Atomic uint64_t taken;
-  OWN_LINE _Atomic uint64_t added;
-  /* The card's last sight of `taken`. */
-  OWN_LINE uint64_t known_taken;
+  /* The card's, with its last sight of `taken`. */
+  OWN_LINE uint64_t added;
+  uint64_t known_taken;
   OWN_LINE Completion entries[];
 } Completions;
 
-typedef struct {
+typedef struct Card {
   struct ibv_context context;
+  struct Card *next;
   uint32_t number;
   bool is_synchronous;
   pthread_t thread;
@@ -183,7 +186,7 @@ void read_ports(Card *card);
 /* Whether a packet of `pair` is lost. It is tried again, as a NIC would send it again. */
 bool is_lost(Pair *pair, Way way, const Packet *packet);
 /* Whether the port has time for another packet now. */
-bool can_transmit(Pair *pair);
+bool can_transmit(Pair *pair, uint32_t payload);
 /* Takes the port's time for a packet, and returns when it will arrive. */
 Nanoseconds transmit(Pair *pair, uint32_t payload);
 /* Whether all of a packet has come in. If so, it has taken the port's time. */

@@ -103,7 +103,6 @@ int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int, struct 
   return 0;
 }
 
-/* A card finishes a queue pair's writes to memory before it confirms its end. */
 int ibv_destroy_qp(struct ibv_qp *qp) {
   Pair *pair = (Pair *)qp, **link = &card_of(pair)->pairs;
   if (qp->state == IBV_QPS_INIT) journal("unused pair\n");
@@ -111,7 +110,6 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
   while (*link != pair) link = &(*link)->next;
   *link = pair->next;
   STORE(pair->inbox->listens_to, 0);
-  release_held(card_of(pair));
   forget_completions(pair, qp->send_cq), forget_completions(pair, qp->recv_cq);
   unlock_card(card_of(pair));
   unmap_inbox(pair->inbox), unmap_inbox(pair->peer), remove_inbox(qp->qp_num);

@@ -30,6 +30,7 @@ void read_ports(Card *card) {
   char text[TEXT];
   if (!card->is_removed && read_line(card->context.device, text, "removed")) {
     card->is_removed = true;
+    release_held(card);
     raise_event(card, IBV_EVENT_DEVICE_FATAL, 0);
   }
   for (int number = 1; number <= card->port_count && !card->is_removed; number++) {
@@ -37,6 +38,8 @@ void read_ports(Card *card) {
     bool is_up = read_number(card, number, "state") == IBV_PORT_ACTIVE, has_started = card->now;
     if (has_started && is_up != port->is_up)
       raise_event(card, is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR, number);
+    /* A real CUDA driver's flush cannot reach them, and no read can now. */
+    if (port->is_up && !is_up) release_held(card);
     port->is_up = is_up;
     double gigabits = read_number(card, number, "true_rate") ?: read_number(card, number, "rate");
     port->nanoseconds_per_byte = gigabits > 0 ? 8 / gigabits : 0;
@@ -69,17 +72,23 @@ static Nanoseconds time_on_wire(Port *port, uint32_t payload) {
   return port->nanoseconds_per_byte * (payload + HEADER_BYTES * (1 + payload / MTU));
 }
 
-bool can_transmit(Pair *pair) {
+/* Hardware lets queue pairs take turns at every MTU, so a short packet waits for one at most. */
+static bool is_short(uint32_t payload) { return payload <= MAX_INLINE; }
+
+bool can_transmit(Pair *pair, uint32_t payload) {
   Nanoseconds busy_until = port_of(pair)->busy_until[OUT];
-  return is_loopback(pair) || busy_until < LEAD || is_due(card_of(pair), busy_until - LEAD);
+  if (is_loopback(pair) || is_short(payload)) return true;
+  return busy_until < LEAD || is_due(card_of(pair), busy_until - LEAD);
 }
 
 Nanoseconds transmit(Pair *pair, uint32_t payload) {
   Port *port = port_of(pair);
   Nanoseconds now = card_of(pair)->now, *busy_until = &port->busy_until[OUT];
   if (is_loopback(pair)) return now;
-  *busy_until = (*busy_until > now ? *busy_until : now) + time_on_wire(port, payload);
-  return *busy_until + port->delay;
+  Nanoseconds start = *busy_until > now ? *busy_until : now, next_turn = now + time_on_wire(port, MTU);
+  *busy_until = start + time_on_wire(port, payload);
+  if (is_short(payload) && next_turn < start) start = next_turn;
+  return start + time_on_wire(port, payload) + port->delay;
 }
 
 /* Its bytes come in while they leave the sender, unless this port is slower or has other senders. */
@@ -87,7 +96,7 @@ bool has_arrived(Pair *pair, const Packet *packet) {
   Port *port = port_of(pair);
   if (is_loopback(pair)) return true;
   Nanoseconds queued = port->busy_until[IN] + time_on_wire(port, packet->payload);
-  Nanoseconds end = queued > packet->arrival ? queued : packet->arrival;
+  Nanoseconds end = queued > packet->arrival && !is_short(packet->payload) ? queued : packet->arrival;
   if (!is_due(card_of(pair), end)) return false;
   /* Packets of different queue pairs are taken out of order, which must not cost the port time. */
   port->busy_until[IN] = end > queued + LEAD * 8 ? end - LEAD * 8 : queued;

@@ -23,7 +23,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
   for (; request; request = request->next) {
     REQUIRE(qp->state == IBV_QPS_RTS || qp->state == IBV_QPS_ERR);
     REQUIRE(request->opcode <= IBV_WR_RDMA_READ && (unsigned)request->num_sge <= cap->max_send_sge);
-    REQUIRE(posted - LOAD(pair->sends_polled) < cap->max_send_wr);
+    REQUIRE((uint32_t)posted - LOAD(pair->sends_polled) < cap->max_send_wr);
     Send *send = &pair->sends[posted++ % cap->max_send_wr];
     send->request = *request;
     send->local = request->num_sge ? *request->sg_list : (struct ibv_sge){};
@@ -46,7 +46,7 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_
   uint64_t posted = LOAD(pair->receives_posted);
   for (; request; request = request->next) {
     REQUIRE(qp->state != IBV_QPS_RESET && (unsigned)request->num_sge <= cap->max_recv_sge);
-    REQUIRE(posted - LOAD(pair->receives_polled) < cap->max_recv_wr);
+    REQUIRE((uint32_t)posted - LOAD(pair->receives_polled) < cap->max_recv_wr);
     pair->receives[posted++ % cap->max_recv_wr] =
         (Receive){request->wr_id, request->num_sge ? *request->sg_list : (struct ibv_sge){}};
   }
@@ -55,16 +55,20 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_
   return kick(card_of(pair)), 0;
 }
 
+/* The entry at `position`, or null if the card has not written it. */
+static Completion *entry_at(Completions *queue, uint64_t position) {
+  Completion *entry = &queue->entries[position % queue->cq.cqe];
+  return LOAD(entry->stamp) == (uint32_t)position + 1 ? entry : NULL;
+}
+
 static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *completions) {
   Completions *queue = (Completions *)cq;
   int count = 0;
-  if (LOAD(queue->taken) == LOAD(queue->added)) return 0;
+  if (!entry_at(queue, LOAD(queue->taken))) return 0;
   enter(&queue->polling);
   uint64_t taken = LOAD(queue->taken);
-  while (count < room && taken != LOAD(queue->added)) {
-    Completion *entry = &queue->entries[taken++ % cq->cqe];
+  for (Completion *entry; count < room && (entry = entry_at(queue, taken)); taken++)
     if (entry->polled) completions[count++] = entry->wc, STORE(*entry->polled, entry->count);
-  }
   STORE(queue->taken, taken);
   leave(&queue->polling);
   return count;
@@ -72,16 +76,16 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *completions) {
 
 const struct ibv_context_ops data_path = {.post_send = post_send, .post_recv = post_recv, .poll_cq = poll_cq};
 
-static void complete(Pair *pair, struct ibv_cq *cq, Completion completion) {
+static void complete(Pair *pair, struct ibv_cq *cq, struct ibv_wc wc, _Atomic uint32_t *polled, uint32_t count) {
   Completions *queue = (Completions *)cq;
-  uint64_t added = LOAD(queue->added);
-  if (added - queue->known_taken >= (unsigned)cq->cqe) queue->known_taken = LOAD(queue->taken);
-  REQUIRE(added - queue->known_taken < (unsigned)cq->cqe);
+  if (queue->added - queue->known_taken >= (unsigned)cq->cqe) queue->known_taken = LOAD(queue->taken);
+  REQUIRE(queue->added - queue->known_taken < (unsigned)cq->cqe);
   /* Of a failed completion, little more than the id is defined. */
-  if (completion.wc.status) completion.wc = (struct ibv_wc){completion.wc.wr_id, completion.wc.status, .opcode = -1};
-  completion.wc.qp_num = pair->qp.qp_num;
-  queue->entries[added % cq->cqe] = completion;
-  STORE(queue->added, added + 1);
+  if (wc.status) wc = (struct ibv_wc){wc.wr_id, wc.status, .opcode = -1};
+  wc.qp_num = pair->qp.qp_num;
+  Completion *entry = &queue->entries[queue->added++ % cq->cqe];
+  entry->wc = wc, entry->polled = polled, entry->count = count;
+  STORE(entry->stamp, queue->added);
 }
 
 /* Ends the oldest send. */
@@ -92,19 +96,19 @@ void complete_send(Pair *pair, enum ibv_wc_status status) {
                               : send->request.opcode >= IBV_WR_SEND    ? IBV_WC_SEND
                                                                        : IBV_WC_RDMA_WRITE;
   struct ibv_wc completion = {.wr_id = send->request.wr_id, .status = status, .opcode = opcode};
-  complete(pair, pair->qp.send_cq, (Completion){completion, &pair->sends_polled, pair->sends_done});
+  complete(pair, pair->qp.send_cq, completion, &pair->sends_polled, pair->sends_done);
 }
 
 /* Ends the oldest receive. */
 void complete_receive(Pair *pair, struct ibv_wc completion) {
   completion.wr_id = pair->receives[pair->receives_used++ % pair->shape.cap.max_recv_wr].id;
-  complete(pair, pair->qp.recv_cq, (Completion){completion, &pair->receives_polled, pair->receives_used});
+  complete(pair, pair->qp.recv_cq, completion, &pair->receives_polled, pair->receives_used);
 }
 
 void forget_completions(Pair *pair, struct ibv_cq *cq) {
   Completions *queue = (Completions *)cq;
   enter(&queue->polling);
-  for (uint64_t at = LOAD(queue->taken); at != LOAD(queue->added); at++)
+  for (uint64_t at = LOAD(queue->taken); at != queue->added; at++)
     if (queue->entries[at % cq->cqe].wc.qp_num == pair->qp.qp_num) queue->entries[at % cq->cqe].polled = NULL;
   leave(&queue->polling);
 }

@@ -33,7 +33,7 @@ static bool send_request(Pair *pair) {
       .request = pair->sends_transmitted, .total = total, .offset = pair->offset, .len = len,
       .payload = reads ? 0 : len, .opcode = request->opcode,
       .wants_answer = reads || (len == left && request->send_flags & IBV_SEND_SIGNALED)};
-  if (is_lost(pair, OUT, &header) || !can_transmit(pair)) return false;
+  if (is_lost(pair, OUT, &header) || !can_transmit(pair, header.payload)) return false;
   Packet *packet = ring_reserve(&pair->peer->requests, header.payload);
   if (!packet) return false;
   *packet = header;
