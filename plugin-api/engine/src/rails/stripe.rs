@@ -5,7 +5,9 @@ use std::time::Duration;
 
 /// Older measurements fade over this much busy time.
 const MEMORY_SECONDS: f64 = 0.05;
-/// A rail that has had no piece for this long gets one, in case it has become faster.
+/// The time that fewer bytes take says nothing of a rate.
+const MEASURABLE_BYTES: usize = 4096;
+/// A rail that has had no such piece for this long gets one, in case it has become faster.
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// Work beyond both of these stays unassigned, for whichever rail turns out to be faster.
 const QUEUE_BYTES: f64 = (4 << 20) as f64;
@@ -19,6 +21,7 @@ struct Gauge {
     busy_since: Option<Duration>,
     /// It was idle until then, so its next report takes a round trip longer.
     was_idle: bool,
+    /// Of a piece that is long enough to measure.
     last_post: Duration,
     /// Fading sums, whose ratio is the rate.
     bytes: f64,
@@ -49,7 +52,7 @@ impl Stripe {
             self.gauges[rail].queued() == 0.0
                 && now.saturating_sub(self.gauges[rail].last_post) > RETRY_AFTER
         };
-        if let Some(rail) = rails.into_iter().find(forgotten) {
+        if let Some(rail) = rails.into_iter().find(forgotten).filter(|_| len >= MEASURABLE_BYTES) {
             return Some(rail);
         }
         // A rail that has not reported yet is taken to be as fast as the best.
@@ -67,7 +70,9 @@ impl Stripe {
         gauge.posted += len as u64;
         gauge.was_idle |= gauge.busy_since.is_none();
         gauge.busy_since = now.map(|now| gauge.busy_since.unwrap_or(now));
-        gauge.last_post = now.unwrap_or_default();
+        if len >= MEASURABLE_BYTES {
+            gauge.last_post = now.unwrap_or_default();
+        }
     }
 
     pub fn on_progress(&mut self, rail: usize, landed: u64, now: Duration) {
@@ -84,10 +89,12 @@ impl Stripe {
                 let round_trip = self.round_trip.map_or(taken, |least| least.min(taken));
                 (self.round_trip, taken) = (Some(round_trip), (taken - round_trip).max(taken / 4));
             }
-            let seconds = taken.as_secs_f64();
-            let fade = (-seconds / MEMORY_SECONDS).exp();
-            gauge.bytes = gauge.bytes * fade + bytes as f64;
-            gauge.seconds = gauge.seconds * fade + seconds;
+            if bytes >= MEASURABLE_BYTES as u64 {
+                let seconds = taken.as_secs_f64();
+                let fade = (-seconds / MEMORY_SECONDS).exp();
+                gauge.bytes = gauge.bytes * fade + bytes as f64;
+                gauge.seconds = gauge.seconds * fade + seconds;
+            }
         }
         gauge.busy_since = (gauge.queued() > 0.0).then_some(now);
     }
@@ -126,6 +133,20 @@ mod tests {
             (now, on_slow) = (now + 200, on_slow + pieces[1]);
         }
         assert!(on_slow < 10, "{on_slow}");
+    }
+
+    /// GPU memory is never sent eagerly, so even its shortest messages are pieces.
+    #[test]
+    fn a_rail_is_not_judged_by_pieces_of_a_few_bytes() {
+        let (mut stripe, mut now) = (Stripe::default(), 0);
+        run(&mut stripe, &mut now, [100, 100], 1000);
+        for _ in 0..1000 {
+            stripe.on_posted(1, 8, Some(Duration::from_micros(now)));
+            now += 5000;
+            stripe.on_progress(1, stripe.gauges[1].landed + 8, Duration::from_micros(now));
+        }
+        let [_, share] = run(&mut stripe, &mut now, [100, 100], 100);
+        assert!(share > 40, "{share}");
     }
 
     /// Runs `pieces` pieces, 32 at a time, over rails that take `micros` for each. Returns the
