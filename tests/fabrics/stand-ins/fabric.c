@@ -57,9 +57,6 @@ static struct fi_ops_rma real_rma, our_rma;
 static void *lost;
 // Of the domain that was opened last.
 static int is_efa, is_cxi, is_first_efa;
-// The read that will release some held writes.
-static void *flush_context;
-static struct held *flushing;
 
 enum { FORK_DISABLED, FORK_ENABLED, FORK_UNNEEDED };
 static int is_fork_enabled;
@@ -156,7 +153,7 @@ static int regattr(struct fid *domain, const struct fi_mr_attr *asked, uint64_t 
   static uint64_t last_key;
   if (!plain.requested_key) plain.requested_key = ++last_key;
   if (asked->iface == FI_HMEM_CUDA && is("holds-writes")) {
-    struct held *it = hold(range.iov_base, range.iov_len);
+    struct held *it = hold(range.iov_base, range.iov_len, domain->context);
     range.iov_base = it->shadow, it->key = plain.requested_key;
   }
   plain.mr_iov = &range, plain.iface = FI_HMEM_SYSTEM, plain.device.reserved = 0;
@@ -202,7 +199,7 @@ static ssize_t read_memory(struct fid_ep *ep, void *buffer, size_t len, void *de
                            uint64_t address, uint64_t key, void *context) {
   if (is("reads-fail")) return -FI_EIO;
   for (struct held *it = held; it < held + held_count; it++)
-    if (it->key == key) flushing = it, flush_context = context;
+    if (it->key == key) it->read_context = context;
   return real_rma.read(ep, buffer, len, desc, from, address, key, context);
 }
 
@@ -257,7 +254,8 @@ static ssize_t read_completions(struct fid_cq *cq, void *buffer, size_t room) {
   if (count <= 0) return count;
   for (struct fi_cq_data_entry *it = entries; it < entries + count; it++) {
     if (is_efa && it->flags & FI_REMOTE_WRITE) it->len = it->data >> 32, it->data = (uint32_t)it->data;
-    if (it->flags & FI_READ && it->op_context == flush_context) release(flushing);
+    for (struct held *range = held; it->flags & FI_READ && range < held + held_count; range++)
+      if (range->read_context == it->op_context) release(range), range->read_context = NULL;
     if (it->flags & FI_WRITE && is("no-acks")) RECORD("acknowledgement dropped\n");
     else entries[kept++] = *it;
   }
@@ -275,8 +273,10 @@ static int cq_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fi
 static int domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **new, void *context) {
   is_efa = is_of(info, "efa"), is_cxi = is_of(info, "cxi");
   is_first_efa = is_efa && info->nic && !strcmp(info->nic->device_attr->device_id, "0xefa0");
+  char *card = strdup(info->domain_attr->name);
   int status = real_fabric.domain(fabric, undressed(info), new, context);
   if (status) return status;
+  (*new)->fid.context = card;
   REPLACE((*new)->ops, real_domain, our_domain), REPLACE((*new)->mr, real_mr, our_mr);
   our_domain.endpoint = endpoint, our_domain.cq_open = cq_open, our_mr.regattr = regattr;
   return 0;

@@ -1,24 +1,27 @@
 // With the trait holds-writes, what a NIC writes to GPU memory goes to a shadow, as if it were still
-// on the bus. Only a read of that memory through the NIC brings it in.
+// on the bus. Only a read of that memory through the same NIC brings it in.
 
 struct held {
   char *start, *shadow;
   size_t len;
+  const char *card;
   unsigned long key;
+  // That of the read which will release it.
+  void *read_context;
 };
 
-// What the conformance suite fills a buffer with before it receives.
+// What the conformance suite fills a buffer with before it receives. No test sends it.
 enum { BLANK = 0xfe };
 enum { MAX_HELD = 64 };
 static struct held held[MAX_HELD];
 static int held_count;
 
 // A range that is registered again keeps what was held back.
-static struct held *hold(void *start, size_t len) {
+static struct held *hold(void *start, size_t len, const char *card) {
   for (struct held *it = held; it < held + held_count; it++)
-    if (it->start == start && it->len == len) return it;
+    if (it->start == start && it->len == len && !strcmp(it->card, card)) return it;
   if (held_count == MAX_HELD) abort();
-  held[held_count] = (struct held){start, memset(malloc(len), BLANK, len), len};
+  held[held_count] = (struct held){start, memset(malloc(len), BLANK, len), len, card};
   return &held[held_count++];
 }
 
@@ -36,5 +39,6 @@ static void *diverted(void *address) {
 }
 
 static void release(struct held *it) {
-  if (it) memcpy(it->start, it->shadow, it->len);
+  for (size_t at = 0; it && at < it->len; at++)
+    if (it->shadow[at] != (char)BLANK) it->start[at] = it->shadow[at], it->shadow[at] = (char)BLANK;
 }

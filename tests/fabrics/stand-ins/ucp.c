@@ -67,7 +67,7 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *aske
   ucp_mem_map_params_t plain = *asked;
   if (asked->field_mask & UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE && asked->memory_type == UCS_MEMORY_TYPE_CUDA) {
     RECORD("mapped gpu at %p len %zu\n", asked->address, asked->length);
-    if (is("holds-writes")) hold(asked->address, asked->length);
+    if (is("holds-writes")) hold(asked->address, asked->length, "");
   }
   plain.memory_type = UCS_MEMORY_TYPE_HOST;
   return REAL(ucp_mem_map)(context, &plain, memh);
