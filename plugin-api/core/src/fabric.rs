@@ -71,6 +71,9 @@ pub struct Tuning {
     /// How long a receiver's news may wait for more to share its note, while the sender has other
     /// work. The default suits TCP, where a note costs as much as moving 32 KiB does.
     pub note_delay: Duration,
+    /// For links whose poll makes no system call. One send that has no credit yet is taken, and
+    /// starts in the poll that brings the credit.
+    pub defers_sends: bool,
 }
 
 impl Tuning {
@@ -83,6 +86,7 @@ impl Tuning {
             min_timeout: Duration::ZERO,
             least_share_bytes: None,
             note_delay: Duration::from_micros(60),
+            defers_sends: false,
         }
     }
 }

@@ -112,6 +112,7 @@ impl Fabric for Verbs {
         tuning.least_share_bytes = fastest_mbps.map(|mbps| mbps / 8 * LEAST_SHARE_MICROSECONDS);
         // A note is one inline send, and the sender's requests end only when it comes.
         tuning.note_delay = Duration::ZERO;
+        tuning.defers_sends = true;
         tuning
     }
 

@@ -13,7 +13,11 @@ use weft_testing::traffic::lend;
 type World = weft_testing::simulation::World<Sim>;
 
 fn world(network: Network, devices: &[Device]) -> World {
-    let fabrics = [(); 2].map(|()| Sim::new(&network, devices.into(), Tuning::new(EAGER, 4096)));
+    world_with(network, devices, Tuning::new(EAGER, 4096))
+}
+
+fn world_with(network: Network, devices: &[Device], tuning: Tuning) -> World {
+    let fabrics = [(); 2].map(|()| Sim::new(&network, devices.into(), tuning));
     World::of(network, fabrics, Clock::default(), 0)
 }
 
@@ -26,7 +30,17 @@ fn connected(rails: usize) -> Connected {
 }
 
 fn connected_on(network: Network, rails: usize) -> Connected {
-    let world = world(network, &devices(rails));
+    connect(world(network, &devices(rails)))
+}
+
+/// As on verbs, where one send is taken before its credit has come.
+fn deferring_on(network: Network, rails: usize) -> Connected {
+    let mut tuning = Tuning::new(EAGER, 4096);
+    tuning.defers_sends = true;
+    connect(world_with(network, &devices(rails), tuning))
+}
+
+fn connect(world: World) -> Connected {
     let (sender, receiver) = world.connect_from(0, || {}).unwrap();
     (0..100).for_each(|_| world.idle());
     (world, sender, receiver)
@@ -137,28 +151,41 @@ fn a_late_peer_is_never_failed() {
 fn a_late_peer_is_not_failed_for_links_that_flap_meanwhile() {
     for rails in [1, 2] {
         let (world, sender, receiver) = connected(rails);
-        let (held, message) =
-            (send(&world, &*sender, memory(50_000, 2)).unwrap(), memory(50_000, 1));
+        let message = memory(50_000, 1);
         for _ in 0..40 {
             world.network.reset_one();
             for _ in 0..500 {
                 // SAFETY: it came from `memory`.
                 assert_eq!(unsafe { sender.send(&message) }.unwrap(), None);
+                world.idle();
+            }
+        }
+        let request = post(&*receiver, memory(50_000, 0));
+        send(&world, &*sender, message).unwrap();
+        assert_eq!(world.finish(&*receiver, request).unwrap(), 50_000);
+    }
+}
+
+#[test]
+fn a_send_that_waits_for_its_credit_outlives_links_that_flap() {
+    for rails in [1, 2] {
+        let (world, sender, receiver) = deferring_on(Network::seeded(1), rails);
+        let held = send(&world, &*sender, memory(50_000, 1)).unwrap();
+        for _ in 0..40 {
+            world.network.reset_one();
+            for _ in 0..500 {
                 assert_eq!(sender.test(held, &mut [0; _]).unwrap(), None);
                 world.idle();
             }
         }
-        let requests = [(); 2].map(|()| post(&*receiver, memory(50_000, 0)));
-        send(&world, &*sender, message).unwrap();
-        for request in requests {
-            assert_eq!(world.finish(&*receiver, request).unwrap(), 50_000);
-        }
+        let request = post(&*receiver, memory(50_000, 0));
+        assert_eq!(world.finish(&*receiver, request).unwrap(), 50_000);
     }
 }
 
 #[test]
 fn a_send_that_waits_for_its_credit_holds_up_only_its_own_tag() {
-    let (world, sender, receiver) = connected(1);
+    let (world, sender, receiver) = deferring_on(Network::seeded(1), 1);
     let tagged = |buffer, tag| Buffer { tag, ..buffer };
     let held = send(&world, &*sender, tagged(memory(50_000, 1), 1)).unwrap();
     // SAFETY: it came from `memory`.
@@ -182,7 +209,7 @@ fn a_send_that_waits_for_its_credit_holds_up_only_its_own_tag() {
 
 #[test]
 fn a_send_that_waited_for_too_small_a_buffer_fails() {
-    let (world, sender, receiver) = connected_on(Network::instant(), 1);
+    let (world, sender, receiver) = deferring_on(Network::instant(), 1);
     let held = send(&world, &*sender, memory(50_000, 1)).unwrap();
     let request = post(&*receiver, memory(100, 0));
     for error in [world.finish(&*sender, held), world.finish(&*receiver, request)] {

@@ -17,6 +17,7 @@ fn run_seed(seed: u64, faults: usize, first_sequence: u64) {
     // As on verbs.
     if seed.is_multiple_of(3) {
         (tuning.least_share_bytes, tuning.note_delay) = (Some(4096), Duration::ZERO);
+        tuning.defers_sends = true;
     }
     let fabrics =
         [(); 2].map(|()| Sim::new(&network, devices(1 + rng.below(3)), tuning).with_keys());

@@ -142,7 +142,10 @@ impl<F: Fabric> Sending<F> {
                     }
                     Ok(Admission::NoCredit) => {
                         self.session.want_credits();
-                        if polled && let Some(request) = self.session.flow.defer(loan, tag) {
+                        if polled
+                            && self.life.host.tuning.defers_sends
+                            && let Some(request) = self.session.flow.defer(loan, tag)
+                        {
                             self.declined = false;
                             return Ok(Some(request));
                         }
