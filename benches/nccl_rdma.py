@@ -54,7 +54,9 @@ def plan(case: str, library: Path, rig: Rig, nic: SoftwareNic) -> Job:
     def collectives(settings: Environment, memory: str, protocol: str, ranks: int) -> Job:
         job = Job(case, rig.command(ranks, OPS, SIZES), host.settings | settings)
         job.settings["RANK_UNTIMED"] = "1"
-        return on_memory(job, memory, protocol)
+        # Each copy of the NIC's waits for its process's turn on the GPU. Beside other jobs it would
+        # answer so late that links are given up.
+        return replace(on_memory(job, memory, protocol), needs_whole_gpu=memory != "host")
 
     if case in COLLECTIVES:
         return collectives(weft, *COLLECTIVES[case])

@@ -4,7 +4,7 @@ import fnmatch
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,8 @@ class Job:
     # The job whose proof must be the same.
     twin: str | None = None
     must_fail: bool = False
+    # No other job may run beside it.
+    needs_whole_gpu: bool = False
 
     def fault(self, outcome: Outcome) -> str | None:
         if outcome.failure and not self.must_fail:
@@ -85,21 +87,29 @@ def attempt(job: Job, extra: Environment, timeout: float) -> Outcome:
     return run(job.command, settings, timeout)
 
 
+def outcomes(
+    jobs: Sequence[Job], extra: Environment, parallel: int, timeout: float
+) -> Iterator[tuple[Job, Outcome]]:
+    pool = ThreadPoolExecutor(parallel)
+    try:
+        sharing = (job for job in jobs if not job.needs_whole_gpu)
+        running = {pool.submit(attempt, job, extra, timeout): job for job in sharing}
+        for future in as_completed(running):
+            yield running[future], future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    yield from ((job, attempt(job, extra, timeout)) for job in jobs if job.needs_whole_gpu)
+
+
 def run_jobs(jobs: Sequence[Job], extra: Environment, parallel: int, timeout: float) -> bool:
     proofs: dict[str, str] = {}
     width = max(len(job.name) for job in jobs)
-    pool = ThreadPoolExecutor(parallel)
-    try:
-        running = {pool.submit(attempt, job, extra, timeout): job for job in jobs}
-        for future in as_completed(running):
-            job, outcome = running[future], future.result()
-            if fault := job.fault(outcome):
-                print(f"FAIL  {job.name:<{width}} {fault}\n{outcome.tail()}")
-            else:
-                proofs[job.name] = re.findall(job.proof, outcome.output)[0]
-                print(f"ok    {job.name:<{width}} {outcome.seconds:5.1f} s  {proofs[job.name]}")
-    finally:
-        pool.shutdown(cancel_futures=True)
+    for job, outcome in outcomes(jobs, extra, parallel, timeout):
+        if fault := job.fault(outcome):
+            print(f"FAIL  {job.name:<{width}} {fault}\n{outcome.tail()}")
+        else:
+            proofs[job.name] = re.findall(job.proof, outcome.output)[0]
+            print(f"ok    {job.name:<{width}} {outcome.seconds:5.1f} s  {proofs[job.name]}")
     for job in jobs:
         if job.twin and job.name in proofs and proofs[job.name] != proofs.get(job.twin):
             print(f"FAIL  {job.name:<{width}} its result does not match that of {job.twin}")
