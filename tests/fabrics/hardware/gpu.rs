@@ -3,8 +3,8 @@
 use super::{SIMPLE, pretend, take_log, with_stand_ins};
 use crate::choosing::refusal;
 use crate::{LIBFABRIC, UCX, open};
-use std::os::fd::AsFd;
-use std::{env, fs};
+use std::os::fd::{AsFd, AsRawFd};
+use std::{env, fs, io, ptr};
 use weft_core::transport::Transport;
 use weft_core::{DmaBuf, Memory, MemoryKind};
 use weft_testing::assert_says;
@@ -145,6 +145,34 @@ fn ucx_claims_gpu_memory_only_under_the_rule() {
         assert_claims("cuda rdma dmabuf exports", &[SIMPLE], cuda, "the NIC writes it");
         let eager = ("UCX_RNDV_THRESH", "8k");
         assert_claims("cuda rdma peer-memory", &[SIMPLE, eager], none, copies);
+    });
+}
+
+/// What `action` writes to standard output, also through C's buffers.
+fn stdout_of(action: impl FnOnce()) -> String {
+    let redirect = |to: &dyn AsRawFd| {
+        // SAFETY: null names every stream, both descriptors are open, and the test is alone in its
+        // process.
+        unsafe {
+            libc::fflush(ptr::null_mut());
+            assert!(libc::dup2(to.as_raw_fd(), libc::STDOUT_FILENO) >= 0);
+        }
+    };
+    let original = io::stdout().as_fd().try_clone_to_owned().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    redirect(&file);
+    action();
+    redirect(&original);
+    fs::read_to_string(file).unwrap()
+}
+
+#[test]
+fn ucx_prints_nothing_when_its_trial_of_a_dma_buf_fails() {
+    with_stand_ins(UCX, || {
+        pretend("cuda rdma dmabuf exports refuses-gpu");
+        let mut opened = None;
+        assert_eq!(stdout_of(|| opened = Some(open(&[SIMPLE]).0)), "");
+        assert!(!opened.unwrap().unwrap().devices()[0].cuda);
     });
 }
 

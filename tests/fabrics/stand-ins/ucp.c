@@ -3,7 +3,7 @@
 //   cuda  a build that knows CUDA memory      peer-memory  that card registers GPU memory
 //   two-cards  mlx5_1 is listed too           gda          mlx5_0 is listed again for a GPU
 //   dmabuf     that card takes a dma-buf      exports      UCX can make one of GPU memory
-//   holds-writes  see held.h
+//   refuses-gpu  no GPU memory can be mapped  holds-writes  see held.h
 #include "stand_in.h"
 
 #include <dlfcn.h>
@@ -14,6 +14,9 @@
 
 // From later headers.
 #define MD_FLAG_REG_DMABUF UCS_BIT(10)
+
+// The memory domain of mlx5_0, in the set with which a packed key begins.
+#define CARD_DOMAIN UCS_BIT(9)
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
@@ -58,14 +61,21 @@ void uct_md_close(uct_md_h md) {
   if (md != (uct_md_h)&card) REAL(uct_md_close)(md);
 }
 
-void ucp_mem_print_info(const char *request, ucp_context_h context, FILE *stream) {
-  int is_registered = !strstr(request, ",cuda") || is("exports");
-  fprintf(stream, "#\n#  registered on: %scuda_cpy \n#\n", is_registered ? "mlx5_0 " : "");
+ucs_status_t ucp_rkey_pack(ucp_context_h context, ucp_mem_h memh, void **key, size_t *len) {
+  ucs_status_t status = REAL(ucp_rkey_pack)(context, memh, key, len);
+  if (status == UCS_OK && is("exports")) *(uint64_t *)*key |= CARD_DOMAIN;
+  return status;
+}
+
+ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *key, ucp_rkey_h *unpacked) {
+  if (is("exports")) *(uint64_t *)key &= ~CARD_DOMAIN;
+  return REAL(ucp_ep_rkey_unpack)(ep, key, unpacked);
 }
 
 ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *asked, ucp_mem_h *memh) {
   ucp_mem_map_params_t plain = *asked;
   if (asked->field_mask & UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE && asked->memory_type == UCS_MEMORY_TYPE_CUDA) {
+    if (is("refuses-gpu")) return UCS_ERR_NO_MEMORY;
     RECORD("mapped gpu at %p len %zu\n", asked->address, asked->length);
     if (is("holds-writes")) hold(asked->address, asked->length, "");
   }

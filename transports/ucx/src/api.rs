@@ -57,7 +57,6 @@ functions! {
         ucp_context_print_info(ucp_context_h, *mut FILE);
         ucp_mem_map(ucp_context_h, *const ucp_mem_map_params_t, *mut ucp_mem_h) -> Status;
         ucp_mem_unmap(ucp_context_h, ucp_mem_h) -> Status;
-        ucp_mem_print_info(Text, ucp_context_h, *mut FILE);
         ucp_rkey_pack(ucp_context_h, ucp_mem_h, *mut *mut c_void, *mut usize) -> Status;
         ucp_rkey_buffer_release(*mut c_void);
         ucp_ep_rkey_unpack(ucp_ep_h, *const c_void, *mut ucp_rkey_h) -> Status;

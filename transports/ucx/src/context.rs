@@ -5,7 +5,6 @@ use crate::sys::*;
 use std::ffi::{CStr, CString};
 use std::{io, mem, ptr};
 use weft_core::{Context as _, Memory, MemoryKind, Result, error};
-use weft_cuda::{Driver, Scratch};
 use weft_loader::keeping_signals;
 
 /// One transport on one device, such as `rc_verbs` on `mlx5_0:1`.
@@ -13,6 +12,8 @@ use weft_loader::keeping_signals;
 pub struct Resource {
     pub transport: String,
     pub device: String,
+    /// The context's number for the memory domain, which is what memory is registered with.
+    pub domain: u32,
 }
 
 pub struct Context {
@@ -65,20 +66,6 @@ impl Context {
         // SAFETY: the context and the stream are open.
         let printout = printout(|to| unsafe { (self.ucp.ucp_context_print_info)(self.raw, to) });
         Ok(printout.context(|| "cannot list UCX's devices")?.lines().filter_map(resource).collect())
-    }
-
-    /// The cards with which a trial allocation of GPU memory gets registered. UCP tells this only
-    /// in a printout too. The context must [know CUDA](Self::knows_cuda).
-    pub fn cards_that_map_gpu_memory(&self, driver: Driver) -> Result<Vec<String>> {
-        // UCX allocates in the current CUDA context, which this provides.
-        let _scratch = Scratch::new(driver)?;
-        // SAFETY: the context and the stream are open, and the request is terminated.
-        let printout = printout(|to| unsafe {
-            (self.ucp.ucp_mem_print_info)(c"2m,cuda".as_ptr(), self.raw, to)
-        });
-        let printout = printout.context(|| "cannot try GPU memory with UCX")?;
-        let cards = printout.lines().find_map(|line| line.split_once("registered on:"));
-        Ok(cards.unwrap_or_default().1.split_whitespace().map(str::to_owned).collect())
     }
 
     /// # Safety
@@ -147,6 +134,7 @@ fn printout(print: impl FnOnce(*mut FILE)) -> io::Result<String> {
 /// Reads a line such as `#  resource 1  :  md 0  dev 1  flags -- tcp/lo`.
 fn resource(line: &str) -> Option<Resource> {
     let mut words = line.split_whitespace().skip_while(|word| *word != "resource");
+    let domain = words.by_ref().skip_while(|word| *word != "md").nth(1)?.parse().ok()?;
     let (transport, device) = words.find_map(|word| word.split_once('/'))?;
-    Some(Resource { transport: transport.into(), device: device.into() })
+    Some(Resource { transport: transport.into(), device: device.into(), domain })
 }

@@ -1,11 +1,14 @@
 //! Chooses devices among a context's resources.
 
 use crate::api::Uct;
-use crate::context::Resource;
+use crate::context::{Context, Resource};
+use crate::mapping::Mapping;
 use crate::sys::*;
 use std::ffi::{CStr, CString};
 use std::{fs, mem, ptr};
 use weft_core::{Device, Env, Report, Result, Verdict, error, guid_on_this_host, pci_function};
+use weft_core::{Memory, MemoryKind};
+use weft_cuda::{Driver, Scratch};
 use weft_mux::prefer_interfaces;
 
 /// A network device, and its transports.
@@ -39,7 +42,7 @@ impl Found {
 
 /// Shared memory and GPUs reach only this host. And `rc_gda`, by which a GPU drives a card itself,
 /// lists that card again for each visible GPU, under a name such as `cuda0-mlx5_0:1`.
-fn is_network(Resource { transport, device }: &Resource) -> bool {
+fn is_network(Resource { transport, device, .. }: &Resource) -> bool {
     transport == "tcp" || (device.contains(':') && transport != "rc_gda")
 }
 
@@ -51,7 +54,7 @@ pub fn choose(
     report: &mut Report,
 ) -> Result<Vec<(Device, Option<String>)>> {
     let mut found: Vec<Found> = Vec::new();
-    for Resource { transport, device } in resources.iter().filter(|it| is_network(it)) {
+    for Resource { transport, device, .. } in resources.iter().filter(|it| is_network(it)) {
         match found.iter_mut().find(|known| known.name == *device) {
             Some(known) => known.transports.push(transport.clone()),
             None => found.push(Found { name: device.clone(), transports: vec![transport.clone()] }),
@@ -136,4 +139,21 @@ pub fn gpu_registration(uct: &Uct, card: &str) -> GpuRegistration {
             GpuRegistration::None
         }
     }
+}
+
+/// The cards with which `context` registers a trial allocation of GPU memory. The context must
+/// [know CUDA](Context::knows_cuda).
+///
+/// `ucp_mem_print_info` would name them, but it reports its failures on the job's standard output.
+pub fn cards_that_map_gpu_memory(context: &Context) -> Result<Vec<String>> {
+    let (mut resources, scratch) = (context.resources()?, Scratch::new(Driver::probe()?)?);
+    let (address, len, kind) = (scratch.address(), Scratch::LEN, MemoryKind::Cuda);
+    // SAFETY: the scratch memory outlives the mapping, which is not used after it is unmapped.
+    unsafe {
+        let mut mapping = Mapping::new(context, Memory { address, len, kind, dmabuf: None })?;
+        resources.retain(|resource| mapping.is_registered_with(resource.domain));
+        mapping.unmap(context);
+    }
+    let card = |resource: &Resource| Some(resource.device.split_once(':')?.0.to_owned());
+    Ok(resources.iter().filter_map(card).collect())
 }

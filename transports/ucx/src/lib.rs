@@ -72,7 +72,7 @@ impl Stack for Contexts {
             GpuRegistration::None => false,
             GpuRegistration::PeerMemory => true,
             GpuRegistration::DmaBuf => mapping_cards
-                .get_or_init(|| Driver::probe().and_then(|it| survey.cards_that_map_gpu_memory(it)))
+                .get_or_init(|| devices::cards_that_map_gpu_memory(&survey))
                 .as_ref()
                 .is_ok_and(|cards| cards.contains(card)),
         };
