@@ -37,6 +37,17 @@ fn gpu_memory_and_its_properties_reach_the_transport() {
 }
 
 #[test]
+fn an_abi_that_cannot_force_a_flush_is_told_once_why_it_gets_host_memory_only() {
+    for version in VERSIONS {
+        let log = output(&mut case(version, "gpu-memory"));
+        let expected = usize::from(version < 9);
+        assert_eq!(lines_with(&log, "host memory only").len(), expected, "{log}");
+        let warning = "WARN NET/scripted: port7: host memory only: it needs a flush";
+        assert_eq!(lines_with(&log, warning).len(), expected, "{log}");
+    }
+}
+
+#[test]
 fn each_communicator_connects_with_its_own_traffic_class() {
     for version in VERSIONS {
         let log = output(&mut case(version, "contexts"));

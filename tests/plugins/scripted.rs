@@ -39,6 +39,7 @@ fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
             _ => own,
         };
     }
+    (devices[6].cuda, devices[6].dmabuf) = (true, true);
     let card = &mut devices[7];
     (card.cuda, card.dmabuf, card.force_flush) = (true, true, true);
     (card.guid, card.port, card.speed_mbps, card.latency_us) =

@@ -24,7 +24,8 @@ pub struct Device {
     pub cuda: bool,
     /// The device registers GPU memory named by a dma-buf.
     pub dmabuf: bool,
-    /// A receive into GPU memory needs a flush whatever the topology.
+    /// A receive into GPU memory needs a flush whatever the topology. NCCL before 2.24 cannot be
+    /// told so, and is offered host memory only.
     pub force_flush: bool,
     /// With `NCCL_CROSS_NIC=0`, NCCL joins only devices of one rail. Below 32768.
     pub rail_id: Option<u16>,

@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString, c_int};
 use std::os::unix::ffi::OsStrExt;
 use weft_abi::{MAX_FUSED_V12, PTR_CUDA, PTR_DMABUF, PTR_HOST, PropertiesV12, VDevicePropsV12};
 use weft_core::transport::{MAX_GROUP, Transport};
-use weft_core::{Device, DeviceId, Result, error};
+use weft_core::{Device, DeviceId, Result, error, warn};
 
 /// `test` reports sizes as `int`.
 pub const MAX_MESSAGE: usize = c_int::MAX as usize;
@@ -27,6 +27,8 @@ pub struct Devices {
     physical: usize,
     /// How many `devices` reports. See [`Self::uncount_fused`].
     counted: usize,
+    /// The devices that [`Self::warn_of_missing_flush`] has named.
+    warned: BTreeSet<DeviceId>,
 }
 
 impl Devices {
@@ -36,7 +38,8 @@ impl Devices {
             return Err(error!(System, "the {} transport has no device", transport.name()));
         }
         let entries = devices.iter().enumerate().map(|(id, device)| entry(id, device, vec![id]));
-        Ok(Self { entries: entries.collect(), physical: devices.len(), counted: devices.len() })
+        let (physical, warned) = (devices.len(), BTreeSet::new());
+        Ok(Self { entries: entries.collect(), physical, counted: physical, warned })
     }
 
     pub fn count(&self) -> c_int {
@@ -50,6 +53,20 @@ impl Devices {
 
     pub fn properties(&self, index: c_int) -> Result<PropertiesV12> {
         Ok(self.entry(index)?.properties)
+    }
+
+    /// Says why an old ABI is offered no GPU memory on a device. NCCL asks often, and is told once.
+    pub fn warn_of_missing_flush(&mut self, index: c_int) -> Result<()> {
+        let &Entry { id, properties, .. } = self.entry(index)?;
+        if self.warned.insert(id) {
+            // SAFETY: an entry's name is a string that is never freed.
+            let name = unsafe { CStr::from_ptr(properties.name) }.to_string_lossy();
+            warn!(
+                "{name}: host memory only: it needs a flush after every receive into GPU memory, \
+                 which this NCCL cannot be asked for; use NCCL 2.24 or later to turn GPUDirect on"
+            );
+        }
+        Ok(())
     }
 
     fn entry(&self, index: c_int) -> Result<&Entry> {

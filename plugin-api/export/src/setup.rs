@@ -20,7 +20,8 @@ fn qos(config: Option<&CommConfig>) -> Qos {
 }
 
 pub extern "C" fn init_v6<P: Plugin>(logger: Logger) -> Code {
-    // Data Direct is correct only with `forceFlush`, which came with v9.
+    // Data Direct needs `forceFlush`, which came with v9, so here it would leave the card with host
+    // memory only. With Data Direct off, the card keeps ordinary GPUDirect.
     let env = || Env::capture().with("NCCL_IB_DATA_DIRECT", 0);
     guarded(|| plugin::init::<P>(logger, None, env).map(drop))
 }
@@ -87,10 +88,16 @@ pub unsafe extern "C" fn get_properties<P: From<PropertiesV12>>(
 ) -> Code {
     guarded(|| {
         let mut newest = plugin::with(|state| state.devices.properties(device))?;
+        let is_before_v9 = size_of::<P>() < size_of::<weft_abi::PropertiesV9>();
         if IS_HOST_ONLY.load(Relaxed) {
             newest.ptr_support = abi::PTR_HOST;
         }
-        if size_of::<P>() >= size_of::<weft_abi::PropertiesV9>() {
+        // Without `forceFlush`, NCCL skips the flush wherever the topology seems not to need one.
+        if is_before_v9 && newest.force_flush != 0 && newest.ptr_support != abi::PTR_HOST {
+            newest.ptr_support = abi::PTR_HOST;
+            plugin::with(|state| state.devices.warn_of_missing_flush(device))?;
+        }
+        if !is_before_v9 {
             newest.speed = newest.speed.saturating_mul(SPEED_FACTOR.load(Relaxed).into());
         }
         // SAFETY: the caller's pointer is valid or null.

@@ -69,8 +69,14 @@ static void bad_arguments(void) {
 static void gpu_memory(void) {
   Communicator communicator = start();
   Properties p;
-  TRY(net->getProperties(7, &p));
-  CHECK(p.ptrSupport == (HOST | CUDA | DMABUF) && strcmp(p.pciPath, "/sys/devices/card7") == 0);
+  TRY(net->getProperties(6, &p));
+  CHECK(p.ptrSupport == (HOST | CUDA | DMABUF));
+  /* This card needs forceFlush. NCCL asks more than once. */
+  for (int asked = 0; asked < 2; asked++) {
+    TRY(net->getProperties(7, &p));
+    CHECK(p.ptrSupport == (VERSION >= 9 ? HOST | CUDA | DMABUF : HOST));
+  }
+  CHECK(strcmp(p.pciPath, "/sys/devices/card7") == 0);
   CHECK(p.guid == 0x1122334455667788 && p.port == 2 && p.speed == 400000 && p.latency == 3);
 #if VERSION >= 9
   CHECK(p.forceFlush == 1 && p.maxP2pBytes == INT_MAX);
