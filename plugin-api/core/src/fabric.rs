@@ -144,8 +144,12 @@ pub trait Fabric: Send + Sync + Sized + 'static {
         false
     }
 
-    /// Does for the dropped links of `device` what their [`Link::flush`] would have done, and
+    /// Does for the lost links of `device` what their [`Link::flush`] would have done, and
     /// returns whether it could. It may wait for the device, and runs on any thread.
+    ///
+    /// The engine does not wait for [`Link::poll_close`] first, and does not call again. A fabric
+    /// whose links can still write while they close must return false, and flush in
+    /// [`flush_closed_links`](Self::flush_closed_links).
     ///
     /// # Safety
     /// `last` must be registered with `device` until the call returns.

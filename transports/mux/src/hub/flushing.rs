@@ -11,6 +11,12 @@ use std::time::Duration;
 use weft_core::{Result, error};
 
 /// GPU memory that the NIC may have written: one buffer of each region.
+///
+/// [`flush_device`](weft_core::fabric::Fabric::flush_device) would need no such list, but it comes
+/// too early. The engine calls it once, while a lost link may still be draining the peer's puts.
+/// One that landed after that read would never be flushed, and could reach the GPU on top of the
+/// buffer's next message. `flush_closed_links` comes only after the links have closed, and is given
+/// no buffer to read.
 #[derive(Default)]
 pub struct Written(Vec<Buffer>);
 
