@@ -98,11 +98,14 @@ impl Device {
 /// The PCI function behind a sysfs `device` link, for [`Device::pci_path`]. NCCL takes the last
 /// component for a bus id, so anything below the function, such as `virtio0`, is cut off.
 pub fn pci_function(link: impl AsRef<Path>) -> Option<PathBuf> {
-    let is_function = |path: &&Path| {
-        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-        matches!(name, [.., b':', _, _, b':', _, _, b'.', _])
-    };
-    link.as_ref().canonicalize().ok()?.ancestors().find(is_function).map(Path::to_path_buf)
+    let path = link.as_ref().canonicalize().ok()?;
+    path.ancestors().find(|path| bus_id(path).is_some()).map(Path::to_path_buf)
+}
+
+/// The last part of `path`, if it names a PCI function, like `0000:18:00.0`.
+pub fn bus_id(path: &Path) -> Option<&str> {
+    let name = path.file_name()?.to_str()?;
+    matches!(name.as_bytes(), [.., b':', _, _, b':', _, _, b'.', _]).then_some(name)
 }
 
 /// The quality of service that a communicator asks for.

@@ -45,7 +45,7 @@ mod thread;
 pub mod transport;
 pub mod wire;
 
-pub use device::{Device, DeviceId, Qos, pci_function};
+pub use device::{Device, DeviceId, Qos, bus_id, pci_function};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use fork::{CloseOnFork, Process};
 pub use guid::guid_on_this_host;

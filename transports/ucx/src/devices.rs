@@ -7,7 +7,7 @@ use crate::sys::*;
 use std::ffi::{CStr, CString};
 use std::{fs, mem, ptr};
 use weft_core::{Device, Env, Report, Result, Verdict, error, guid_on_this_host, pci_function};
-use weft_core::{Memory, MemoryKind};
+use weft_core::{Memory, MemoryKind, bus_id};
 use weft_cuda::{Driver, Scratch};
 use weft_mux::prefer_interfaces;
 
@@ -80,7 +80,7 @@ pub fn choose(
     // Names follow the order of probing, so only this gives a card the same number on every host.
     // Interfaces keep UCX's order.
     found.sort_by_cached_key(|(device, found)| {
-        let function = found.card().and(device.pci_path.as_ref()).and_then(|path| path.file_name());
+        let function = found.card().and(device.pci_path.as_deref()).and_then(bus_id);
         // A domain may have more than four digits.
         (function.is_none(), function.map(|name| (name.len(), name.to_owned())), device.port)
     });

@@ -3,6 +3,7 @@
 use super::topology_file::{Position, TopologyFile};
 use std::fs;
 use std::path::{Path, PathBuf};
+use weft_core::bus_id;
 
 const NVIDIA: &str = "0x10de";
 const NETWORK_CLASS: &str = "0x02";
@@ -124,12 +125,6 @@ fn position(chain: &[&str], numa_node: Option<u32>, file: &TopologyFile) -> Posi
     }
     position.switches.extend(climbed.into_iter().skip(1).rev().map(String::from));
     position
-}
-
-/// The last part of `path`, if it is like `0000:18:00.0`.
-fn bus_id(path: &Path) -> Option<&str> {
-    let name = path.file_name()?.to_str()?;
-    matches!(name.as_bytes(), [.., b':', _, _, b':', _, _, b'.', _]).then_some(name)
 }
 
 fn attribute(function: &Path, name: &str) -> String {
