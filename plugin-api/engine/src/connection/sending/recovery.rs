@@ -36,7 +36,6 @@ impl<F: Fabric> Sending<F> {
         self.life.close_link(link);
         self.live.remove(rail);
         self.session.flow.on_link_lost(rail);
-        self.session.stripe.on_link_lost(rail);
     }
 
     #[cold]
@@ -172,6 +171,8 @@ impl<F: Fabric> Sending<F> {
         self.rails[rail].probation.on_joined(welcomed.at_once, self.life.host.now());
         self.live.insert(rail);
         self.session.flow.on_link_joined(rail);
+        let device = &self.life.host.fabric.devices()[self.rails[rail].dialer.route.device];
+        self.session.stripe.on_link_joined(rail, device.speed_mbps);
         self.life.saw_peer();
         self.life.unsettle();
         let first = !std::mem::replace(&mut self.life.is_established, true);

@@ -1,0 +1,163 @@
+//! Shares pieces among rails by the progress that the receiver reports.
+
+use super::{MAX_RAILS, RailSet};
+use std::time::Duration;
+
+/// Older measurements fade over this much busy time.
+const MEMORY_SECONDS: f64 = 0.05;
+/// The time that fewer bytes take says nothing of a rate.
+const MEASURABLE_BYTES: usize = 4096;
+/// A rail is not judged until it has been measured for this long. One that is judged slow gets
+/// little more work, and so little chance to correct that.
+const TRUSTED_SECONDS: f64 = 100e-6;
+/// Posting and polling add about this much to the least round trip.
+const JITTER_SECONDS: f64 = 5e-6;
+/// A cold cache or a thread without a core delays a report by less, and a lost packet by more.
+const HOST_STALL_SECONDS: f64 = 0.01;
+/// A rail that has had no measurable piece for this long gets one, in case it is faster now.
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+/// Work beyond both of these stays unassigned, for whichever rail turns out to be faster.
+const QUEUE_BYTES: f64 = (4 << 20) as f64;
+const QUEUE_SECONDS: f64 = 0.1;
+
+#[derive(Clone, Copy, Default)]
+struct Gauge {
+    posted: u64,
+    landed: u64,
+    /// Since when the rail has been busy with bytes that are not yet reported.
+    busy_since: Option<Duration>,
+    /// It was idle until then, so its next report takes a round trip longer.
+    was_idle: bool,
+    /// Of a piece that is long enough to measure.
+    last_post: Duration,
+    /// The last report after it was idle took far longer than its rate explains.
+    was_late: bool,
+    /// Its device's speed, in bytes a second.
+    advertised_rate: f64,
+    /// Fading sums, whose ratio is the rate.
+    bytes: f64,
+    seconds: f64,
+}
+
+impl Gauge {
+    fn rate(&self) -> Option<f64> {
+        (self.seconds > 0.0).then(|| self.bytes / self.seconds)
+    }
+
+    fn trusted_rate(&self) -> Option<f64> {
+        self.rate().filter(|_| self.seconds >= TRUSTED_SECONDS)
+    }
+
+    fn is_due_a_retry(&self, now: Duration) -> bool {
+        self.queued() == 0.0 && now.saturating_sub(self.last_post) > RETRY_AFTER
+    }
+
+    fn measure(&mut self, bytes: f64, seconds: f64) {
+        let fade = (-seconds / MEMORY_SECONDS).exp();
+        self.bytes = self.bytes * fade + bytes;
+        self.seconds = self.seconds * fade + seconds;
+    }
+
+    /// The first report after an idle spell includes the hosts' own delays, which can dwarf a short
+    /// piece's time on the wire. So a late one counts only if the one before was late too.
+    fn measure_after_idling(&mut self, bytes: f64, seconds: f64) {
+        let expected = bytes / self.trusted_rate().unwrap_or(self.advertised_rate);
+        let is_late = seconds > 2.0 * expected + JITTER_SECONDS;
+        let was_late = std::mem::replace(&mut self.was_late, is_late);
+        if !is_late || was_late || seconds > HOST_STALL_SECONDS {
+            self.measure(bytes, seconds);
+        }
+    }
+
+    fn queued(&self) -> f64 {
+        self.posted.saturating_sub(self.landed) as f64
+    }
+}
+
+#[derive(Default)]
+pub struct Stripe {
+    gauges: [Gauge; MAX_RAILS],
+    /// The least time from a post on an idle rail to its report.
+    round_trip: Option<Duration>,
+}
+
+impl Stripe {
+    /// The rail that would finish `len` more bytes first, unless it has enough to do.
+    pub fn choose(&self, rails: RailSet, len: usize, now: Duration) -> Option<usize> {
+        let gauges = || rails.map(|rail| (rail, &self.gauges[rail]));
+        if len >= MEASURABLE_BYTES
+            && let Some((rail, _)) = gauges().find(|(_, gauge)| gauge.is_due_a_retry(now))
+        {
+            return Some(rail);
+        }
+        // A rail that is not yet judged is taken to reach as much of its speed as the best does.
+        let efficiency = gauges()
+            .filter_map(|(_, gauge)| Some(gauge.rate()? / gauge.advertised_rate))
+            .reduce(f64::max);
+        let finish = |gauge: &Gauge| {
+            let rate =
+                gauge.trusted_rate().unwrap_or(efficiency.unwrap_or(1.0) * gauge.advertised_rate);
+            (gauge.queued() + len as f64) / rate
+        };
+        let (rail, gauge, _) = gauges()
+            .map(|(rail, gauge)| (rail, gauge, finish(gauge)))
+            .min_by(|left, right| left.2.total_cmp(&right.2))?;
+        let limit = QUEUE_BYTES.max(gauge.trusted_rate().unwrap_or(0.0) * QUEUE_SECONDS);
+        (gauge.queued() < limit).then_some(rail)
+    }
+
+    /// `now` is `None` while there is only one rail, when nothing is timed.
+    #[inline]
+    pub fn on_posted(&mut self, rail: usize, len: usize, now: Option<Duration>) {
+        let gauge = &mut self.gauges[rail];
+        if let Some(now) = now.filter(|_| len >= MEASURABLE_BYTES) {
+            if gauge.is_due_a_retry(now) {
+                // Retries are too rare and short to fade an old stall by their busy time.
+                (gauge.bytes, gauge.seconds) = (gauge.bytes / 2.0, gauge.seconds / 2.0);
+            }
+            gauge.last_post = now;
+        }
+        gauge.posted += len as u64;
+        gauge.was_idle |= gauge.busy_since.is_none();
+        gauge.busy_since = now.map(|now| gauge.busy_since.unwrap_or(now));
+    }
+
+    pub fn on_progress(&mut self, rail: usize, landed: u64, now: Duration) {
+        let gauge = &mut self.gauges[rail];
+        let bytes = landed.saturating_sub(std::mem::replace(&mut gauge.landed, landed));
+        if bytes == 0 {
+            return;
+        }
+        if let Some(since) = gauge.busy_since {
+            let mut taken = now.saturating_sub(since);
+            let was_idle = std::mem::take(&mut gauge.was_idle);
+            if was_idle {
+                // With it left in, short pieces would make all rails seem about as fast. Even the
+                // least holds one piece's time on the wire, so some part must stay.
+                let round_trip = self.round_trip.map_or(taken, |least| least.min(taken));
+                (self.round_trip, taken) = (Some(round_trip), (taken - round_trip).max(taken / 4));
+            }
+            if bytes >= MEASURABLE_BYTES as u64 {
+                match was_idle {
+                    true => gauge.measure_after_idling(bytes as f64, taken.as_secs_f64()),
+                    false => gauge.measure(bytes as f64, taken.as_secs_f64()),
+                }
+            }
+        }
+        gauge.busy_since = (gauge.queued() > 0.0).then_some(now);
+    }
+
+    /// A recovery stalls every rail, which says nothing about their speed.
+    pub fn on_recovered(&mut self) {
+        self.gauges.iter_mut().for_each(|gauge| gauge.busy_since = None);
+    }
+
+    /// A new link counts its bytes from zero, and may take another path.
+    pub fn on_link_joined(&mut self, rail: usize, speed_mbps: u32) {
+        let advertised_rate = f64::from(speed_mbps.max(1)) * 1e6 / 8.0;
+        self.gauges[rail] = Gauge { advertised_rate, ..Gauge::default() };
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,162 @@
+use super::*;
+
+fn joined(speeds_mbps: &[u32]) -> Stripe {
+    let mut stripe = Stripe::default();
+    for (rail, &speed) in speeds_mbps.iter().enumerate() {
+        stripe.on_link_joined(rail, speed);
+    }
+    stripe
+}
+
+#[test]
+fn a_short_message_avoids_a_slow_rail_although_the_round_trip_hides_it() {
+    const LEN: usize = 8 << 10;
+    let (mut stripe, mut now, mut on_slow) = (joined(&[10_000; 2]), 0, 0);
+    for _ in 0..100 {
+        let (start, mut pieces) = (Duration::from_micros(now), [0; 2]);
+        for _ in 0..3 {
+            let rail = stripe.choose(RailSet(0b11), LEN, start).unwrap();
+            stripe.on_posted(rail, LEN, Some(start));
+            pieces[rail] += 1;
+        }
+        for (rail, micros) in [(0, 3), (1, 24)] {
+            for piece in 1..=pieces[rail] {
+                let reported = start + Duration::from_micros(40 + piece * micros);
+                stripe.on_progress(rail, stripe.gauges[rail].landed + LEN as u64, reported);
+            }
+        }
+        (now, on_slow) = (now + 200, on_slow + pieces[1]);
+    }
+    assert!(on_slow < 10, "{on_slow}");
+}
+
+/// GPU memory is never sent eagerly, so even its shortest messages are pieces.
+#[test]
+fn a_rail_is_not_judged_by_pieces_of_a_few_bytes() {
+    let (mut stripe, mut now) = (joined(&[10_000; 2]), 0);
+    run(&mut stripe, &mut now, [100, 100], 1000);
+    for _ in 0..1000 {
+        stripe.on_posted(1, 8, Some(Duration::from_micros(now)));
+        now += 5000;
+        stripe.on_progress(1, stripe.gauges[1].landed + 8, Duration::from_micros(now));
+    }
+    let [_, share] = run(&mut stripe, &mut now, [100, 100], 100);
+    assert!(share > 40, "{share}");
+}
+
+/// Runs `pieces` pieces, 32 at a time, over rails that take `micros` for each. Returns the
+/// number that each rail carried.
+fn run(stripe: &mut Stripe, now: &mut u64, micros: [u64; 2], pieces: usize) -> [usize; 2] {
+    const LEN: usize = 128 << 10;
+    let (mut carried, mut due) = ([0; 2], [Vec::new(), Vec::new()]);
+    while carried[0] + carried[1] < pieces || due.iter().any(|due| !due.is_empty()) {
+        let time = Duration::from_micros(*now);
+        for (rail, due) in due.iter_mut().enumerate() {
+            if due.first().is_some_and(|at| *at <= *now) {
+                due.remove(0);
+                stripe.on_progress(rail, stripe.gauges[rail].landed + LEN as u64, time);
+            }
+        }
+        while due[0].len() + due[1].len() < 32 && carried[0] + carried[1] < pieces {
+            let Some(rail) = stripe.choose(RailSet(0b11), LEN, time) else { break };
+            stripe.on_posted(rail, LEN, Some(time));
+            due[rail].push(*due[rail].last().unwrap_or(now) + micros[rail]);
+            carried[rail] += 1;
+        }
+        *now += 50;
+    }
+    carried
+}
+
+#[test]
+fn shares_follow_the_speeds_even_when_they_swap() {
+    let (mut stripe, mut now) = (joined(&[10_000; 2]), 0);
+    let [fast, _] = run(&mut stripe, &mut now, [100, 400], 5000);
+    assert!((3900..4100).contains(&fast), "{fast}");
+    let [slow, _] = run(&mut stripe, &mut now, [400, 100], 5000);
+    assert!((900..1200).contains(&slow), "{slow}");
+}
+
+/// Sends short messages one at a time over four rails, of which the last has a quarter of the speed.
+struct PingPong {
+    stripe: Stripe,
+    now: Duration,
+}
+
+impl PingPong {
+    const SPEEDS_MBPS: [u32; 4] = [20_000, 20_000, 20_000, 5_000];
+    const PIECE: usize = 8 << 10;
+    const ROUND_TRIP: Duration = Duration::from_micros(8);
+
+    fn new(advertised_mbps: [u32; 4]) -> Self {
+        Self { stripe: joined(&advertised_mbps), now: Duration::from_secs(1) }
+    }
+
+    /// Sends `messages` of four pieces, whose reports on each rail are late by its `delays`, in
+    /// microseconds. Returns the number of pieces that each rail carried.
+    fn send(&mut self, messages: usize, delays: [u64; 4]) -> [usize; 4] {
+        let mut carried = [0; 4];
+        for _ in 0..messages {
+            let (start, mut pieces) = (self.now, [0; 4]);
+            for _ in 0..4 {
+                let rail = self.stripe.choose(RailSet(0b1111), Self::PIECE, start).unwrap();
+                self.stripe.on_posted(rail, Self::PIECE, Some(start));
+                pieces[rail] += 1;
+            }
+            for rail in 0..4 {
+                let wire = Duration::from_micros(8 * Self::PIECE as u64) / Self::SPEEDS_MBPS[rail];
+                let mut time = start + Self::ROUND_TRIP + Duration::from_micros(delays[rail]);
+                for _ in 0..pieces[rail] {
+                    time += wire;
+                    let landed = self.stripe.gauges[rail].landed + Self::PIECE as u64;
+                    self.stripe.on_progress(rail, landed, time);
+                    self.now = self.now.max(time);
+                }
+                carried[rail] += pieces[rail];
+            }
+            self.now += Duration::from_micros(25);
+        }
+        carried
+    }
+
+    #[track_caller]
+    fn assert_uses_just_the_fast_rails(&mut self) {
+        let carried @ [fast @ .., slow] = self.send(1000, [0; 4]);
+        assert!(fast.iter().all(|&pieces| pieces >= 990) && slow <= 20, "{carried:?}");
+    }
+}
+
+#[test]
+fn a_cold_first_piece_does_not_cost_a_rail_its_share() {
+    for advertised in [PingPong::SPEEDS_MBPS, [20_000; 4]] {
+        for cold in [[10, 45, 55, 60], [0, 900, 0, 0], [3000, 0, 3000, 0]] {
+            let mut link = PingPong::new(advertised);
+            link.send(1, cold);
+            link.assert_uses_just_the_fast_rails();
+        }
+    }
+}
+
+#[test]
+fn a_stall_of_the_host_does_not_cost_a_rail_its_share() {
+    let mut link = PingPong::new(PingPong::SPEEDS_MBPS);
+    link.send(100, [0; 4]);
+    link.send(1, [0, 5000, 5000, 0]);
+    link.assert_uses_just_the_fast_rails();
+}
+
+#[test]
+fn a_rail_that_stalls_is_avoided_and_is_used_again_within_seconds() {
+    for (messages, delay) in [(3, 2000), (1, 200_000)] {
+        let mut link = PingPong::new(PingPong::SPEEDS_MBPS);
+        link.send(100, [0; 4]);
+        link.send(messages, [0, delay, 0, 0]);
+        let [_, avoided, ..] = link.send(1000, [0; 4]);
+        assert!(avoided <= 1, "{avoided}");
+        let until = link.now + Duration::from_secs(3);
+        while link.now < until {
+            link.send(100, [0; 4]);
+        }
+        link.assert_uses_just_the_fast_rails();
+    }
+}
