@@ -41,8 +41,9 @@ pub struct Control {
     posted: u32,
     retired: u32,
     last_note: u32,
-    // Notes sent and receives posted again, modulo 256.
+    // Notes sent, notes read and receives posted again, modulo 256.
     told: u8,
+    read: u8,
     reposted: u8,
     grant_is_due: bool,
 }
@@ -73,6 +74,7 @@ impl Control {
             retired: 0,
             last_note: 0,
             told: 0,
+            read: 0,
             reposted: 0,
             grant_is_due: false,
         })
@@ -120,27 +122,45 @@ impl Control {
         self.staging.stage((id.number % NOTE_DEPTH) as usize * SLOT_BYTES, note)
     }
 
-    /// Starts to load the note of a completed receive.
+    /// Starts to load the slots of the next two notes, whether they have come or not. A note and its
+    /// completion are each a cache miss, and a ready message may be waiting for a credit.
     #[inline(always)]
-    pub fn prefetch(&self, slot: u32) {
-        // SAFETY: the slot has completed, and is recycled only when its note is passed on.
-        std::hint::black_box(unsafe { self.receives.bytes(slot, 1) }[0]);
+    pub fn prefetch(&self) {
+        for ahead in 0..2 {
+            self.receives.touch((u32::from(self.read) + ahead) % RECEIVES);
+        }
     }
 
     /// Passes on the note of a completed receive.
     #[inline(always)]
     pub fn on_note(&mut self, received: &ibv_wc, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
         let slot = Id::of(received).number;
-        // SAFETY: the slot has completed, and is recycled on its own pair only after the read.
-        let reposted = unsafe {
-            sink(Event::Note(self.receives.bytes(slot, received.byte_len)));
-            self.receives.recycle(&self.pair, slot)?
-        };
-        if reposted {
-            self.reposted = self.reposted.wrapping_add(BATCH as u8);
-            self.grant()?;
-        }
-        Ok(())
+        // SAFETY: the slot has completed, and is posted again only once it counts as read.
+        sink(Event::Note(unsafe { self.receives.bytes(slot, received.byte_len) }));
+        self.read = self.read.wrapping_add(1);
+        // Posting receives would delay the answer to this note, so a batch waits for an idle poll.
+        if self.unposted() == 2 * BATCH { self.repost() } else { Ok(()) }
+    }
+
+    /// Follows a poll that found nothing.
+    #[inline(always)]
+    pub fn on_idle(&mut self) -> Result<()> {
+        if self.unposted() >= BATCH { self.repost() } else { Ok(()) }
+    }
+
+    /// The slots that have been read, and not posted again.
+    #[inline(always)]
+    fn unposted(&self) -> u32 {
+        self.read.wrapping_sub(self.reposted).into()
+    }
+
+    /// Posts the oldest batch of slots again, and grants them.
+    #[inline(never)]
+    fn repost(&mut self) -> Result<()> {
+        // SAFETY: the pair is the ring's own, and both callers have seen a whole batch read.
+        unsafe { self.receives.post_batch(&self.pair, u32::from(self.reposted) % RECEIVES) }?;
+        self.reposted = self.reposted.wrapping_add(BATCH as u8);
+        self.grant()
     }
 
     #[inline]

@@ -267,10 +267,10 @@ unsafe impl Link for VerbsLink {
         }
         let mut space = [MaybeUninit::uninit(); POLL_BATCH];
         loop {
+            self.control.prefetch();
             let completions = self.completions.poll(&mut space)?;
-            // Each note is a cache miss, and a credit may be what a ready message waits for.
-            for later in completions.iter().skip(1).map(Id::of).filter(|id| id.kind == kind::NOTE) {
-                self.control.prefetch(later.number);
+            if completions.is_empty() {
+                return self.control.on_idle();
             }
             for (index, completion) in completions.iter().enumerate() {
                 if completion.status != IBV_WC_SUCCESS {

@@ -46,7 +46,7 @@ impl Receives {
         }
         let mut receives = Self { requests, _buffers: buffers, slot_bytes, memory };
         // SAFETY: the caller's promise.
-        (0..slots).try_for_each(|slot| unsafe { receives.recycle(pair, slot) }.map(drop))?;
+        (0..slots).try_for_each(|slot| unsafe { receives.recycle(pair, slot) })?;
         Ok(receives)
     }
 
@@ -68,18 +68,35 @@ impl Receives {
         }
     }
 
-    /// Says that `slot` has been read. Returns whether that posted its batch again.
+    /// Brings the start of `slot` into the cache.
+    #[inline(always)]
+    pub fn touch(&self, slot: u32) {
+        // SAFETY: `at` checks the range. The device may be writing the byte, whose value is unused.
+        unsafe { self.memory.at(slot as usize * self.slot_bytes, 1).read_volatile() };
+    }
+
+    /// Says that `slot` has been read, which posts its batch again if it is the last of one.
     ///
     /// # Safety
     /// `pair` must be the one given to [`post`](Self::post).
     #[inline]
-    pub unsafe fn recycle(&mut self, pair: &QueuePair, slot: u32) -> Result<bool> {
-        if !Self::ends_batch(slot) {
-            return Ok(false);
+    pub unsafe fn recycle(&mut self, pair: &QueuePair, slot: u32) -> Result<()> {
+        // SAFETY: the caller's promise, and slots are read in order.
+        if Self::ends_batch(slot) {
+            unsafe { self.post_batch(pair, slot + 1 - BATCH) }
+        } else {
+            Ok(())
         }
-        assert!((slot as usize) < self.requests.len());
+    }
+
+    /// Posts the batch that starts at the slot `first`.
+    ///
+    /// # Safety
+    /// `pair` must be the one given to [`post`](Self::post), and the batch must have been read.
+    #[inline]
+    pub unsafe fn post_batch(&mut self, pair: &QueuePair, first: u32) -> Result<()> {
+        assert!((first as usize) < self.requests.len());
         // SAFETY: the chain lies within `requests`, and its memory outlives `pair`.
-        unsafe { pair.receive(self.requests.as_mut_ptr().add((slot + 1 - BATCH) as usize)) }?;
-        Ok(true)
+        unsafe { pair.receive(self.requests.as_mut_ptr().add(first as usize)) }
     }
 }
