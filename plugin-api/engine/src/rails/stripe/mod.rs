@@ -37,6 +37,8 @@ struct Gauge {
     /// Fading sums, whose ratio is the rate.
     bytes: f64,
     seconds: f64,
+    /// All the time that it has been measured for, which does not fade.
+    measured_seconds: f64,
 }
 
 impl Gauge {
@@ -45,7 +47,7 @@ impl Gauge {
     }
 
     fn trusted_rate(&self) -> Option<f64> {
-        self.rate().filter(|_| self.seconds >= TRUSTED_SECONDS)
+        self.rate().filter(|_| self.measured_seconds >= TRUSTED_SECONDS)
     }
 
     fn is_due_a_retry(&self, now: Duration) -> bool {
@@ -56,6 +58,7 @@ impl Gauge {
         let fade = (-seconds / MEMORY_SECONDS).exp();
         self.bytes = self.bytes * fade + bytes;
         self.seconds = self.seconds * fade + seconds;
+        self.measured_seconds += seconds;
     }
 
     /// The first report after an idle spell includes the hosts' own delays, which can dwarf a short

@@ -153,10 +153,25 @@ fn a_rail_that_stalls_is_avoided_and_is_used_again_within_seconds() {
         link.send(messages, [0, delay, 0, 0]);
         let [_, avoided, ..] = link.send(1000, [0; 4]);
         assert!(avoided <= 1, "{avoided}");
-        let until = link.now + Duration::from_secs(3);
+        let until = link.now + Duration::from_secs(4);
         while link.now < until {
             link.send(100, [0; 4]);
         }
         link.assert_uses_just_the_fast_rails();
+    }
+}
+
+/// After a pause every rail is due a retry, as at each step of a job that computes for that long.
+#[test]
+fn pauses_do_not_bring_the_advertised_speeds_back() {
+    for advertised in [PingPong::SPEEDS_MBPS, [20_000; 4], [20_000, 20_000, 2_000, 200_000]] {
+        let (mut link, mut carried) = (PingPong::new(advertised), [0; 4]);
+        link.send(1000, [0; 4]);
+        for _ in 0..20 {
+            link.now += 2 * RETRY_AFTER;
+            carried = link.send(5, [0; 4]);
+        }
+        let [fast @ .., slow] = carried;
+        assert!(fast.iter().all(|&pieces| pieces >= 5) && slow == 1, "{advertised:?}: {carried:?}");
     }
 }
