@@ -12,8 +12,10 @@ const MEASURABLE_BYTES: usize = 4096;
 const TRUSTED_SECONDS: f64 = 100e-6;
 /// Posting and polling add about this much to the least round trip.
 const JITTER_SECONDS: f64 = 5e-6;
-/// A cold cache or a thread without a core delays a report by less, and a lost packet by more.
+/// The longest delay that is put down to a cold cache or a thread without a core.
 const HOST_STALL_SECONDS: f64 = 0.01;
+/// Stalls that come fewer reports apart are the rail's own, such as those of lost packets.
+const REPORTS_BETWEEN_STALLS: u32 = 1000;
 /// A rail that has had no measurable piece for this long gets one, in case it is faster now.
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// Work beyond both of these stays unassigned, for whichever rail turns out to be faster.
@@ -30,8 +32,9 @@ struct Gauge {
     was_idle: bool,
     /// Of a piece that is long enough to measure.
     last_post: Duration,
-    /// The last report after it was idle took far longer than its rate explains.
-    was_late: bool,
+    /// The recent stalls, of which those in a row count as one, and the reports since the last.
+    stalls: u32,
+    reports_since_stall: u32,
     /// Its device's speed, in bytes a second.
     advertised_rate: f64,
     /// Fading sums, whose ratio is the rate.
@@ -54,21 +57,34 @@ impl Gauge {
         self.queued() == 0.0 && now.saturating_sub(self.last_post) > RETRY_AFTER
     }
 
-    fn measure(&mut self, bytes: f64, seconds: f64) {
+    /// A stall is a report so late that it outweighs all before it.
+    fn measure(&mut self, bytes: f64, seconds: f64, was_idle: bool) {
+        let expected = bytes / self.trusted_rate().unwrap_or(self.advertised_rate);
+        if seconds > 2.0 * expected + JITTER_SECONDS + self.seconds {
+            let is_first = self.stalls == 0;
+            let is_separate = std::mem::take(&mut self.reports_since_stall) > 0;
+            self.stalls = self.stalls.saturating_add((is_first || is_separate).into());
+            // After an idle spell, the hosts are a likelier cause than the rail.
+            if is_first && was_idle && seconds < HOST_STALL_SECONDS {
+                return;
+            }
+        } else if self.reports_since_stall < REPORTS_BETWEEN_STALLS {
+            self.reports_since_stall += 1;
+        } else {
+            self.stalls = 0;
+        }
         let fade = (-seconds / MEMORY_SECONDS).exp();
         self.bytes = self.bytes * fade + bytes;
         self.seconds = self.seconds * fade + seconds;
         self.measured_seconds += seconds;
     }
 
-    /// The first report after an idle spell includes the hosts' own delays, which can dwarf a short
-    /// piece's time on the wire. So a late one counts only if the one before was late too.
-    fn measure_after_idling(&mut self, bytes: f64, seconds: f64) {
-        let expected = bytes / self.trusted_rate().unwrap_or(self.advertised_rate);
-        let is_late = seconds > 2.0 * expected + JITTER_SECONDS;
-        let was_late = std::mem::replace(&mut self.was_late, is_late);
-        if !is_late || was_late || seconds > HOST_STALL_SECONDS {
-            self.measure(bytes, seconds);
+    /// Retries are too rare and short to fade a stall by their busy time, so each one discounts
+    /// the past. A rail that keeps stalling takes ever longer to win its share back.
+    fn discount_stalls(&mut self) {
+        if self.stalls > 0 {
+            let kept = 1.0 - 0.5 / f64::from(self.stalls);
+            (self.bytes, self.seconds) = (self.bytes * kept, self.seconds * kept);
         }
     }
 
@@ -115,8 +131,7 @@ impl Stripe {
         let gauge = &mut self.gauges[rail];
         if let Some(now) = now.filter(|_| len >= MEASURABLE_BYTES) {
             if gauge.is_due_a_retry(now) {
-                // Retries are too rare and short to fade an old stall by their busy time.
-                (gauge.bytes, gauge.seconds) = (gauge.bytes / 2.0, gauge.seconds / 2.0);
+                gauge.discount_stalls();
             }
             gauge.last_post = now;
         }
@@ -141,10 +156,7 @@ impl Stripe {
                 (self.round_trip, taken) = (Some(round_trip), (taken - round_trip).max(taken / 4));
             }
             if bytes >= MEASURABLE_BYTES as u64 {
-                match was_idle {
-                    true => gauge.measure_after_idling(bytes as f64, taken.as_secs_f64()),
-                    false => gauge.measure(bytes as f64, taken.as_secs_f64()),
-                }
+                gauge.measure(bytes as f64, taken.as_secs_f64(), was_idle);
             }
         }
         gauge.busy_since = (gauge.queued() > 0.0).then_some(now);

@@ -146,6 +146,17 @@ fn a_stall_of_the_host_does_not_cost_a_rail_its_share() {
 }
 
 #[test]
+fn a_rail_that_stalls_now_and_then_is_avoided() {
+    let mut link = PingPong::new(PingPong::SPEEDS_MBPS);
+    for _ in 0..2 {
+        link.send(100, [0; 4]);
+        link.send(1, [0, 4000, 0, 0]);
+    }
+    let [_, avoided, ..] = link.send(1000, [0; 4]);
+    assert!(avoided <= 1, "{avoided}");
+}
+
+#[test]
 fn a_rail_that_stalls_is_avoided_and_is_used_again_within_seconds() {
     for (messages, delay) in [(3, 2000), (1, 200_000)] {
         let mut link = PingPong::new(PingPong::SPEEDS_MBPS);
