@@ -80,10 +80,14 @@ static void *run_card(void *argument) {
   const Nanoseconds spin = 1000ull * atoi(getenv("STAND_IN_SPIN_US") ?: "0");
   Nanoseconds last_work = 0, next_tick = 0;
   uint32_t announcement = 0;
+  bool has_slept = false;
   for (unsigned turn = 0;; turn++) {
     pthread_mutex_lock(&card->lock);
     if (card->is_closing) return unlock_card(card), NULL;
     if (card->now >= next_tick) read_ports(card), next_tick = card->now + TICK;
+    /* A test may begin a loss on a quiet link, and then send the one message that it should hit. */
+    else if (has_slept) read_losses(card);
+    has_slept = false;
     bool has_worked = take_turn(card, turn % 16 == 0 || card->now >= last_work + spin);
     Nanoseconds now = card->now, due = card->next_due;
     unlock_card(card);
@@ -96,7 +100,7 @@ static void *run_card(void *argument) {
       announcement = announce_sleep(card->number);
     } else {
       sleep_for(card->number, announcement, due > now ? due - now : 0);
-      announcement = 0;
+      announcement = 0, has_slept = true;
     }
   }
 }

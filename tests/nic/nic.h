@@ -183,6 +183,7 @@ uint16_t lid_of(struct ibv_context *context, int port);
 
 /* ports.c */
 void read_ports(Card *card);
+void read_losses(Card *card);
 /* Whether a packet of `pair` is lost. It is tried again, as a NIC would send it again. */
 bool is_lost(Pair *pair, Way way, const Packet *packet);
 /* Whether the port has time for another packet now. */

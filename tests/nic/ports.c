@@ -26,6 +26,10 @@ static void read_loss(Card *card, int number) {
   port->loss = loss, port->loses[IN] = strstr(text, "in"), port->loses[OUT] = strstr(text, "out");
 }
 
+void read_losses(Card *card) {
+  for (int number = 1; number <= card->port_count; number++) read_loss(card, number);
+}
+
 void read_ports(Card *card) {
   char text[TEXT];
   if (!card->is_removed && read_line(card->context.device, text, "removed")) {
