@@ -81,8 +81,8 @@ impl Receives {
     /// `pair` must be the one given to [`post`](Self::post).
     #[inline]
     pub unsafe fn recycle(&mut self, pair: &QueuePair, slot: u32) -> Result<()> {
-        // SAFETY: the caller's promise, and slots are read in order.
         if Self::ends_batch(slot) {
+            // SAFETY: the caller's promise, and slots are read in order.
             unsafe { self.post_batch(pair, slot + 1 - BATCH) }
         } else {
             Ok(())
