@@ -38,9 +38,16 @@ fn printers(bindings: &str) -> Vec<String> {
     statements
 }
 
-fn agrees(transport: &str, headers: &[&str]) {
-    let bindings = weft_testing::root().join(format!("transports/{transport}/src/sys.rs"));
-    let statements = printers(&fs::read_to_string(&bindings).unwrap());
+/// `module` is the root file of the bindings. All the files beside a `mod.rs` belong to it.
+fn agrees(transport: &str, module: &str, headers: &[&str]) {
+    let bindings = weft_testing::root().join(format!("transports/{transport}/src/{module}"));
+    let mut files = vec![bindings.clone()];
+    if bindings.ends_with("mod.rs") {
+        let folder = fs::read_dir(bindings.parent().unwrap()).unwrap();
+        files = folder.map(|entry| entry.unwrap().path()).collect();
+    }
+    let text: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
+    let statements = printers(&text);
     assert!(statements.len() > 300, "only {} checks were found", statements.len());
     let file =
         |suffix| Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{transport}_layout{suffix}"));
@@ -62,10 +69,10 @@ fn agrees(transport: &str, headers: &[&str]) {
 fn libfabric_bindings_match_the_headers() {
     let headers =
         ["stddef.h", "rdma/fi_cm.h", "rdma/fi_ext.h", "rdma/fi_rma.h", "rdma/fi_tagged.h"];
-    agrees("libfabric", &headers);
+    agrees("libfabric", "sys/mod.rs", &headers);
 }
 
 #[test]
 fn ucx_bindings_match_the_headers() {
-    agrees("ucx", &["stddef.h", "ucp/api/ucp.h", "uct/api/uct.h"]);
+    agrees("ucx", "sys.rs", &["stddef.h", "ucp/api/ucp.h", "uct/api/uct.h"]);
 }
