@@ -145,15 +145,16 @@ pub fn gpu_registration(uct: &Uct, card: &str) -> GpuRegistration {
 /// [know CUDA](Context::knows_cuda).
 ///
 /// `ucp_mem_print_info` would name them, but it reports its failures on the job's standard output.
-pub fn cards_that_map_gpu_memory(context: &Context) -> Result<Vec<String>> {
-    let (mut resources, scratch) = (context.resources()?, Scratch::new(Driver::probe()?)?);
+pub fn cards_that_map_gpu_memory(context: &Context, resources: &[Resource]) -> Result<Vec<String>> {
+    let scratch = Scratch::new(Driver::probe()?)?;
     let (address, len, kind) = (scratch.address(), Scratch::LEN, MemoryKind::Cuda);
-    // SAFETY: the scratch memory outlives the mapping, which is not used after it is unmapped.
-    unsafe {
-        let mut mapping = Mapping::new(context, Memory { address, len, kind, dmabuf: None })?;
-        resources.retain(|resource| mapping.is_registered_with(resource.domain));
-        mapping.unmap(context);
-    }
-    let card = |resource: &Resource| Some(resource.device.split_once(':')?.0.to_owned());
-    Ok(resources.iter().filter_map(card).collect())
+    // SAFETY: the scratch memory outlives the mapping.
+    let mut mapping =
+        unsafe { Mapping::new(context, Memory { address, len, kind, dmabuf: None }) }?;
+    let registered =
+        resources.iter().filter(|resource| mapping.is_registered_with(resource.domain));
+    let cards = registered.filter_map(|it| Some(it.device.split_once(':')?.0.to_owned())).collect();
+    // SAFETY: the mapping is this context's, and is not used again.
+    unsafe { mapping.unmap(context) };
+    Ok(cards)
 }

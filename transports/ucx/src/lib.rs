@@ -65,14 +65,15 @@ impl Stack for Contexts {
         let survey = Context::open(ucp, &[], false)
             .context(|| "UCX cannot start (`ucx_info -d` lists its devices and transports)")?;
         let (mut devices, mut contexts) = (Vec::new(), Vec::new());
-        let chosen = devices::choose(&survey.resources()?, env, interfaces, report)?;
+        let resources = survey.resources()?;
+        let chosen = devices::choose(&resources, env, interfaces, report)?;
         let dialect = changes::dialect(chosen.iter().any(|(_, card)| card.is_none()), env);
         let mapping_cards = OnceCell::new();
         let registers = |(uct, card): (_, &String)| match devices::gpu_registration(uct, card) {
             GpuRegistration::None => false,
             GpuRegistration::PeerMemory => true,
             GpuRegistration::DmaBuf => mapping_cards
-                .get_or_init(|| devices::cards_that_map_gpu_memory(&survey))
+                .get_or_init(|| devices::cards_that_map_gpu_memory(&survey, &resources))
                 .as_ref()
                 .is_ok_and(|cards| cards.contains(card)),
         };
