@@ -88,17 +88,15 @@ pub unsafe extern "C" fn get_properties<P: From<PropertiesV12>>(
 ) -> Code {
     guarded(|| {
         let mut newest = plugin::with(|state| state.devices.properties(device))?;
-        let is_before_v9 = size_of::<P>() < size_of::<weft_abi::PropertiesV9>();
         if IS_HOST_ONLY.load(Relaxed) {
             newest.ptr_support = abi::PTR_HOST;
         }
-        // Without `forceFlush`, NCCL skips the flush wherever the topology seems not to need one.
-        if is_before_v9 && newest.force_flush != 0 && newest.ptr_support != abi::PTR_HOST {
+        if size_of::<P>() >= size_of::<weft_abi::PropertiesV9>() {
+            newest.speed = newest.speed.saturating_mul(SPEED_FACTOR.load(Relaxed).into());
+        } else if newest.force_flush != 0 && newest.ptr_support != abi::PTR_HOST {
+            // With no `forceFlush`, NCCL skips the flush wherever the topology seems to need none.
             newest.ptr_support = abi::PTR_HOST;
             plugin::with(|state| state.devices.warn_of_missing_flush(device))?;
-        }
-        if !is_before_v9 {
-            newest.speed = newest.speed.saturating_mul(SPEED_FACTOR.load(Relaxed).into());
         }
         // SAFETY: the caller's pointer is valid or null.
         unsafe { output(properties, newest.into(), "getProperties' output") }.map(drop)
