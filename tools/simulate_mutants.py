@@ -19,7 +19,7 @@ class Simulator(NamedTuple):
     source: Path
 
 
-ENGINE = Simulator("nccl-weft-engine", Path("plugin-api/engine/src"))
+ENGINE = Simulator("nccl-weft-engine", Path("engine/src"))
 MUX = Simulator("nccl-weft-mux", Path("transports/mux/src"))
 
 

@@ -12,9 +12,9 @@ mod sync;
 
 #[path = "../../transports/tcp/src/board.rs"]
 mod board;
-#[path = "../../plugin-api/engine/src/connection/deferring.rs"]
+#[path = "../../engine/src/connection/deferring.rs"]
 mod deferring;
-#[path = "../../plugin-api/engine/src/connection/flags.rs"]
+#[path = "../../engine/src/connection/flags.rs"]
 mod flags;
 #[path = "../../transports/tcp/src/frames.rs"]
 mod frames;

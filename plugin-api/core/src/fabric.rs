@@ -7,6 +7,7 @@
 
 use crate::settings::Declaration;
 use crate::{Device, DeviceId, Env, Memory, MemoryKind, Qos, Report, Result, error};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 /// Every link carries notes of this many bytes in both directions. From the end that dialled, it
@@ -130,6 +131,12 @@ pub trait Fabric: Send + Sync + Sized + 'static {
     /// A link that a peer opened, if one is ready. Strangers are dropped without an error.
     fn poll_accept(&self, listener: &mut Self::Listener) -> Result<Option<Self::Link>>;
 
+    /// Says how to wait until [`poll_accept`](Self::poll_accept) has work. It is also called about
+    /// twice a second whatever this says, so that a listener can keep its deadlines.
+    fn arm_listener<'a>(&self, _listener: &'a mut Self::Listener) -> Readiness<'a> {
+        Readiness::Poll
+    }
+
     /// Starts opening a link from `device` to a listener.
     fn dial(&self, device: DeviceId, peer: &Address, qos: Qos) -> Result<Self::Dial>;
 
@@ -229,6 +236,7 @@ pub struct Put<'a, K> {
     /// Where the bytes go within that buffer: a multiple of [`LINE`](crate::LINE).
     pub offset: usize,
     /// Reaches the peer in [`Event::Landed`], like the immediate of an RDMA write.
+    #[doc(alias = "immediate")]
     pub stamp: u32,
 }
 
@@ -242,6 +250,16 @@ pub enum Posted {
     Busy,
 }
 
+/// How the engine's thread learns that a link or a listener has work, while the job makes no call.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Readiness<'a> {
+    /// It must ask, about ten times a second.
+    Poll,
+    /// This descriptor is readable while there is work. It stays open as long as its owner lives.
+    Descriptor(BorrowedFd<'a>),
+}
+
 /// What a link reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event<'a> {
@@ -251,6 +269,7 @@ pub enum Event<'a> {
     /// peer has acknowledged it as well.
     Sent(u32),
     /// All the bytes of one of the peer's puts are in place.
+    #[doc(alias = "remote completion")]
     Landed {
         /// The put's stamp.
         stamp: u32,
@@ -276,12 +295,14 @@ pub unsafe trait Link: Send + 'static {
 
     /// Copies `note` for delivery after all earlier notes. See [`NOTE_BYTES`] for its length. A
     /// new link takes its first note without being busy.
+    #[doc(alias = "send", alias = "active message")]
     fn tell(&mut self, note: &[u8]) -> Result<Posted>;
 
     /// Lets the peer put into `buffer` until `slot` is withdrawn. `slot` is not exposed already.
     ///
     /// # Safety
     /// The buffer and its key must stay valid until then, or until the link is dropped.
+    #[doc(alias = "advertise")]
     unsafe fn expose(&mut self, slot: u8, buffer: Span<'_, Self::Key>) -> Result<Target>;
 
     /// Says that no more puts will come for `slot`. A link that places bytes in software rejects
@@ -293,6 +314,7 @@ pub unsafe trait Link: Send + 'static {
     /// # Safety
     /// The source and its key must stay valid and unchanged until the put is both
     /// [`Sent`](Event::Sent) and [`Landed`](Event::Landed), or until the link is dropped.
+    #[doc(alias = "RDMA write")]
     unsafe fn put(&mut self, put: Put<'_, Self::Key>) -> Result<Posted>;
 
     /// Starts making what has landed in GPU memory visible to the GPU. `last` lies in the newest
@@ -306,18 +328,33 @@ pub unsafe trait Link: Send + 'static {
 
     /// Follows each batch of notes, puts and flushes, so that a link may hold them back and start
     /// them in one call. Returns whether every note so far will arrive with no further call.
+    #[doc(alias = "doorbell")]
     fn push(&mut self) -> Result<bool> {
         Ok(true)
     }
 
     /// Advances the link and reports what happened. Notes that arrived before a failure are
     /// reported before it.
+    #[doc(alias = "progress")]
     fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()>;
 
-    /// Runs about ten times a second, even on an idle link, with a monotonic time. Fails if the
-    /// path has stopped answering. A peer that merely makes no calls must not fail it.
+    /// Runs about ten times a second, with a monotonic time, unless the link [is
+    /// quiet](Self::is_quiet). Fails if the path has stopped answering. A peer that merely makes
+    /// no calls must not fail it.
+    #[doc(alias = "tick")]
     fn tend(&mut self, _now: Duration) -> Result<()> {
         Ok(())
+    }
+
+    /// Follows a poll, and says how to wait for the next note or for the link's failure.
+    fn arm(&mut self) -> Readiness<'_> {
+        Readiness::Poll
+    }
+
+    /// Whether the link needs neither [`tend`](Self::tend) nor [`poll`](Self::poll) until the
+    /// descriptor of [`arm`](Self::arm) is readable, or the engine gives it work.
+    fn is_quiet(&self) -> bool {
+        false
     }
 
     /// Whether the peer's host is known to hold every note so far, so that they would be read even

@@ -44,6 +44,11 @@ extern "C" fn in_child() {
     }
 }
 
+/// How many descriptors are held in a [`CloseOnFork`].
+pub(crate) fn open_descriptors() -> usize {
+    lock(&DESCRIPTORS).len()
+}
+
 /// The process that made something. Checking it costs no system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Process(u32);

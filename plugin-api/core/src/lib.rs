@@ -27,6 +27,8 @@
 //! }
 //! ```
 
+mod accept_queue;
+mod descriptors;
 mod device;
 mod error;
 pub mod fabric;
@@ -45,6 +47,8 @@ mod thread;
 pub mod transport;
 pub mod wire;
 
+pub use accept_queue::AcceptQueue;
+pub use descriptors::descriptors_are_scarce;
 pub use device::{Device, DeviceId, Qos, bus_id, pci_function};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use fork::{CloseOnFork, Process};

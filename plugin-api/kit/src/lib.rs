@@ -82,7 +82,8 @@
 
 #[doc(inline)]
 pub use weft_core::fabric::{
-    Address, Event, Fabric, Link, NOTE_BYTES, Posted, Put, Reach, SLOTS, Span, Target, Tuning,
+    Address, Event, Fabric, Link, NOTE_BYTES, Posted, Put, Reach, Readiness, SLOTS, Span, Target,
+    Tuning,
 };
 #[doc(inline)]
 pub use weft_core::{
