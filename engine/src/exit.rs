@@ -3,7 +3,7 @@
 //! Many jobs exit without destroying their communicators, and NCCL before 2.28 never says that it
 //! has finished, so closing cannot be relied on for this.
 
-use crate::connection::Tended;
+use crate::serviced::Serviced;
 use std::panic::catch_unwind;
 use std::sync::{Arc, Mutex, MutexGuard, Once, TryLockError, Weak};
 use std::thread::{self, JoinHandle};
@@ -16,7 +16,7 @@ const LOCK_DEADLINE: Duration = Duration::from_secs(1);
 
 /// An engine of any fabric.
 pub trait Exiting: Send + Sync {
-    fn connections(&self) -> Vec<Arc<dyn Tended>>;
+    fn peers(&self) -> Vec<Arc<dyn Serviced>>;
 }
 
 static ENGINES: PerProcess<Mutex<Vec<Weak<dyn Exiting>>>> = PerProcess::new(Mutex::default);
@@ -34,20 +34,20 @@ extern "C" fn at_exit() {
     let _ = catch_unwind(|| {
         let engines = lock_at_exit(ENGINES.get()).map(|engines| engines.clone());
         let engines = engines.iter().flatten().filter_map(Weak::upgrade);
-        let connections: Vec<_> = engines.flat_map(|engine| engine.connections()).collect();
-        if !connections.is_empty() {
+        let peers: Vec<_> = engines.flat_map(|engine| engine.peers()).collect();
+        if !peers.is_empty() {
             // The exiting thread has lost its thread-locals by now, and a logger needs them.
-            let _ = weft_core::spawn("weft-exit", || deliver(connections)).map(JoinHandle::join);
+            let _ = weft_core::spawn("weft-exit", || deliver(peers)).map(JoinHandle::join);
         }
     });
 }
 
-fn deliver(mut connections: Vec<Arc<dyn Tended>>) {
+fn deliver(mut peers: Vec<Arc<dyn Serviced>>) {
     // All begin before any is waited for, since two exiting ranks may wait for each other.
-    connections.retain(|connection| connection.begin_exit());
-    while !connections.is_empty() {
+    peers.retain(|peer| peer.begin_exit());
+    while !peers.is_empty() {
         thread::sleep(POLL);
-        connections.retain(|connection| connection.holds_exit());
+        peers.retain(|peer| peer.holds_exit());
     }
 }
 

@@ -13,17 +13,28 @@
 //! # Ok::<(), weft_core::Error>(())
 //! ```
 
+mod acceptor;
+mod buffer;
+mod clock;
 mod connection;
+mod endpoints;
 mod exit;
 mod flow;
 mod host;
-mod ledger;
+mod ids;
+mod peer;
+mod poller;
 mod rails;
 mod registry;
 mod service;
+mod serviced;
+mod settings;
+mod stats;
 mod status;
-mod switchboard;
 mod sync;
+mod throttle;
+mod tokens;
+mod wakeups;
 mod wire;
 
 #[doc(hidden)]
@@ -32,15 +43,16 @@ pub use {
     status::{ConnectionStatus, Counters, RailCounters, RailStatus},
 };
 
-use host::{Host, Settings};
+use host::Host;
+use ids::{MAX_RAILS, Token};
 use service::Service;
+use settings::Settings;
 use std::sync::{Arc, Mutex};
 use weft_core::fabric::Fabric;
 use weft_core::settings::Declaration;
 use weft_core::transport::{Handle, Listener, MAX_GROUP, Receiver, Sender, Transport};
 use weft_core::{Device, DeviceId, Env, Qos, Report, Result, error, lock};
-use wire::Secret;
-use wire::handle::Invitation;
+use wire::handle::HandleInfo;
 
 /// The settings that the engine reads, whatever the fabric.
 pub const SETTINGS: &[Declaration] = Settings::DECLARED;
@@ -73,7 +85,7 @@ impl<F: Fabric> Engine<F> {
     /// For tests with their own clock: does one round of the service thread's work.
     #[doc(hidden)]
     pub fn tick(&self) {
-        self.service.round(&mut Vec::new(), true);
+        self.service.simulate_round();
     }
 
     /// The state and counters of each connection.
@@ -85,7 +97,7 @@ impl<F: Fabric> Engine<F> {
     fn over(host: Host<F>) -> Result<Self> {
         let complete = |(index, device): (usize, &Device)| {
             let mut device = device.clone();
-            (device.max_recvs, device.max_message) = (MAX_GROUP, flow::MAX_MESSAGE);
+            (device.max_recvs, device.max_message) = (MAX_GROUP, buffer::MAX_MESSAGE);
             device.members = vec![index];
             device.pci_path = host.topology.pci_path(index).map(Into::into).or(device.pci_path);
             device
@@ -121,13 +133,11 @@ impl<F: Fabric> Transport for Engine<F> {
         let sound = |(at, &member): (usize, &DeviceId)| {
             member < physical && !members[..at].contains(&member)
         };
-        if !(1..=rails::MAX_RAILS).contains(&members.len())
-            || !members.iter().enumerate().all(sound)
-        {
+        if !(1..=MAX_RAILS).contains(&members.len()) || !members.iter().enumerate().all(sound) {
             return Err(error!(
                 Usage,
                 "cannot fuse devices {members:?}: name 1 to {} different devices below {physical}",
-                rails::MAX_RAILS
+                MAX_RAILS
             ));
         }
         let mut devices = lock(&self.devices);
@@ -153,9 +163,9 @@ impl<F: Fabric> Transport for Engine<F> {
     }
 
     fn listen(&self, device: DeviceId) -> Result<(Box<dyn Listener>, Handle)> {
-        let invitation = self.service.invite(&self.members(device)?)?;
-        let listener = Invited { service: Arc::clone(&self.service), token: invitation.token };
-        Ok((Box::new(listener), invitation.encode(self.name())))
+        let info = self.service.listen(&self.members(device)?)?;
+        let listener = PendingAccept { service: Arc::clone(&self.service), token: info.token };
+        Ok((Box::new(listener), info.encode(self.name())))
     }
 
     fn connect(
@@ -164,16 +174,16 @@ impl<F: Fabric> Transport for Engine<F> {
         handle: &mut Handle,
         qos: Qos,
     ) -> Result<Option<Box<dyn Sender>>> {
-        let invitation = Invitation::decode(handle, self.name())?;
-        let end = self.service.connect(&self.members(device)?, invitation, qos)?;
+        let info = HandleInfo::decode(handle, self.name())?;
+        let end = self.service.connect(&self.members(device)?, &info, qos)?;
         Ok(end.map(|end| Box::new(end) as _))
     }
 
     fn abandon(&self, handle: &Handle) {
-        if let Ok(invitation) = Invitation::decode(handle, self.name())
+        if let Ok(info) = HandleInfo::decode(handle, self.name())
             && self.service.host.process.is_current()
         {
-            self.service.abandon(|token| token == invitation.token);
+            self.service.abandon(|token| token == info.token);
         }
     }
 
@@ -191,20 +201,20 @@ impl<F: Fabric> Drop for Engine<F> {
     }
 }
 
-/// A token that the switchboard honours once.
-struct Invited<F: Fabric> {
+/// A listener, whose token opens one connection.
+struct PendingAccept<F: Fabric> {
     service: Arc<Service<F>>,
-    token: Secret,
+    token: Token,
 }
 
-impl<F: Fabric> Listener for Invited<F> {
+impl<F: Fabric> Listener for PendingAccept<F> {
     fn accept(&mut self) -> Result<Option<Box<dyn Receiver>>> {
         self.service.host.process.check()?;
         Ok(self.service.accept(self.token)?.map(|end| Box::new(end) as _))
     }
 }
 
-impl<F: Fabric> Drop for Invited<F> {
+impl<F: Fabric> Drop for PendingAccept<F> {
     fn drop(&mut self) {
         if !self.service.keep_if_inherited() {
             self.service.revoke(self.token);

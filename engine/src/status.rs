@@ -1,10 +1,11 @@
 //! What an engine can say about its connections.
 
+use crate::ids::RailId;
 use std::time::Duration;
 use weft_core::DeviceId;
 use weft_core::fabric::Link;
 
-/// What one rail of a connection has done, over all of its links.
+/// What one rail to a peer has done, over all of its links.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RailCounters {
     /// Payload bytes, replays included.
@@ -13,7 +14,7 @@ pub struct RailCounters {
     pub retransmits: u64,
     /// Links opened after the first.
     pub reconnects: u64,
-    /// Links lost while the connection was open.
+    /// Links lost while the peer had connections.
     pub losses: u64,
     /// Losses after which another rail carried on.
     pub failovers: u64,
@@ -26,7 +27,7 @@ impl RailCounters {
     }
 }
 
-/// One rail of a connection.
+/// One rail to a peer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RailStatus {
     /// The local device.
@@ -39,7 +40,7 @@ pub struct RailStatus {
 
 /// A rail that has had a link, as its end sees it.
 pub struct RailView<'a, L> {
-    pub rail: usize,
+    pub rail: RailId,
     pub device: DeviceId,
     /// These leave out the retransmits of `link`.
     pub counters: RailCounters,
@@ -67,6 +68,16 @@ pub struct Counters {
     pub on_the_wire: Duration,
 }
 
+impl Counters {
+    /// Adds what other counters have gained from `before` to `after`.
+    pub(crate) fn add_growth(&mut self, before: &Self, after: &Self) {
+        self.messages += after.messages - before.messages;
+        self.bytes += after.bytes - before.bytes;
+        self.waiting_for_peer += after.waiting_for_peer - before.waiting_for_peer;
+        self.on_the_wire += after.on_the_wire - before.on_the_wire;
+    }
+}
+
 /// One end of a connection.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConnectionStatus {
@@ -78,7 +89,7 @@ pub struct ConnectionStatus {
     pub peer_address: String,
     /// What it has done.
     pub counters: Counters,
-    /// The rails that have ever had a link.
+    /// The rails to its peer that have ever had a link. It shares them with other connections.
     pub rails: Vec<RailStatus>,
     /// The messages that are not finished.
     pub pending: usize,
@@ -86,6 +97,8 @@ pub struct ConnectionStatus {
     pub pending_bytes: u64,
     /// How long requests have been pending with none finishing.
     pub stalled_for: Duration,
+    /// Whether it holds the tables that messages need, which an idle connection gives up.
+    pub has_tables: bool,
     /// Why the connection ended, if it has.
     pub failure: Option<String>,
 }

@@ -12,16 +12,14 @@ mod sync;
 
 #[path = "../../transports/tcp/src/board.rs"]
 mod board;
-#[path = "../../engine/src/connection/deferring.rs"]
-mod deferring;
-#[path = "../../engine/src/connection/flags.rs"]
-mod flags;
 #[path = "../../transports/tcp/src/frames.rs"]
 mod frames;
 #[path = "../../transports/tcp/src/handoff.rs"]
 mod handoff;
 #[path = "../../plugin-api/core/src/ordered_copy.rs"]
 mod ordered_copy;
+#[path = "../../engine/src/peer/lock.rs"]
+mod peer_lock;
 #[path = "../../plugin-api/core/src/per_process.rs"]
 mod per_process;
 #[path = "../../transports/tcp/src/revocation_flags.rs"]

@@ -167,3 +167,6 @@ impl<T> DerefMut for MutexGuard<'_, T> {
         &mut self.value
     }
 }
+
+/// A model would have to try every one of them.
+pub const YIELDS_BEFORE_SLEEP: usize = 0;

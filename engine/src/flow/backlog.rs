@@ -104,7 +104,13 @@ mod tests {
     fn an_unclaimed_record_does_not_pin_the_space_behind_it() {
         let mut backlog = Backlog::new(3 * (Eager::HEADER + 1));
         for (tag, payload) in [(1, b"a"), (2, b"b"), (1, b"c")] {
-            backlog.push(&Eager { tag, sequence: 0, from: 0, payload });
+            backlog.push(&Eager {
+                flow: crate::ids::FlowId(0),
+                tag,
+                sequence: 0,
+                from: 0,
+                payload,
+            });
         }
         assert_eq!(backlog.claim(2).unwrap().payload, b"b");
         assert!(backlog.claim(2).is_none() && !backlog.fits(1));

@@ -1,9 +1,11 @@
-use super::violation;
-use crate::rails::{MAX_RAILS, RailSet};
+//! The sender's record of the buffers that the receiver has offered.
+
+use super::end::violation;
+use super::window::{BUFFERS, entry};
+use crate::ids::{RailId, RailSet, SlotId};
 use crate::wire::record::Credit;
 use std::collections::VecDeque;
 use weft_core::Result;
-use weft_core::fabric::{SLOTS, Target};
 
 /// The sender's view of one receive buffer.
 #[derive(Clone, Copy, Default)]
@@ -11,32 +13,32 @@ pub struct Offer {
     pub buffer: u64,
     pub tag: i32,
     pub room: u32,
-    /// The rails whose current link has a target for it.
+    pub slot: SlotId,
+    /// The rails whose current link has it exposed in `slot`.
     pub rails: RailSet,
-    /// The send that is putting into it.
-    pub send: Option<u16>,
-    open: bool,
+    /// The request of the send that is putting into it.
+    pub send: Option<u8>,
+    is_open: bool,
 }
 
-/// The buffers that the receiver has offered, by slot.
 pub struct Credits {
-    offers: Box<[Offer; SLOTS]>,
-    /// Allocated for a rail when its first link joins.
-    targets: [Option<Box<[Target; SLOTS]>>; MAX_RAILS],
-    /// The slots that no message has taken, oldest first.
+    /// Empty while the flow has no tables.
+    offers: Box<[Offer]>,
+    /// The entries that no message has taken, oldest first.
     open: VecDeque<u8>,
     /// One past the newest buffer ever offered.
     horizon: u64,
 }
 
 impl Credits {
-    pub fn new(first_buffer: u64) -> Self {
-        Self {
-            offers: Box::new([Offer::default(); SLOTS]),
-            targets: Default::default(),
-            open: VecDeque::with_capacity(SLOTS),
-            horizon: first_buffer,
-        }
+    /// With no table, and so no room for a credit.
+    pub fn new(horizon: u64) -> Self {
+        Self { offers: Box::default(), open: VecDeque::new(), horizon }
+    }
+
+    pub fn allocate(&mut self) {
+        self.offers = vec![Offer::default(); BUFFERS].into();
+        self.open.reserve_exact(BUFFERS);
     }
 
     #[inline]
@@ -50,66 +52,44 @@ impl Credits {
         self.open.is_empty()
     }
 
+    /// The entry of `buffer`, which may by now hold a later one.
     #[inline]
-    pub fn offer(&mut self, slot: u8) -> &mut Offer {
-        &mut self.offers[usize::from(slot)]
-    }
-
-    pub fn buffer(&self, slot: u8) -> u64 {
-        self.offers[usize::from(slot)].buffer
+    pub fn offer(&self, buffer: u64) -> &Offer {
+        &self.offers[entry(buffer)]
     }
 
     #[inline]
-    pub fn target(&self, slot: u8, rail: usize) -> Target {
-        self.targets[rail].as_ref().expect("a usable rail has joined")[usize::from(slot)]
+    pub fn offer_mut(&mut self, buffer: u64) -> &mut Offer {
+        &mut self.offers[entry(buffer)]
     }
 
-    pub fn add_rail(&mut self, rail: usize) {
-        self.targets[rail].get_or_insert_with(|| Box::new([Target::default(); SLOTS]));
-    }
-
-    pub fn forget_rail(&mut self, rail: usize) {
+    pub fn forget_rail(&mut self, rail: RailId) {
         self.offers.iter_mut().for_each(|offer| offer.rails.remove(rail));
     }
 
-    /// Records a buffer that was not offered before. It is `open` unless a message already on its
+    /// Records a buffer that was not offered before. It is open unless a message already on its
     /// way will fill it.
     #[inline]
-    pub fn add(&mut self, credit: &Credit<'_>, open: bool) -> Result<()> {
-        let slot = credit.buffer as u8;
-        let offer = self.offer(slot);
-        if offer.open {
-            return Err(violation("it offered a slot twice"));
+    pub fn add(&mut self, credit: &Credit<'_>, is_open: bool) -> Result<()> {
+        let Credit { buffer, tag, room, slot, rails, .. } = *credit;
+        let offer = self.offer_mut(buffer);
+        if offer.is_open {
+            return Err(violation("it offered too many buffers"));
         }
-        let Credit { buffer, tag, room, .. } = *credit;
-        *offer = Offer { buffer, tag, room, rails: RailSet::EMPTY, send: None, open };
+        *offer = Offer { buffer, tag, room, slot, rails, send: None, is_open };
         self.horizon = buffer.saturating_add(1);
-        if open {
-            self.open.push_back(slot);
+        if is_open {
+            self.open.push_back(entry(buffer) as u8);
         }
-        Ok(())
-    }
-
-    #[inline]
-    pub fn set_targets(&mut self, credit: &Credit<'_>) -> Result<()> {
-        let slot = usize::from(credit.buffer as u8);
-        if self.offers[slot].buffer != credit.buffer {
-            return Err(violation("it offered buffers out of order"));
-        }
-        for (rail, target) in credit.targets() {
-            let targets = self.targets[rail].as_mut();
-            targets.ok_or_else(|| violation("it named a rail that never joined"))?[slot] = target;
-        }
-        self.offers[slot].rails = credit.rails;
         Ok(())
     }
 
     /// Takes the oldest open buffer with `tag`.
     #[inline]
-    pub fn take(&mut self, tag: i32) -> Option<u8> {
-        let position = self.open.iter().position(|&s| self.offers[usize::from(s)].tag == tag)?;
-        let slot = self.open.remove(position)?;
-        self.offer(slot).open = false;
-        Some(slot)
+    pub fn take(&mut self, tag: i32) -> Option<&Offer> {
+        let position = self.open.iter().position(|&at| self.offers[usize::from(at)].tag == tag)?;
+        let offer = &mut self.offers[usize::from(self.open.remove(position)?)];
+        offer.is_open = false;
+        Some(offer)
     }
 }

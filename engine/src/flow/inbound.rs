@@ -1,13 +1,15 @@
-//! The receiving end's flow.
+//! The messages of a flow's receiving end.
 
 use super::backlog::Backlog;
-use super::{Activity, Fault, Loan, Unfinished, cost, violation, window};
-use crate::rails::RailSet;
-use crate::wire::record::{Eager, Record, Stamp, all_pieces};
+use super::end::{Activity, Fault, Unfinished, violation};
+use super::window::{BUFFERS, cost, entry, window};
+use crate::buffer::UserBuffer;
+use crate::ids::SlotId;
+use crate::wire::record::{Eager, FlowRecord, Oversize};
+use crate::wire::stamp::{Stamp, all_pieces};
 use std::collections::VecDeque;
-use weft_core::fabric::SLOTS;
 use weft_core::transport::{MAX_GROUP, MAX_RECEIVES, Request};
-use weft_core::{MemoryKind, Result, copy_in_order, error};
+use weft_core::{Result, error};
 
 /// After this many eager messages in a row, credits cost more than they save.
 const EAGER_STREAK: u32 = 8;
@@ -15,6 +17,7 @@ const EAGER_STREAK: u32 = 8;
 /// Beside this many bytes, the cost of a note of their own is slight.
 const WORTH_A_NOTE: usize = 512 << 10;
 
+/// How soon the sender needs a note.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
     /// At most an acknowledgement is owed, which can wait for another record.
@@ -26,7 +29,7 @@ pub enum Urgency {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum BufferStage {
     Free,
     Open,
     Complete,
@@ -34,18 +37,48 @@ enum Stage {
 
 /// One receive buffer.
 #[derive(Clone, Copy)]
-pub struct Slot {
-    stage: Stage,
+pub struct Posted {
+    stage: BufferStage,
     group: u8,
-    /// The rails whose current link has it exposed.
-    pub exposed: RailSet,
+    /// The slot that it holds while it is open.
+    pub slot: Option<SlotId>,
+    /// The sender has asked in this epoch that it get a slot.
+    is_slot_requested: bool,
     pub tag: i32,
     /// A bit for each piece that is in place.
     pub landed: u32,
     received: u32,
-    pub loan: Loan,
+    pub memory: UserBuffer,
 }
 
+impl Posted {
+    const FREE: Self = Self {
+        stage: BufferStage::Free,
+        group: 0,
+        slot: None,
+        is_slot_requested: false,
+        tag: 0,
+        landed: 0,
+        received: 0,
+        memory: UserBuffer::EMPTY,
+    };
+
+    /// Copies an eager message into an open buffer.
+    #[inline(always)]
+    fn fill(&mut self, payload: &[u8]) -> Result<(), Fault> {
+        let (len, room) = (payload.len() as u32, self.memory.len() as u32);
+        if self.memory.fill(payload) {
+            self.received = len;
+            Ok(())
+        } else if len > room {
+            Err(Fault::Oversize(Oversize { len, room }))
+        } else {
+            Err(violation("an eager message is meant for GPU memory").into())
+        }
+    }
+}
+
+/// The buffers of one receive.
 #[derive(Clone, Copy, Default)]
 struct Group {
     first: u64,
@@ -57,20 +90,21 @@ struct Group {
 pub struct Inbound {
     eager_limit: usize,
     window: u64,
-    slots: Box<[Slot; SLOTS]>,
+    /// Empty while the flow has no tables.
+    buffers: Box<[Posted]>,
     groups: [Group; MAX_RECEIVES],
     /// A bit for each group.
     free_groups: u32,
-    // Buffer numbers: `base <= first_open <= posted`. Buffer `n` lives in slot `n % SLOTS`.
+    // Buffer numbers: `base <= first_open <= posted`.
     base: u64,
     first_open: u64,
     posted: u64,
     /// The open buffers before this one have been credited in this epoch.
     credited: u64,
-    crediting: bool,
+    is_crediting: bool,
     eager_streak: u32,
     /// Eager messages that came before their buffers.
-    stash: Backlog,
+    unexpected: Backlog,
     seen: u64,
     released: u64,
     /// The cost of what has been seen or released since the last acknowledgement.
@@ -80,53 +114,72 @@ pub struct Inbound {
     unreported_bytes: usize,
     /// One past the newest buffer that puts have filled.
     filled_by_puts: u64,
-    /// Complete slots that links still have exposed.
-    to_withdraw: Vec<u8>,
+    slots_held: usize,
+    /// The buffers that have got the slot that the sender asked for, which it has yet to hear.
+    granted: VecDeque<u64>,
 }
 
 impl Inbound {
+    /// With no tables, and no room for a buffer or a message.
     pub fn new(eager_limit: usize, first_sequence: u64) -> Self {
-        let free = Slot {
-            stage: Stage::Free,
-            group: 0,
-            exposed: RailSet::EMPTY,
-            tag: 0,
-            landed: 0,
-            received: 0,
-            loan: Loan::NONE,
-        };
         Self {
             eager_limit,
             window: window(eager_limit) as u64,
-            slots: Box::new([free; _]),
+            buffers: Box::default(),
             groups: Default::default(),
             free_groups: u32::MAX,
             base: first_sequence,
             first_open: first_sequence,
             posted: first_sequence,
             credited: first_sequence,
-            crediting: false,
+            is_crediting: false,
             eager_streak: 0,
-            stash: Backlog::new(window(eager_limit)),
+            unexpected: Backlog::new(0),
             seen: first_sequence,
             released: first_sequence,
             unacknowledged: 0,
-            unreported: VecDeque::with_capacity(SLOTS),
+            unreported: VecDeque::new(),
             unreported_bytes: 0,
             filled_by_puts: 0,
-            to_withdraw: Vec::with_capacity(SLOTS),
+            slots_held: 0,
+            granted: VecDeque::new(),
         }
     }
 
     #[inline]
-    pub fn slot(&mut self, buffer: u64) -> &mut Slot {
-        &mut self.slots[usize::from(buffer as u8)]
+    pub fn has_tables(&self) -> bool {
+        !self.buffers.is_empty()
+    }
+
+    pub fn allocate_tables(&mut self) {
+        self.buffers = vec![Posted::FREE; BUFFERS].into();
+        self.unexpected = Backlog::new(self.window as usize);
+        self.unreported.reserve_exact(BUFFERS);
+        self.granted.reserve_exact(BUFFERS);
+    }
+
+    pub fn free_tables(&mut self) {
+        self.buffers = Box::default();
+        self.unexpected = Backlog::new(0);
+        self.unreported = VecDeque::new();
+        self.granted = VecDeque::new();
+    }
+
+    /// Whether the tables hold nothing, and the sender has heard all.
+    pub fn is_empty(&self) -> bool {
+        let has_news = self.owes_acknowledgement() || !self.unreported.is_empty();
+        self.free_groups == u32::MAX && !self.holds_messages() && !has_news
+    }
+
+    #[inline]
+    pub fn buffer(&mut self, buffer: u64) -> &mut Posted {
+        &mut self.buffers[entry(buffer)]
     }
 
     /// Starts a receive of `buffers` buffers, each of which [`add`](Self::add) must then supply.
     #[inline]
     pub fn begin(&mut self, buffers: usize) -> Option<Request> {
-        if self.free_groups == 0 || (self.posted - self.base) as usize + buffers > SLOTS {
+        if self.free_groups == 0 || (self.posted - self.base) as usize + buffers > BUFFERS {
             return None;
         }
         let index = self.free_groups.trailing_zeros();
@@ -136,23 +189,21 @@ impl Inbound {
         Some(Request(index as u16))
     }
 
-    /// # Safety
-    /// A loan of host memory must stay writable for as long as it is among the
-    /// [`loans`](Self::loans) and this flow is given messages.
     #[inline(always)]
-    pub unsafe fn add(&mut self, request: Request, loan: Loan, tag: i32) -> Result<(), Fault> {
-        let (buffer, group, exposed) = (self.posted, request.0 as u8, RailSet::EMPTY);
-        let slot = &mut self.slots[usize::from(buffer as u8)];
-        *slot = Slot { stage: Stage::Open, group, exposed, tag, landed: 0, received: 0, loan };
+    pub fn add(&mut self, request: Request, memory: UserBuffer, tag: i32) -> Result<(), Fault> {
+        let (buffer, group) = (self.posted, request.0 as u8);
+        *self.buffer(buffer) =
+            Posted { stage: BufferStage::Open, group, tag, memory, ..Posted::FREE };
         self.posted += 1;
-        if self.stash.is_empty() { Ok(()) } else { self.fill_from_stash(buffer, tag) }
+        if self.unexpected.is_empty() { Ok(()) } else { self.match_unexpected(buffer, tag) }
     }
 
     #[inline(never)]
-    fn fill_from_stash(&mut self, buffer: u64, tag: i32) -> Result<(), Fault> {
-        if let Some(early) = self.stash.claim(tag) {
-            let len = self.slots[usize::from(buffer as u8)].fill(early.payload)?;
-            self.stash.trim();
+    fn match_unexpected(&mut self, buffer: u64, tag: i32) -> Result<(), Fault> {
+        if let Some(early) = self.unexpected.claim(tag) {
+            let len = early.payload.len();
+            self.buffers[entry(buffer)].fill(early.payload)?;
+            self.unexpected.trim();
             self.unacknowledged += cost(len);
             self.complete_eager(buffer, len);
         }
@@ -173,105 +224,145 @@ impl Inbound {
         }
         let (first, count) = (group.first, usize::from(std::mem::take(&mut group.buffers)));
         for (size, buffer) in sizes[..count].iter_mut().zip(first..) {
-            let slot = self.slot(buffer);
-            (*size, slot.stage) = (slot.received as usize, Stage::Free);
+            let posted = self.buffer(buffer);
+            *size = posted.received as usize;
+            posted.stage = BufferStage::Free;
         }
         self.free_groups |= 1 << request.0;
-        while self.base < self.first_open && self.slot(self.base).stage == Stage::Free {
+        while self.base < self.first_open && self.buffer(self.base).stage == BufferStage::Free {
             self.base += 1;
         }
         Ok(Some(count))
     }
 
+    /// Returns the slot of the buffer that it completes, if that has one.
     #[inline(always)]
-    pub fn on_eager(&mut self, eager: &Eager<'_>) -> Result<(), Fault> {
+    pub fn handle_eager(&mut self, eager: &Eager<'_>) -> Result<Option<SlotId>, Fault> {
         let len = eager.payload.len();
-        if eager.sequence != self.seen || len > self.eager_limit {
+        if eager.sequence != self.seen as u32 || len > self.eager_limit {
             return Err(violation("an eager message is out of order or too long").into());
         }
         self.seen += 1;
         self.unacknowledged += cost(len);
         for buffer in eager.from.max(self.first_open)..self.posted {
-            let slot = self.slot(buffer);
-            if slot.stage == Stage::Open && slot.tag == eager.tag {
-                slot.fill(eager.payload)?;
-                self.complete_eager(buffer, len);
-                return Ok(());
+            let posted = self.buffer(buffer);
+            if posted.stage == BufferStage::Open && posted.tag == eager.tag {
+                posted.fill(eager.payload)?;
+                return Ok(self.complete_eager(buffer, len));
             }
         }
-        self.hold(*eager)
+        self.hold(*eager).map(|()| None)
     }
 
     #[inline(never)]
     fn hold(&mut self, eager: Eager<'_>) -> Result<(), Fault> {
         let len = eager.payload.len();
-        if !self.stash.fits(len) {
-            self.stash.compact();
-            if !self.stash.fits(len) {
+        if !self.unexpected.fits(len) {
+            self.unexpected.compact();
+            if !self.unexpected.fits(len) {
                 return Err(violation("it sent more than its window").into());
             }
         }
-        self.stash.push(&eager);
+        self.unexpected.push(&eager);
         Ok(())
+    }
+
+    /// Takes a piece of `buffer`, which holds the stamp's slot. Returns that slot if it is free now.
+    #[inline]
+    pub fn handle_landed(
+        &mut self,
+        buffer: u64,
+        stamp: Stamp,
+        len: usize,
+    ) -> Result<Option<SlotId>> {
+        let posted = &mut self.buffers[entry(buffer)];
+        let fits = len <= posted.memory.len() - posted.received as usize;
+        if posted.landed & (1 << stamp.piece) != 0 || !fits {
+            return Err(violation("a piece came twice, or does not fit its buffer"));
+        }
+        posted.landed |= 1 << stamp.piece;
+        posted.received += len as u32;
+        if posted.landed != all_pieces(stamp.pieces) {
+            return Ok(None);
+        }
+        self.unreported_bytes += posted.received as usize;
+        self.eager_streak = 0;
+        self.unreported.push_back(buffer);
+        self.filled_by_puts = self.filled_by_puts.max(buffer + 1);
+        Ok(self.complete(buffer))
+    }
+
+    pub fn handle_credit_request(&mut self) {
+        self.is_crediting = true;
+        self.eager_streak = 0;
+    }
+
+    /// Returns whether `buffer` has to wait for a slot, and was not waiting already.
+    pub fn handle_slot_request(&mut self, buffer: u64) -> bool {
+        let posted = self.without_slot(buffer);
+        posted.is_some_and(|posted| !std::mem::replace(&mut posted.is_slot_requested, true))
+    }
+
+    pub fn awaits_slot(&mut self, buffer: u64) -> bool {
+        self.without_slot(buffer).is_some_and(|posted| posted.is_slot_requested)
+    }
+
+    fn without_slot(&mut self, buffer: u64) -> Option<&mut Posted> {
+        let posted =
+            (self.first_open..self.posted).contains(&buffer).then(|| self.buffer(buffer))?;
+        (posted.stage == BufferStage::Open && posted.slot.is_none()).then_some(posted)
     }
 
     #[inline]
-    pub fn on_landed(&mut self, stamp: Stamp, len: usize) -> Result<()> {
-        let buffer = self.base + u64::from(stamp.slot.wrapping_sub(self.base as u8));
-        let slot = self.slot(buffer);
-        let fits = len <= (slot.loan.len - slot.received) as usize;
-        if slot.stage != Stage::Open || slot.landed & (1 << stamp.piece) != 0 || !fits {
-            return Err(violation("a piece came twice, or for a buffer that was not offered"));
-        }
-        slot.landed |= 1 << stamp.piece;
-        slot.received += len as u32;
-        if slot.landed == all_pieces(stamp.pieces) {
-            self.unreported_bytes += slot.received as usize;
-            self.eager_streak = 0;
-            self.unreported.push_back(buffer);
-            self.filled_by_puts = self.filled_by_puts.max(buffer + 1);
-            self.complete(buffer);
-        }
-        Ok(())
+    pub fn slots_held(&self) -> usize {
+        self.slots_held
     }
 
-    pub fn on_want(&mut self) {
-        (self.crediting, self.eager_streak) = (true, 0);
+    /// For a buffer that is being credited.
+    #[inline]
+    pub fn assign_slot(&mut self, buffer: u64, slot: SlotId) {
+        self.buffer(buffer).slot = Some(slot);
+        self.slots_held += 1;
+    }
+
+    /// For a buffer that [awaits one](Self::awaits_slot). It is credited again.
+    pub fn grant_slot(&mut self, buffer: u64, slot: SlotId) {
+        self.assign_slot(buffer, slot);
+        self.granted.push_back(buffer);
+    }
+
+    /// Gives up the slots of the open buffers.
+    pub fn take_slots(&mut self) -> impl Iterator<Item = SlotId> {
+        self.slots_held = 0;
+        self.buffers.iter_mut().filter_map(|posted| posted.slot.take())
     }
 
     #[inline(always)]
-    fn complete_eager(&mut self, buffer: u64, len: usize) {
+    fn complete_eager(&mut self, buffer: u64, len: usize) -> Option<SlotId> {
         self.released += cost(len);
         self.eager_streak = self.eager_streak.saturating_add(1);
-        self.complete(buffer);
+        self.complete(buffer)
     }
 
     #[inline(always)]
-    fn complete(&mut self, buffer: u64) {
-        let slot = &mut self.slots[usize::from(buffer as u8)];
-        slot.stage = Stage::Complete;
-        self.groups[usize::from(slot.group)].open -= 1;
-        if !slot.exposed.is_empty() {
-            self.to_withdraw.push(buffer as u8);
-        }
-        while self.first_open < self.posted && self.slot(self.first_open).stage != Stage::Open {
+    fn complete(&mut self, buffer: u64) -> Option<SlotId> {
+        let posted = &mut self.buffers[entry(buffer)];
+        posted.stage = BufferStage::Complete;
+        self.groups[usize::from(posted.group)].open -= 1;
+        let slot = posted.slot.take().inspect(|_| self.slots_held -= 1);
+        while self.first_open < self.posted
+            && self.buffer(self.first_open).stage != BufferStage::Open
+        {
             self.first_open += 1;
         }
+        slot
     }
 
-    /// A complete slot, and the rails on which it must be withdrawn before it is reported done.
-    #[inline]
-    pub fn next_withdrawal(&mut self) -> Option<(u8, RailSet)> {
-        let slot = self.to_withdraw.pop()?;
-        Some((slot, std::mem::take(&mut self.slots[usize::from(slot)].exposed)))
-    }
-
-    /// How soon the sender needs a note.
     #[inline(always)]
     pub fn urgency(&self) -> Urgency {
         let credited = self.credited.max(self.first_open);
-        let news =
-            self.unreported.len() as u64 + if self.crediting { self.posted - credited } else { 0 };
+        let uncredited = if self.is_crediting { self.posted - credited } else { 0 };
+        let news = self.unreported.len() as u64 + uncredited;
         if self.unacknowledged + cost(self.eager_limit) > self.window {
             // The sender may be out of replay space.
             Urgency::Now
@@ -287,7 +378,7 @@ impl Inbound {
     /// Whether posting a buffer can have given the sender something to hear.
     #[inline]
     pub fn posting_makes_news(&self) -> bool {
-        self.crediting || self.owes_much()
+        self.is_crediting || self.owes_much()
     }
 
     /// Whether an acknowledgement is worth a note. The best time for one is when the next buffer
@@ -302,33 +393,39 @@ impl Inbound {
         self.unacknowledged > 0
     }
 
-    /// Whether a put may be on its way.
+    /// Whether the sender has a credit to work on.
     #[inline]
-    pub fn awaits_puts(&self) -> bool {
+    pub fn has_credits_out(&self) -> bool {
         self.first_open < self.credited
     }
 
     #[inline]
-    pub fn acknowledge(&mut self) -> Record<'static> {
-        (self.unacknowledged, self.unreported_bytes) = (0, 0);
-        Record::Ack { seen: self.seen, released: self.released }
+    pub fn acknowledge(&mut self) -> FlowRecord<'static> {
+        self.unacknowledged = 0;
+        self.unreported_bytes = 0;
+        FlowRecord::Ack { seen: self.seen, released: self.released }
     }
 
     #[inline]
-    pub fn next_done(&mut self) -> Option<Record<'static>> {
-        self.unreported.pop_front().map(|buffer| Record::Done { buffer })
+    pub fn poll_done(&mut self) -> Option<FlowRecord<'static>> {
+        self.unreported.pop_front().map(|buffer| FlowRecord::Done { buffer })
     }
 
-    /// The next buffer to credit. Buffers are credited in order, with none left out.
+    /// The next buffer to credit. First credits go in order, with no open buffer left out.
     #[inline]
-    pub fn next_to_credit(&mut self) -> Option<u64> {
-        if !self.crediting {
+    pub fn poll_credit(&mut self) -> Option<u64> {
+        while let Some(buffer) = self.granted.pop_front() {
+            if buffer >= self.first_open && self.buffer(buffer).stage == BufferStage::Open {
+                return Some(buffer);
+            }
+        }
+        if !self.is_crediting {
             return None;
         }
         self.credited = self.credited.max(self.first_open);
         while self.credited < self.posted {
             self.credited += 1;
-            if self.slot(self.credited - 1).stage == Stage::Open {
+            if self.buffer(self.credited - 1).stage == BufferStage::Open {
                 return Some(self.credited - 1);
             }
         }
@@ -337,78 +434,59 @@ impl Inbound {
 
     /// Stops crediting if small messages have become the rule.
     #[inline]
-    pub fn go_quiet(&mut self) -> Option<Record<'static>> {
-        let quiet = self.crediting && self.eager_streak >= EAGER_STREAK && self.eager_limit > 0;
-        self.crediting &= !quiet;
-        quiet.then_some(Record::Quiet)
+    pub fn poll_credit_stop(&mut self) -> Option<FlowRecord<'static>> {
+        let stops = self.is_crediting && self.eager_streak >= EAGER_STREAK && self.eager_limit > 0;
+        self.is_crediting &= !stops;
+        stops.then_some(FlowRecord::CreditStop)
     }
 
-    /// Begins an epoch, in which the sender is told again all that it may have missed. Returns the
-    /// buffer before which all are complete.
-    pub fn recover(&mut self) -> u64 {
-        self.on_want();
+    /// Goes on in a new epoch, in which the sender is told again all that it may have missed.
+    /// Returns the buffer before which all are complete.
+    pub fn resume(&mut self) -> u64 {
+        if self.has_credits_out() {
+            self.handle_credit_request();
+        }
         self.credited = self.first_open;
         self.unreported.clear();
+        self.granted.clear();
         for buffer in self.first_open..self.posted {
-            let slot = self.slot(buffer);
-            if slot.stage != Stage::Open && slot.landed != 0 {
+            let posted = self.buffer(buffer);
+            posted.is_slot_requested = false;
+            if posted.stage != BufferStage::Open && posted.landed != 0 {
                 self.unreported.push_back(buffer);
             }
         }
         self.first_open
     }
 
-    /// The link of `rail` has been dropped.
-    pub fn on_link_lost(&mut self, rail: usize) {
-        self.slots.iter_mut().for_each(|slot| slot.exposed.remove(rail));
-    }
-
     pub fn filled_by_puts(&self) -> u64 {
         self.filled_by_puts
     }
 
+    #[inline]
     pub fn holds_messages(&self) -> bool {
-        !self.stash.is_empty()
-    }
-
-    fn open_slots(&self) -> impl Iterator<Item = &Slot> {
-        let slot = |buffer: u64| &self.slots[usize::from(buffer as u8)];
-        (self.first_open..self.posted).map(slot).filter(|slot| slot.stage == Stage::Open)
+        !self.unexpected.is_empty()
     }
 
     /// The buffers that may yet be written.
-    pub fn loans(&self) -> impl Iterator<Item = &Loan> {
-        self.open_slots().map(|slot| &slot.loan)
+    pub fn open_buffers(&self) -> impl Iterator<Item = &Posted> {
+        let all = (self.first_open..self.posted).map(|buffer| &self.buffers[entry(buffer)]);
+        all.filter(|posted| posted.stage == BufferStage::Open)
     }
 
     pub fn unfinished(&self) -> Unfinished {
-        let missing = |slot: &Slot| u64::from(slot.loan.len - slot.received);
-        let bytes = self.open_slots().map(missing).sum();
-        Unfinished { requests: self.open_slots().count(), bytes }
+        let missing = |posted: &Posted| posted.memory.len() as u64 - u64::from(posted.received);
+        let bytes = self.open_buffers().map(missing).sum();
+        Unfinished { requests: self.open_buffers().count(), bytes }
     }
 
     pub fn activity(&self) -> Activity {
-        match self.open_slots().map(|slot| slot.landed != 0).max() {
-            None => Activity::Idle,
-            Some(false) => Activity::WaitingForPeer,
-            Some(true) => Activity::Moving,
+        if self.first_open == self.posted {
+            Activity::Idle
+        } else if self.open_buffers().any(|posted| posted.landed != 0) {
+            Activity::Moving
+        } else {
+            Activity::WaitingForPeer
         }
-    }
-}
-
-impl Slot {
-    /// Copies an eager message into an open slot.
-    #[inline(always)]
-    fn fill(&mut self, payload: &[u8]) -> Result<usize, Fault> {
-        if payload.len() > self.loan.len as usize {
-            return Err(Fault::Oversize { len: payload.len() as u32, room: self.loan.len });
-        }
-        if !payload.is_empty() && self.loan.kind != MemoryKind::Host {
-            return Err(violation("an eager message is meant for GPU memory").into());
-        }
-        // SAFETY: the payload fits, and `Inbound::add` requires an open host loan to be writable.
-        unsafe { copy_in_order(payload, self.loan.pointer()) };
-        self.received = payload.len() as u32;
-        Ok(payload.len())
     }
 }

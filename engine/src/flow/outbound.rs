@@ -1,21 +1,21 @@
-//! The sending end's flow.
+//! The messages of a flow's sending end.
 
 use super::backlog::Backlog;
 use super::credits::Credits;
-use super::{Activity, Fault, Loan, Unfinished, cost, violation, window};
-use crate::rails::{MAX_RAILS, RailSet};
-use crate::wire::record::{Credit, Eager, MAX_PIECES, Stamp, all_pieces};
+use super::end::{Activity, Unfinished, violation};
+use super::pieces::{Piece, PieceSizes, PutId};
+use super::window::{cost, window};
+use crate::buffer::UserBuffer;
+use crate::ids::{FlowId, RailId, RailSet};
+use crate::wire::record::{Credit, Eager, Oversize};
+use crate::wire::stamp::{MAX_PIECES, Stamp, all_pieces};
 use std::collections::VecDeque;
 use std::ops::Range;
-use weft_core::fabric::Target;
 use weft_core::transport::Request;
-use weft_core::{LINE, MemoryKind, Result, error};
-
-/// Pieces start on page boundaries of an aligned buffer, and so on whole lines.
-const PIECE_ALIGNMENT: usize = 32 * LINE;
+use weft_core::{Result, error};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum SendStage {
     Free,
     /// Copied. Done once the link has this message on its way.
     Eager {
@@ -23,17 +23,20 @@ enum Stage {
     },
     /// Waiting for a credit.
     Deferred,
-    /// Waiting for the receiver's `Done`.
-    Putting,
+    /// Waiting for the receiver's `Done` for this buffer.
+    Putting {
+        buffer: u64,
+    },
     /// Acknowledged. Done once no link reads it.
     Delivered,
 }
 
 #[derive(Clone, Copy)]
 struct Send {
-    stage: Stage,
-    loan: Loan,
-    slot: u8,
+    stage: SendStage,
+    message: UserBuffer,
+    /// Its buffer has no slot, and the receiver has not been asked for one in this epoch.
+    needs_slot: bool,
     pieces: u8,
     piece_len: u32,
     // Each of these has a bit for each piece.
@@ -45,15 +48,31 @@ struct Send {
     carrier: [RailSet; MAX_PIECES],
 }
 
-/// The next put to make.
-pub struct Piece {
-    pub op: u32,
-    pub loan: Loan,
-    pub offset: usize,
-    pub len: usize,
-    pub stamp: Stamp,
-    /// The rails that can carry it.
-    pub rails: RailSet,
+impl Send {
+    const FREE: Self = Self {
+        stage: SendStage::Free,
+        message: UserBuffer::EMPTY,
+        needs_slot: false,
+        pieces: 0,
+        piece_len: 0,
+        unposted: 0,
+        being_read: 0,
+        in_doubt: 0,
+        carrier: [RailSet::EMPTY; _],
+    };
+
+    /// The receive buffer that it is putting into.
+    #[inline]
+    fn buffer(&self) -> Option<u64> {
+        match self.stage {
+            SendStage::Putting { buffer } => Some(buffer),
+            _ => None,
+        }
+    }
+
+    fn carriers(&self) -> RailSet {
+        self.carrier.into_iter().fold(RailSet::EMPTY, RailSet::or)
+    }
 }
 
 /// Whether a message was taken.
@@ -66,6 +85,7 @@ pub enum Admission {
 }
 
 pub struct Outbound {
+    id: FlowId,
     eager_limit: usize,
     window: u64,
     /// The eager messages that are not acknowledged. A claimed one is paired with a credit.
@@ -80,32 +100,25 @@ pub struct Outbound {
     spent: u64,
     released: u64,
     credits: Credits,
-    sends: Box<[Send; Request::LIMIT]>,
-    free: Vec<u16>,
+    /// By request. Empty while the flow has no tables.
+    sends: Box<[Send]>,
+    free: Vec<u8>,
     /// The one send that was taken before its credit came, and its tag.
-    deferred: Option<(u16, i32)>,
+    deferred: Option<(u8, i32)>,
     /// The sends with unposted pieces.
-    queue: VecDeque<u16>,
-    reads_on_rail: [u32; MAX_RAILS],
+    queue: VecDeque<u8>,
+    /// Some send in `queue` may need a slot.
+    needs_slots: bool,
 }
 
 impl Outbound {
-    pub fn new(eager_limit: usize, first_sequence: u64) -> Self {
-        let idle = Send {
-            stage: Stage::Free,
-            loan: Loan::NONE,
-            slot: 0,
-            pieces: 0,
-            piece_len: 0,
-            unposted: 0,
-            being_read: 0,
-            in_doubt: 0,
-            carrier: [RailSet::EMPTY; _],
-        };
+    /// With no tables, and no room for a message.
+    pub fn new(id: FlowId, first_sequence: u64) -> Self {
         Self {
-            eager_limit,
-            window: window(eager_limit) as u64,
-            replay: Backlog::new(window(eager_limit)),
+            id,
+            eager_limit: 0,
+            window: 0,
+            replay: Backlog::new(0),
             told: 0,
             next_sequence: first_sequence,
             acknowledged: first_sequence,
@@ -113,36 +126,69 @@ impl Outbound {
             spent: first_sequence,
             released: first_sequence,
             credits: Credits::new(first_sequence),
-            sends: Box::new([idle; _]),
-            free: (0..Request::LIMIT as u16).rev().collect(),
+            sends: Box::default(),
+            free: Vec::new(),
             deferred: None,
-            queue: VecDeque::with_capacity(Request::LIMIT),
-            reads_on_rail: [0; _],
+            queue: VecDeque::new(),
+            needs_slots: false,
         }
     }
 
-    /// Adopts the receiver's limit, which comes with the first welcome.
-    pub fn lower_eager_limit(&mut self, limit: usize) {
-        self.eager_limit = self.eager_limit.min(limit);
-        self.window = window(self.eager_limit) as u64;
+    #[inline]
+    pub fn id(&self) -> FlowId {
+        self.id
+    }
+
+    /// The limit that the two peers have agreed on. It must be set before there are tables.
+    pub fn set_eager_limit(&mut self, limit: usize) {
+        self.eager_limit = limit;
+        self.window = window(limit) as u64;
+    }
+
+    #[inline]
+    pub fn has_tables(&self) -> bool {
+        !self.sends.is_empty()
+    }
+
+    pub fn allocate_tables(&mut self) {
+        self.replay = Backlog::new(self.window as usize);
+        self.credits.allocate();
+        self.sends = vec![Send::FREE; Request::LIMIT].into();
+        self.free = (0..=u8::MAX).rev().collect();
+        self.queue.reserve_exact(Request::LIMIT);
+    }
+
+    pub fn free_tables(&mut self) {
+        self.replay = Backlog::new(0);
+        self.credits = Credits::new(self.credits.horizon());
+        self.sends = Box::default();
+        self.free = Vec::new();
+        self.queue = VecDeque::new();
+    }
+
+    /// Whether the tables hold nothing.
+    pub fn is_empty(&self) -> bool {
+        self.free.len() == self.sends.len() && self.replay.is_empty() && self.credits.is_empty()
     }
 
     /// What [`admit`](Self::admit) does with a small message while no credit is open, which is the
     /// rule when all are small. `None` leaves the message to `admit`. No send may be deferred.
-    ///
-    /// # Safety
-    /// A loan of host memory must be readable.
     #[inline(always)]
-    pub unsafe fn admit_uncredited(&mut self, loan: Loan, tag: i32) -> Option<Request> {
-        let len = loan.len as usize;
-        let is_small = len <= self.eager_limit && loan.kind == MemoryKind::Host;
-        if !(is_small && self.credits.is_empty() && self.has_window(len) && self.replay.fits(len)) {
+    pub fn admit_uncredited(&mut self, message: &UserBuffer, tag: i32) -> Option<Request> {
+        let payload = self.eager_payload(message)?;
+        let len = payload.len();
+        if !(self.credits.is_empty() && self.has_window(len) && self.replay.fits(len)) {
             return None;
         }
-        let index = self.free.pop()?;
-        // SAFETY: the caller vouches for the loan, and it is host memory.
-        unsafe { self.copy_eager(index, loan, tag, self.credits.horizon()) };
-        Some(Request(index))
+        let request = self.free.pop()?;
+        self.sends[usize::from(request)].message = *message;
+        self.copy_eager(request, payload, tag, self.credits.horizon());
+        Some(Request(request.into()))
+    }
+
+    #[inline(always)]
+    fn eager_payload<'a>(&self, message: &'a UserBuffer) -> Option<&'a [u8]> {
+        if message.len() <= self.eager_limit { message.host_bytes() } else { None }
     }
 
     /// With no credit, the receiver may have to hold a message until a buffer is posted.
@@ -151,112 +197,103 @@ impl Outbound {
         self.spent + cost(len) <= self.released + self.window
     }
 
-    /// # Safety
-    /// The loan must be empty, or readable host memory.
     #[inline(always)]
-    unsafe fn copy_eager(&mut self, index: u16, loan: Loan, tag: i32, from: u64) {
-        let payload = match loan.len as usize {
-            0 => &[],
-            // SAFETY: the caller's promise.
-            len => unsafe { std::slice::from_raw_parts(loan.pointer(), len) },
-        };
-        let (sequence, send) = (self.next_sequence, &mut self.sends[usize::from(index)]);
-        (send.stage, send.loan) = (Stage::Eager { sequence }, loan);
+    fn copy_eager(&mut self, request: u8, payload: &[u8], tag: i32, from: u64) {
+        let sequence = self.next_sequence;
+        self.sends[usize::from(request)].stage = SendStage::Eager { sequence };
         self.next_sequence += 1;
         self.spent += cost(payload.len());
-        self.replay.push(&Eager { tag, sequence, from, payload });
+        self.replay.push(&Eager { flow: self.id, tag, sequence: sequence as u32, from, payload });
     }
 
     /// Takes a message if it can leave now.
-    ///
-    /// # Safety
-    /// A loan of host memory must be readable.
     #[inline]
-    pub unsafe fn admit(
+    pub fn admit(
         &mut self,
-        loan: Loan,
+        message: &UserBuffer,
         tag: i32,
-        piece_len: usize,
-    ) -> Result<Admission, Fault> {
-        let len = loan.len as usize;
-        let eager = self.is_eager(&loan);
+        sizes: &PieceSizes,
+    ) -> Result<Admission, Oversize> {
         if self.deferred.is_some_and(|(_, earlier)| earlier == tag) {
             return Ok(Admission::NoCredit);
         }
-        let Some(&index) = self.free.last() else { return Ok(Admission::Full) };
-        if eager && !self.replay.fits(len) {
+        let Some(&request) = self.free.last() else { return Ok(Admission::Full) };
+        let eager = self.eager_payload(message);
+        if eager.is_some() && !self.replay.fits(message.len()) {
             return Ok(Admission::Full);
         }
-        let slot = self.take_credit(tag, loan.len)?;
-        if eager && (slot.is_some() || self.has_window(len)) {
-            let at = self.replay.len();
-            let from = slot.map_or(self.credits.horizon(), |slot| self.credits.buffer(slot));
-            // SAFETY: the caller vouches for the loan, and it is empty or host memory.
-            unsafe { self.copy_eager(index, loan, tag, from) };
-            if slot.is_some() {
+        self.sends[usize::from(request)].message = *message;
+        match (eager, self.take_credit(tag, message.len())?) {
+            (Some(payload), Some(buffer)) => {
+                let at = self.replay.len();
+                self.copy_eager(request, payload, tag, buffer);
                 self.replay.claim_at(at);
             }
-        } else {
-            let Some(slot) = slot else { return Ok(Admission::NoCredit) };
-            self.sends[usize::from(index)].loan = loan;
-            self.begin_putting(index, slot, piece_len);
+            (Some(payload), None) if self.has_window(payload.len()) => {
+                self.copy_eager(request, payload, tag, self.credits.horizon());
+            }
+            (None, Some(buffer)) => self.begin_putting(request, buffer, sizes),
+            (_, None) => return Ok(Admission::NoCredit),
         }
         self.free.pop();
-        Ok(Admission::Taken(Request(index)))
+        Ok(Admission::Taken(Request(request.into())))
+    }
+
+    /// The oldest open buffer with `tag`, which must hold `len` bytes.
+    #[inline]
+    fn take_credit(&mut self, tag: i32, len: usize) -> Result<Option<u64>, Oversize> {
+        match self.credits.take(tag) {
+            Some(offer) if len > offer.room as usize => {
+                Err(Oversize { len: len as u32, room: offer.room })
+            }
+            offer => Ok(offer.map(|offer| offer.buffer)),
+        }
     }
 
     #[inline]
-    fn is_eager(&self, loan: &Loan) -> bool {
-        loan.len == 0 || (loan.len as usize <= self.eager_limit && loan.kind == MemoryKind::Host)
-    }
-
-    /// The slot of the oldest open buffer with `tag`, which must hold `len` bytes.
-    #[inline]
-    fn take_credit(&mut self, tag: i32, len: u32) -> Result<Option<u8>, Fault> {
-        let Some(slot) = self.credits.take(tag) else { return Ok(None) };
-        let room = self.credits.offer(slot).room;
-        if len > room { Err(Fault::Oversize { len, room }) } else { Ok(Some(slot)) }
-    }
-
-    #[inline]
-    fn begin_putting(&mut self, index: u16, slot: u8, piece_len: usize) {
-        let send = &mut self.sends[usize::from(index)];
-        let len = send.loan.len as usize;
-        let wanted = len.div_ceil(piece_len).min(MAX_PIECES);
-        let piece_len = len.div_ceil(wanted).next_multiple_of(PIECE_ALIGNMENT);
-        (send.stage, send.slot) = (Stage::Putting, slot);
-        (send.pieces, send.piece_len) = (len.div_ceil(piece_len) as u8, piece_len as u32);
-        (send.unposted, send.in_doubt) = (all_pieces(send.pieces), 0);
+    fn begin_putting(&mut self, request: u8, buffer: u64, sizes: &PieceSizes) {
+        let (send, offer) = (&mut self.sends[usize::from(request)], self.credits.offer_mut(buffer));
+        let piece_len = sizes.for_message(send.message.len());
+        send.stage = SendStage::Putting { buffer };
+        send.pieces = send.message.len().div_ceil(piece_len) as u8;
+        send.piece_len = piece_len as u32;
+        send.unposted = all_pieces(send.pieces);
+        send.in_doubt = 0;
         send.carrier = [RailSet::EMPTY; _];
-        self.credits.offer(slot).send = Some(index);
-        self.queue.push_back(index);
+        send.needs_slot = offer.rails.is_empty();
+        self.needs_slots |= send.needs_slot;
+        offer.send = Some(request);
+        self.queue.push_back(request);
     }
 
     /// Takes a message that has no credit yet, unless one is waiting already. Under LL, NCCL checks
     /// every flag of a declined message before each new offer, which slows all its connections.
-    pub fn defer(&mut self, loan: Loan, tag: i32) -> Option<Request> {
-        if self.deferred.is_some() || self.is_eager(&loan) {
+    pub fn defer(&mut self, message: &UserBuffer, tag: i32) -> Option<Request> {
+        if self.deferred.is_some() || self.eager_payload(message).is_some() {
             return None;
         }
-        let index = self.free.pop()?;
-        let send = &mut self.sends[usize::from(index)];
-        (send.stage, send.loan, self.deferred) = (Stage::Deferred, loan, Some((index, tag)));
-        Some(Request(index))
+        let request = self.free.pop()?;
+        let send = &mut self.sends[usize::from(request)];
+        send.stage = SendStage::Deferred;
+        send.message = *message;
+        self.deferred = Some((request, tag));
+        Some(Request(request.into()))
     }
 
-    /// The length of the deferred message.
     #[inline]
-    pub fn deferred_len(&self) -> Option<usize> {
-        self.deferred.map(|(index, _)| self.sends[usize::from(index)].loan.len as usize)
+    pub fn has_deferred(&self) -> bool {
+        self.deferred.is_some()
     }
 
     /// Starts the deferred message if its credit has come.
-    pub fn resume(&mut self, piece_len: usize) -> Result<(), Fault> {
-        if let Some((index, tag)) = self.deferred
-            && let Some(slot) = self.take_credit(tag, self.sends[usize::from(index)].loan.len)?
+    #[inline]
+    pub fn start_deferred(&mut self, sizes: &PieceSizes) -> Result<(), Oversize> {
+        if let Some((request, tag)) = self.deferred
+            && let len = self.sends[usize::from(request)].message.len()
+            && let Some(buffer) = self.take_credit(tag, len)?
         {
             self.deferred = None;
-            self.begin_putting(index, slot, piece_len);
+            self.begin_putting(request, buffer, sizes);
         }
         Ok(())
     }
@@ -264,25 +301,36 @@ impl Outbound {
     /// Frees `request` and returns its length, if it is done.
     #[inline]
     pub fn finish(&mut self, request: Request) -> Result<Option<usize>> {
-        let send = self.sends.get_mut(usize::from(request.0)).filter(|s| s.stage != Stage::Free);
+        let send = self.sends.get_mut(usize::from(request.0));
+        let send = send.filter(|send| send.stage != SendStage::Free);
         let send = send.ok_or_else(|| error!(Usage, "a send was tested after it was done"))?;
-        let done = match send.stage {
-            Stage::Eager { sequence } => sequence < self.dispatched,
-            Stage::Delivered => send.being_read == 0,
-            Stage::Deferred | Stage::Putting | Stage::Free => false,
+        let is_done = match send.stage {
+            SendStage::Eager { sequence } => sequence < self.dispatched,
+            SendStage::Delivered => send.being_read == 0,
+            SendStage::Deferred | SendStage::Putting { .. } | SendStage::Free => false,
         };
-        if !done {
+        if !is_done {
             return Ok(None);
         }
-        send.stage = Stage::Free;
-        self.free.push(request.0);
-        Ok(Some(send.loan.len as usize))
+        send.stage = SendStage::Free;
+        self.free.push(request.0 as u8);
+        Ok(Some(send.message.len()))
+    }
+
+    /// Whether the receiver has acknowledged the pending send `request`.
+    pub fn is_delivered(&self, request: Request) -> bool {
+        self.sends[usize::from(request.0)].stage == SendStage::Delivered
+    }
+
+    #[inline]
+    pub fn has_untold(&self) -> bool {
+        self.told < self.replay.len()
     }
 
     /// The next eager record for the control link.
     #[inline(always)]
     pub fn untold(&self) -> Option<&[u8]> {
-        (self.told < self.replay.len()).then(|| self.replay.encoded_at(self.told))
+        self.has_untold().then(|| self.replay.encoded_at(self.told))
     }
 
     #[inline]
@@ -293,68 +341,74 @@ impl Outbound {
     /// The control link needs no further call for the notes that it has taken.
     #[inline]
     pub fn mark_dispatched(&mut self) {
-        if self.told == self.replay.len() {
+        if !self.has_untold() {
             self.dispatched = self.next_sequence;
         }
     }
 
-    /// Whether it has pieces to post, now or when a credit comes.
     #[inline]
     pub fn has_pieces(&self) -> bool {
-        !self.queue.is_empty() || self.deferred.is_some()
+        !self.queue.is_empty()
     }
 
     #[inline]
-    pub fn next_piece(&mut self) -> Option<Piece> {
-        let index = *self.queue.front()?;
-        let send = &self.sends[usize::from(index)];
-        let piece = send.unposted.trailing_zeros();
-        let offset = piece as usize * send.piece_len as usize;
+    pub fn needs_slots(&self) -> bool {
+        self.needs_slots
+    }
+
+    /// The next buffer to ask a slot for. They come in the order in which their sends will be
+    /// posted, so a slot that is granted never waits behind a send that has none.
+    #[inline]
+    pub fn poll_slot_request(&mut self) -> Option<u64> {
+        if !self.needs_slots {
+            return None;
+        }
+        let needy = self.queue.iter().find(|&&at| self.sends[usize::from(at)].needs_slot);
+        self.needs_slots = needy.is_some();
+        let send = &mut self.sends[usize::from(*needy?)];
+        send.needs_slot = false;
+        send.buffer()
+    }
+
+    #[inline]
+    pub fn next_piece(&self) -> Option<Piece> {
+        let request = *self.queue.front()?;
+        let send = &self.sends[usize::from(request)];
+        let offer = self.credits.offer(send.buffer()?);
+        let piece = send.unposted.trailing_zeros() as u8;
+        let start = usize::from(piece) * send.piece_len as usize;
         Some(Piece {
-            op: u32::from(index) << 8 | piece,
-            loan: send.loan,
-            offset,
-            len: (send.loan.len as usize - offset).min(send.piece_len as usize),
-            stamp: Stamp { slot: send.slot, piece: piece as u8, pieces: send.pieces },
-            rails: self.credits.offer(send.slot).rails,
+            id: PutId { flow: self.id, request, piece },
+            message: send.message,
+            part: start..send.message.len().min(start + send.piece_len as usize),
+            stamp: Stamp { slot: offer.slot, piece, pieces: send.pieces },
+            rails: offer.rails,
         })
     }
 
+    /// The link of `rail` took the last [`next_piece`](Self::next_piece). Returns whether that was
+    /// all that was left of its message.
     #[inline]
-    pub fn target(&self, piece: &Piece, rail: usize) -> Target {
-        self.credits.target(piece.stamp.slot, rail)
-    }
-
-    /// The link of `rail` took the last [`next_piece`](Self::next_piece).
-    #[inline]
-    pub fn mark_posted(&mut self, piece: &Piece, rail: usize) {
-        let send = &mut self.sends[piece.op as usize >> 8];
-        send.unposted &= !(1 << piece.stamp.piece);
-        send.being_read |= 1 << piece.stamp.piece;
-        send.carrier[usize::from(piece.stamp.piece)] = RailSet::only(rail);
-        self.reads_on_rail[rail] += 1;
+    pub fn mark_posted(&mut self, put: PutId, rail: RailId) -> bool {
+        let send = &mut self.sends[usize::from(put.request)];
+        send.unposted &= !(1 << put.piece);
+        send.being_read |= 1 << put.piece;
+        send.carrier[usize::from(put.piece)] = RailSet::only(rail);
         if send.unposted == 0 {
             self.queue.pop_front();
         }
+        send.unposted == 0
     }
 
-    /// Whether the link of `rail` owes a [`Sent`](weft_core::fabric::Event::Sent).
+    /// Returns whether a link did hold `put`.
     #[inline]
-    pub fn is_reading(&self, rail: usize) -> bool {
-        self.reads_on_rail[rail] > 0
+    pub fn handle_sent(&mut self, put: PutId) -> bool {
+        let bit = 1u32.checked_shl(put.piece.into()).unwrap_or(0);
+        let send = self.sends.get_mut(usize::from(put.request));
+        send.filter(|send| send.being_read & bit != 0).map(|send| send.being_read &= !bit).is_some()
     }
 
-    #[inline]
-    pub fn on_sent(&mut self, op: u32, rail: usize) -> Result<()> {
-        let bit = 1u32.checked_shl(op & 0xff).unwrap_or(0);
-        let send = self.sends.get_mut(op as usize >> 8).filter(|send| send.being_read & bit != 0);
-        send.ok_or_else(|| error!(Internal, "a link finished a put that it did not hold"))?
-            .being_read &= !bit;
-        self.reads_on_rail[rail] -= 1;
-        Ok(())
-    }
-
-    pub fn on_ack(&mut self, seen: u64, released: u64) -> Result<()> {
+    pub fn handle_ack(&mut self, seen: u64, released: u64) -> Result<()> {
         if !(self.acknowledged..=self.next_sequence).contains(&seen) || released > self.spent {
             return Err(violation("it acknowledged messages that were not sent"));
         }
@@ -366,71 +420,90 @@ impl Outbound {
         self.replay.consume(bytes);
         self.told = self.told.saturating_sub(bytes);
         self.dispatched = self.dispatched.max(seen);
-        (self.acknowledged, self.released) = (seen, released);
+        self.acknowledged = seen;
+        self.released = released;
+        Ok(())
+    }
+
+    /// The flow must have tables.
+    #[inline]
+    pub fn handle_credit(&mut self, credit: &Credit<'_>) -> Result<()> {
+        if credit.buffer < self.credits.horizon() {
+            return self.handle_repeated_credit(credit);
+        }
+        let previous = self.credits.offer(credit.buffer);
+        if previous.send.is_some() {
+            // The entry is free again, so its last buffer was complete.
+            self.handle_done(previous.buffer);
+        }
+        // The acknowledgement before this credit retired all that the receiver had seen, so the
+        // oldest unpaired message with this tag, if there is one, will fill the buffer.
+        let is_filled = self.replay.claim(credit.tag).is_some();
+        self.credits.add(credit, !is_filled)
+    }
+
+    /// A buffer is credited again when it gets a slot, and in each epoch.
+    fn handle_repeated_credit(&mut self, credit: &Credit<'_>) -> Result<()> {
+        let offer = self.credits.offer_mut(credit.buffer);
+        if offer.buffer != credit.buffer {
+            return Err(violation("it offered buffers out of order"));
+        }
+        offer.slot = credit.slot;
+        offer.rails = credit.rails;
+        let Some(request) = offer.send else { return Ok(()) };
+        let send = &mut self.sends[usize::from(request)];
+        let missing = std::mem::take(&mut send.in_doubt) & !credit.landed;
+        let was_queued = send.unposted != 0;
+        send.unposted |= missing;
+        if missing != 0 && !was_queued {
+            // Older messages hold up the collective, so they go before the unposted ones. It never
+            // goes behind one that waits for a slot, which might be waiting for this one's.
+            let goes_first = |&other: &u8| {
+                let buffer = self.sends[usize::from(other)].buffer();
+                buffer.is_some_and(|it| {
+                    it < credit.buffer && !self.credits.offer(it).rails.is_empty()
+                })
+            };
+            let position = self.queue.iter().copied().take_while(goes_first).count();
+            self.queue.insert(position, request);
+        }
         Ok(())
     }
 
     #[inline]
-    pub fn on_credit(&mut self, credit: &Credit<'_>) -> Result<()> {
-        let previous = *self.credits.offer(credit.buffer as u8);
-        if credit.buffer >= self.credits.horizon() {
-            if previous.send.is_some() {
-                // The slot is free again, so its last buffer was complete.
-                self.on_done(previous.buffer);
-            }
-            // The acknowledgement before this credit retired all that the receiver had seen, so
-            // the oldest unpaired message with this tag, if there is one, will fill the buffer.
-            let filled = self.replay.claim(credit.tag).is_some();
-            self.credits.add(credit, !filled)?;
-        } else if let Some(index) = previous.send {
-            let send = &mut self.sends[usize::from(index)];
-            let missing = std::mem::take(&mut send.in_doubt) & !credit.landed;
-            if send.unposted == 0 && missing != 0 {
-                // Older messages hold up the collective, so they go before the unposted ones.
-                let sends = &self.sends;
-                let credits = &mut self.credits;
-                let older = |&other: &u16| {
-                    credits.offer(sends[usize::from(other)].slot).buffer < credit.buffer
-                };
-                let position = self.queue.iter().copied().take_while(older).count();
-                self.queue.insert(position, index);
-            }
-            self.sends[usize::from(index)].unposted |= missing;
+    pub fn handle_done(&mut self, buffer: u64) {
+        if !self.has_tables() {
+            return;
         }
-        self.credits.set_targets(credit)
-    }
-
-    #[inline]
-    pub fn on_done(&mut self, buffer: u64) {
-        let offer = self.credits.offer(buffer as u8);
-        let Some(index) = offer.send.take_if(|_| offer.buffer == buffer) else { return };
-        let send = &mut self.sends[usize::from(index)];
-        send.stage = Stage::Delivered;
+        let offer = self.credits.offer_mut(buffer);
+        let Some(request) = offer.send.take_if(|_| offer.buffer == buffer) else { return };
+        let send = &mut self.sends[usize::from(request)];
+        send.stage = SendStage::Delivered;
         if std::mem::take(&mut send.unposted) != 0 {
-            self.queue.retain(|&queued| queued != index);
+            self.queue.retain(|&queued| queued != request);
         }
     }
 
-    /// A new epoch begins. Its acknowledgement, which follows, says where the replay starts.
-    pub fn on_recovered(&mut self, base: u64) {
+    /// The flow goes on in a new epoch. The acknowledgement that follows says where the replay
+    /// starts.
+    pub fn handle_resume(&mut self, base: u64) {
         self.told = 0;
-        for slot in 0..=u8::MAX {
-            let buffer = self.credits.offer(slot).buffer;
-            if buffer < base {
-                self.on_done(buffer);
+        for request in 0..self.sends.len() {
+            match self.sends[request].buffer() {
+                Some(buffer) if buffer < base => self.handle_done(buffer),
+                Some(buffer) => {
+                    self.sends[request].needs_slot = self.credits.offer(buffer).rails.is_empty();
+                    self.needs_slots = true;
+                }
+                None => {}
             }
         }
-    }
-
-    pub fn on_link_joined(&mut self, rail: usize) {
-        self.credits.add_rail(rail);
     }
 
     /// The link of `rail` has been dropped.
-    pub fn on_link_lost(&mut self, rail: usize) {
+    pub fn handle_link_lost(&mut self, rail: RailId) {
         self.credits.forget_rail(rail);
-        self.reads_on_rail[rail] = 0;
-        for send in self.sends.iter_mut() {
+        for send in &mut self.sends {
             for (piece, carrier) in send.carrier.iter_mut().enumerate() {
                 if carrier.contains(rail) {
                     *carrier = RailSet::EMPTY;
@@ -441,17 +514,30 @@ impl Outbound {
         }
     }
 
-    /// The buffers that a link reads or may yet read.
-    pub fn loans(&self) -> impl Iterator<Item = &Loan> {
-        let held = |send: &&Send| {
-            matches!(send.stage, Stage::Deferred | Stage::Putting) || send.being_read != 0
+    /// The rails on which a put may still land.
+    pub fn rails_writing(&self) -> RailSet {
+        let putting = self.pending().filter(|send| send.buffer().is_some());
+        putting.map(Send::carriers).fold(RailSet::EMPTY, RailSet::or)
+    }
+
+    /// Those, and the rails whose link may still read a message.
+    pub fn rails_in_use(&self) -> RailSet {
+        let being_read = self.pending().filter(|send| send.being_read != 0);
+        being_read.map(Send::carriers).fold(self.rails_writing(), RailSet::or)
+    }
+
+    /// The messages that a link reads or may yet read.
+    pub fn buffers(&self) -> impl Iterator<Item = &UserBuffer> {
+        let is_held = |send: &&Send| {
+            matches!(send.stage, SendStage::Deferred | SendStage::Putting { .. })
+                || send.being_read != 0
         };
-        self.pending().filter(held).map(|send| &send.loan)
+        self.pending().filter(is_held).map(|send| &send.message)
     }
 
     fn pending(&self) -> impl Iterator<Item = &Send> {
-        let pending = Request::LIMIT - self.free.len();
-        self.sends.iter().filter(|send| send.stage != Stage::Free).take(pending)
+        let pending = self.sends.len() - self.free.len();
+        self.sends.iter().filter(|send| send.stage != SendStage::Free).take(pending)
     }
 
     /// The eager messages whose sends may have completed, and that the receiver has not
@@ -462,25 +548,25 @@ impl Outbound {
 
     /// The buffer before which no send awaits a `Done`.
     pub fn settled(&self) -> u64 {
-        let putting = self.pending().filter(|send| send.stage == Stage::Putting);
-        putting.map(|send| self.credits.buffer(send.slot)).min().unwrap_or(self.credits.horizon())
+        self.pending().filter_map(Send::buffer).min().unwrap_or(self.credits.horizon())
     }
 
     /// What the receiver is not known to have.
     pub fn unfinished(&self) -> Unfinished {
         let eager = (self.next_sequence - self.acknowledged) as usize;
         let eager_bytes = (self.replay.len() - eager * Eager::HEADER) as u64;
-        let put_bytes: u64 = self.loans().map(|loan| u64::from(loan.len)).sum();
-        Unfinished { requests: eager + self.loans().count(), bytes: eager_bytes + put_bytes }
+        let put_bytes: u64 = self.buffers().map(|message| message.len() as u64).sum();
+        Unfinished { requests: eager + self.buffers().count(), bytes: eager_bytes + put_bytes }
     }
 
-    /// `declined` says that a send is waiting to be admitted.
-    pub fn activity(&self, declined: bool) -> Activity {
-        let is_deferred = self.deferred.is_some();
-        match (self.loans().nth(is_deferred.into()), declined || is_deferred) {
-            (Some(_), _) => Activity::Moving,
-            (None, true) => Activity::WaitingForPeer,
-            (None, false) => Activity::Idle,
+    /// `is_declined` says that a send is waiting to be admitted.
+    pub fn activity(&self, is_declined: bool) -> Activity {
+        if self.buffers().nth(self.has_deferred().into()).is_some() {
+            Activity::Moving
+        } else if is_declined || self.has_deferred() {
+            Activity::WaitingForPeer
+        } else {
+            Activity::Idle
         }
     }
 }

@@ -1,7 +1,9 @@
-//! Keeps trying to open and greet a link on one route.
+//! Keeps trying to open a link and finish its handshake on one route.
 
 use super::pairing::Route;
-use crate::wire::greeting::{Greeting, Introduction};
+use crate::clock::TICK;
+use crate::ids::Generation;
+use crate::wire::handshake::{Handshake, PeerInfo};
 use std::time::Duration;
 use weft_core::fabric::{Event, Fabric, Link, Posted};
 use weft_core::{Error, ErrorKind, Qos, Result, error};
@@ -28,7 +30,7 @@ enum Refusals {
     Questioned,
 }
 
-enum Stage<F: Fabric> {
+enum DialState<F: Fabric> {
     Resting {
         until: Duration,
     },
@@ -41,7 +43,7 @@ enum Stage<F: Fabric> {
         is_late: bool,
     },
     /// There is no deadline here: an open link to a silent peer means that it is late, not dead.
-    Greeting {
+    Handshaking {
         link: F::Link,
         unsent: Option<Vec<u8>>,
         tended: Duration,
@@ -54,20 +56,20 @@ pub struct Welcomed<L> {
     pub opened: bool,
     /// It replaces a lost link, and the path showed no sign of an outage.
     pub at_once: bool,
-    pub peer: Introduction,
+    pub peer: PeerInfo,
 }
 
 pub struct Dialer<F: Fabric> {
     pub route: Route,
     /// Names the current link or attempt. It grows with each failure.
-    pub generation: u32,
+    pub generation: Generation,
     /// The peer has answered on this route before.
     pub proven: bool,
     pub last_error: Option<Error>,
     /// A running process has answered that it has no such connection.
     pub is_unknown_to_peer: bool,
     refusals: Refusals,
-    stage: Stage<F>,
+    state: DialState<F>,
     failures: u32,
     attempted_at: Duration,
 }
@@ -76,12 +78,12 @@ impl<F: Fabric> Dialer<F> {
     pub fn new(route: Route) -> Self {
         Self {
             route,
-            generation: 0,
+            generation: Generation::FIRST,
             proven: false,
             last_error: None,
             is_unknown_to_peer: false,
             refusals: Refusals::Ignored,
-            stage: Stage::Resting { until: Duration::ZERO },
+            state: DialState::Resting { until: Duration::ZERO },
             failures: 0,
             attempted_at: Duration::ZERO,
         }
@@ -93,23 +95,26 @@ impl<F: Fabric> Dialer<F> {
     }
 
     pub fn is_untouched(&self) -> bool {
-        !self.proven && self.generation == 0 && self.is_resting()
+        !self.proven && self.generation == Generation::FIRST && self.is_resting()
     }
 
     pub fn is_resting(&self) -> bool {
-        matches!(self.stage, Stage::Resting { .. })
+        matches!(self.state, DialState::Resting { .. })
     }
 
     /// Whether the peer's host has taken a call, and so is alive.
     pub fn awaits_peer(&self) -> bool {
-        matches!(self.stage, Stage::Greeting { .. } | Stage::Dialling { is_late: true, .. })
+        matches!(
+            self.state,
+            DialState::Handshaking { .. } | DialState::Dialling { is_late: true, .. }
+        )
     }
 
     /// For a route that has had no link: whether an attempt has failed, or the first has gone
     /// unanswered for longer than a mere delay explains.
     pub fn seems_unreachable(&self, now: Duration) -> bool {
-        let is_unanswered = matches!(self.stage, Stage::Dialling { was_taken: false, .. });
-        self.generation > 0 || (is_unanswered && now > self.attempted_at + PROMPT)
+        let is_unanswered = matches!(self.state, DialState::Dialling { was_taken: false, .. });
+        self.generation > Generation::FIRST || (is_unanswered && now > self.attempted_at + PROMPT)
     }
 
     pub fn was_refused(&self) -> bool {
@@ -122,7 +127,7 @@ impl<F: Fabric> Dialer<F> {
     }
 
     /// Returns true once for a credible refusal. The caller then asks the peer something over
-    /// another route, and reports the answer to [`on_peer_answered`](Self::on_peer_answered).
+    /// another route, and reports the answer to [`handle_peer_answered`](Self::handle_peer_answered).
     pub fn question_refusal(&mut self) -> bool {
         let is_new = self.was_refused() && self.refusals == Refusals::Believed;
         if is_new {
@@ -131,56 +136,62 @@ impl<F: Fabric> Dialer<F> {
         is_new
     }
 
-    pub fn on_peer_answered(&mut self) {
+    pub fn handle_peer_answered(&mut self) {
         if self.refusals == Refusals::Questioned {
             self.refusals = Refusals::Ignored;
         }
     }
 
-    /// The connection has lost its last link. What this route answered earlier is out of date, so
+    /// The peer has lost its last link. What this route answered earlier is out of date, so
     /// it is asked again at once.
-    pub fn on_outage(&mut self, now: Duration) {
+    pub fn handle_outage(&mut self, now: Duration) {
         self.last_error.take_if(|error| error.kind() == ErrorKind::Refused);
-        if let Stage::Resting { until } = &mut self.stage {
+        if let DialState::Resting { until } = &mut self.state {
             *until = now;
         }
     }
 
-    /// Drops an attempt that has sent no greeting. The peer would count a later one as a lost link.
+    /// Drops an attempt that has sent no handshake. The peer would count a later one as a lost link.
     pub fn cancel_dial(&mut self, now: Duration) {
-        if matches!(self.stage, Stage::Dialling { .. }) {
-            self.stage = Stage::Resting { until: now };
+        if matches!(self.state, DialState::Dialling { .. }) {
+            self.state = DialState::Resting { until: now };
         }
     }
 
     /// Drops any attempt, and makes no more.
     pub fn give_up(&mut self) {
-        self.stage = Stage::Resting { until: Duration::MAX };
+        self.state = DialState::Resting { until: Duration::MAX };
     }
 
     /// Records the failure of the link that an attempt produced.
-    pub fn on_link_lost(&mut self, error: Error, now: Duration) {
+    pub fn handle_link_lost(&mut self, error: Error, now: Duration) {
         self.fail(of_link(error), now);
+    }
+
+    /// The link that an attempt produced was dropped on purpose, so the next opens at once.
+    pub fn handle_link_fenced(&mut self, now: Duration) {
+        self.generation = self.generation.next();
+        self.state = DialState::Resting { until: now };
     }
 
     fn fail(&mut self, error: Error, now: Duration) {
         let longest = if self.proven { LONGEST_PAUSE } else { LONGEST_PAUSE_UNPROVEN };
         let pause = (FIRST_PAUSE * (1 << self.failures.min(11))).min(longest);
-        self.stage = Stage::Resting { until: now + pause };
+        self.state = DialState::Resting { until: now + pause };
         self.failures = self.failures.saturating_add(1);
-        self.generation += 1;
+        self.generation = self.generation.next();
         self.last_error = Some(error);
     }
 
-    /// `alone` says that the connection has no link. `greet` is given the generation.
+    /// `alone` says that the peer has no link. `first_note` is given the generation.
     pub fn advance(
         &mut self,
         (fabric, qos): (&F, Qos),
         now: Duration,
         alone: bool,
-        greet: impl FnOnce(u32) -> Greeting,
+        first_note: impl FnOnce(Generation) -> Handshake,
     ) -> Option<Welcomed<F::Link>> {
-        self.step(fabric, qos, now, alone, greet).unwrap_or_else(|error| {
+        self.step(fabric, qos, now, alone, first_note).unwrap_or_else(|error| {
             self.fail(error, now);
             None
         })
@@ -192,19 +203,19 @@ impl<F: Fabric> Dialer<F> {
         qos: Qos,
         now: Duration,
         alone: bool,
-        greet: impl FnOnce(u32) -> Greeting,
+        first_note: impl FnOnce(Generation) -> Handshake,
     ) -> Result<Option<Welcomed<F::Link>>> {
-        if matches!(self.stage, Stage::Resting { until } if now >= until) {
+        if matches!(self.state, DialState::Resting { until } if now >= until) {
             let dial = fabric.dial(self.route.device, &self.route.peer, qos)?;
-            self.stage = Stage::Dialling { dial, since: now, was_taken: false, is_late: false };
+            self.state = DialState::Dialling { dial, since: now, was_taken: false, is_late: false };
             self.attempted_at = now;
         }
-        if let Stage::Dialling { dial, since, was_taken, is_late } = &mut self.stage {
+        if let DialState::Dialling { dial, since, was_taken, is_late } = &mut self.state {
             let allowed = ATTEMPT * if alone { 1 << self.failures.min(2) } else { 1 };
             match fabric.poll_dial(dial)? {
                 Some(link) => {
-                    let unsent = Some(greet(self.generation).encode());
-                    self.stage = Stage::Greeting { link, unsent, tended: now };
+                    let unsent = Some(first_note(self.generation).encode());
+                    self.state = DialState::Handshaking { link, unsent, tended: now };
                 }
                 None if fabric.awaits_peer(dial) => {
                     *since = now;
@@ -217,24 +228,27 @@ impl<F: Fabric> Dialer<F> {
                 None => *is_late = false,
             }
         }
-        let Stage::Greeting { link, unsent, tended } = &mut self.stage else { return Ok(None) };
+        let DialState::Handshaking { link, unsent, tended } = &mut self.state else {
+            return Ok(None);
+        };
         if let Some(note) = unsent
             && link.tell(note).map_err(of_link)? == Posted::Yes
         {
             *unsent = None;
         }
         link.push().map_err(of_link)?;
-        if now >= *tended + crate::service::TICK {
+        if now >= *tended + TICK {
             *tended = now;
             link.tend(now).map_err(of_link)?;
         }
-        match read_greeting(link)? {
+        match read_handshake(link)? {
             None => Ok(None),
-            Some(Greeting::Welcome { opened, host: peer }) => {
-                let resting = Stage::Resting { until: now };
-                let Stage::Greeting { link, .. } = std::mem::replace(&mut self.stage, resting)
+            Some(Handshake::Welcome { opened, info: peer }) => {
+                let resting = DialState::Resting { until: now };
+                let DialState::Handshaking { link, .. } =
+                    std::mem::replace(&mut self.state, resting)
                 else {
-                    unreachable!("the stage was matched above");
+                    unreachable!("the state was matched above");
                 };
                 let at_once = self.proven && self.failures == 1 && now < self.attempted_at + PROMPT;
                 (self.proven, self.failures) = (true, 0);
@@ -256,18 +270,18 @@ fn of_link(error: Error) -> Error {
 }
 
 /// Polls a new link for the peer's first note.
-pub fn read_greeting(link: &mut impl Link) -> Result<Option<Greeting>> {
-    let mut greeting = None;
-    // Only a farewell or a report of lost links can follow a greeting unasked. Both are repeated,
-    // so they can be dropped here.
+pub fn read_handshake(link: &mut impl Link) -> Result<Option<Handshake>> {
+    let mut handshake = None;
+    // Only a report of lost links, or word that the link is about to close, can follow a
+    // handshake unasked. The first is repeated and the second shows by itself, so both can be dropped.
     let polled = link.poll(&mut |event| {
         if let Event::Note(note) = event {
-            greeting.get_or_insert_with(|| Greeting::decode(note));
+            handshake.get_or_insert_with(|| Handshake::decode(note));
         }
     });
-    match greeting.transpose()? {
+    match handshake.transpose()? {
         // The peer may have closed the link right after refusing it.
-        Some(Greeting::Unknown) => Ok(Some(Greeting::Unknown)),
-        greeting => polled.map(|()| greeting).map_err(of_link),
+        Some(Handshake::Unknown) => Ok(Some(Handshake::Unknown)),
+        handshake => polled.map(|()| handshake).map_err(of_link),
     }
 }

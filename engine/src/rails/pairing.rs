@@ -1,7 +1,7 @@
 //! Pairs this host's devices with the peer's addresses.
 
 use super::topology::Candidate;
-use crate::wire::greeting::Door;
+use crate::wire::handshake::ListenAddress;
 use weft_core::DeviceId;
 use weft_core::fabric::{Address, Reach};
 
@@ -20,18 +20,19 @@ pub fn extend(
     routes: &mut Vec<Route>,
     limit: usize,
     locals: &[Candidate],
-    doors: &[Door],
+    remotes: &[ListenAddress],
     reach: impl Fn(DeviceId, &Address) -> Reach,
 ) {
     // Planes need not be cabled to each other, and their addresses need not show that.
-    let within_plane = |local: Candidate, door: &Door| match (local.plane, door.plane) {
+    let within_plane = |local: Candidate, remote: &ListenAddress| match (local.plane, remote.plane)
+    {
         (Some(own), Some(theirs)) if own != theirs => Reach::Never,
-        _ => reach(local.device, &door.address),
+        _ => reach(local.device, &remote.address),
     };
-    add_pairs(routes, limit, locals, doors, within_plane);
+    add_pairs(routes, limit, locals, remotes, within_plane);
     // NCCL heeds planes only in its rings and trees, and its own transport tries what it is given.
     if routes.is_empty() {
-        add_pairs(routes, 1, locals, doors, |local, door| reach(local.device, &door.address));
+        add_pairs(routes, 1, locals, remotes, |local, remote| reach(local.device, &remote.address));
     }
 }
 
@@ -39,29 +40,29 @@ fn add_pairs(
     routes: &mut Vec<Route>,
     limit: usize,
     locals: &[Candidate],
-    doors: &[Door],
-    reach: impl Fn(Candidate, &Door) -> Reach,
+    remotes: &[ListenAddress],
+    reach: impl Fn(Candidate, &ListenAddress) -> Reach,
 ) {
     let mut pairs: Vec<_> = (0..locals.len())
-        .flat_map(|local| (0..doors.len()).map(move |door| (local, door)))
+        .flat_map(|local| (0..remotes.len()).map(move |remote| (local, remote)))
         .collect();
-    pairs.sort_by_key(|&(local, door)| (local.abs_diff(door), local));
+    pairs.sort_by_key(|&(local, remote)| (local.abs_diff(remote), local));
     // Each pass takes the pairs that reach this well and have this many ends without a rail.
     // A routed pair with one new end may well repeat another's path, so it is only ever a spare.
     let passes = [(Reach::Direct, 2), (Reach::Direct, 1), (Reach::Routed, 2), (Reach::Routed, 1)];
     for (near, passes) in [(true, &passes[..3]), (false, &passes[..])] {
         for &(wanted, new_ends) in passes {
-            for &(local, door) in &pairs {
-                let (local, door) = (locals[local], &doors[door]);
+            for &(local, remote) in &pairs {
+                let (local, remote) = (locals[local], &remotes[remote]);
                 let device = local.device;
                 let new = usize::from(routes.iter().all(|route| route.device != device))
-                    + usize::from(routes.iter().all(|route| route.peer != door.address));
+                    + usize::from(routes.iter().all(|route| route.peer != remote.address));
                 if routes.len() < limit
                     && new >= new_ends
-                    && (!near || (local.near && door.near))
-                    && reach(local, door) == wanted
+                    && (!near || (local.near && remote.near))
+                    && reach(local, remote) == wanted
                 {
-                    routes.push(Route { device, peer: door.address.clone(), near });
+                    routes.push(Route { device, peer: remote.address.clone(), near });
                 }
             }
         }
@@ -72,12 +73,12 @@ fn add_pairs(
 mod tests {
     use super::*;
 
-    /// Devices and doors are named by their subnet; a capital is near. A rail reads `device door`,
+    /// Devices and remote addresses are named by their subnet; a capital is near. A rail reads `device remote`,
     /// with `+` between if it is near.
-    fn plan(locals: &str, doors: &str) -> String {
+    fn plan(locals: &str, remotes: &str) -> String {
         let near = |name: u8| name.is_ascii_uppercase();
         let candidate = |(device, name)| Candidate { device, near: near(name), plane: None };
-        let door = |(index, name): (usize, u8)| Door {
+        let remote = |(index, name): (usize, u8)| ListenAddress {
             address: Address::new(&[name, index as u8]).unwrap(),
             near: near(name),
             plane: None,
@@ -87,9 +88,9 @@ mod tests {
             if direct { Reach::Direct } else { Reach::Routed }
         };
         let candidates: Vec<_> = locals.bytes().enumerate().map(candidate).collect();
-        let doors: Vec<_> = doors.bytes().enumerate().map(door).collect();
+        let remotes: Vec<_> = remotes.bytes().enumerate().map(remote).collect();
         let mut routes = Vec::new();
-        extend(&mut routes, 8, &candidates, &doors, reach);
+        extend(&mut routes, 8, &candidates, &remotes, reach);
         let text = |r: &Route| {
             format!("{}{}{}", r.device, if r.near { '+' } else { '-' }, r.peer.bytes()[1])
         };

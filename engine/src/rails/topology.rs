@@ -8,7 +8,7 @@ use std::path::Path;
 use weft_core::{Device, DeviceId, Report};
 
 /// A local device that a connection may use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Candidate {
     pub device: DeviceId,
     /// It shares the load. Otherwise it is a spare.

@@ -9,7 +9,7 @@
 #[cfg(test)]
 mod tests;
 
-use crate::flow::{Loan, MAX_MESSAGE};
+use crate::buffer::{MAX_MESSAGE, UserBuffer};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
@@ -81,7 +81,7 @@ impl<K> Registration<K> {
                 .filter(|_| self.kind == MemoryKind::Host || fabric.devices()[device].dmabuf)
                 .map(|(fd, offset)| DmaBuf { fd: fd.as_fd(), offset: *offset }),
         };
-        // SAFETY: the memory stays mapped while any lease lives. The key goes with the last, unless
+        // SAFETY: the memory stays mapped while any reference lives. The key goes with the last, unless
         // the fabric lets parts keep it.
         let key = unsafe { fabric.register(device, memory) }?;
         Ok(self.keys[device].get_or_init(|| key))
@@ -98,38 +98,41 @@ impl<K> Registration<K> {
     }
 }
 
-/// One call of `register`. Its address is the caller's [`Region`].
-pub struct Lease<K> {
+/// One call of `register`: a reference to a memory region. Its address is the caller's [`Region`].
+pub struct MrRef<K> {
     registration: Arc<Registration<K>>,
 }
 
-impl<K> Lease<K> {
+impl<K> MrRef<K> {
     pub fn region(&self) -> Region {
         Region(NonNull::from(self).cast())
     }
 
-    /// Whether a request that holds `loan` must end before this lease does.
-    pub fn backs(&self, loan: &Loan) -> bool {
+    /// Whether a request that holds `buffer` must end before this reference does.
+    pub fn backs(&self, buffer: &UserBuffer) -> bool {
         let (_, start, end) = self.registration.range;
-        match loan.region {
+        match buffer.region() {
             Some(region) => region == self.region(),
-            None => loan.len > 0 && loan.address < end && start < loan.address + loan.len as usize,
+            None => {
+                let address = buffer.pointer().addr();
+                buffer.len() > 0 && address < end && start < address + buffer.len()
+            }
         }
     }
 
     /// # Safety
-    /// `region` must name a lease with keys of this type that lives for `'a`.
+    /// `region` must name a reference with keys of this type that lives for `'a`.
     #[inline]
     unsafe fn named<'a>(region: Region) -> &'a Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: a region is the address of a boxed `MrRef`, which the caller says is alive.
         unsafe { region.0.cast().as_ref() }
     }
 }
 
 struct Entry<K> {
     registration: Arc<Registration<K>>,
-    /// Of exactly this range. Never 0 once the entry's first lease is made.
-    leases: usize,
+    /// Of exactly this range. Never 0 once the entry's first reference is made.
+    references: usize,
 }
 
 struct Cache<K> {
@@ -167,13 +170,13 @@ impl<K> Registry<K> {
     /// Registers `memory` with each of `devices` now, and with others when they need it.
     ///
     /// # Safety
-    /// The memory must stay mapped until the lease is released.
-    pub unsafe fn lease<F: Fabric<Key = K>>(
+    /// The memory must stay mapped until the reference is released.
+    pub unsafe fn acquire<F: Fabric<Key = K>>(
         &self,
         fabric: &F,
         devices: &[DeviceId],
         memory: Memory<'_>,
-    ) -> Result<Box<Lease<K>>> {
+    ) -> Result<Box<MrRef<K>>> {
         let (start, on_gpu) = (memory.address.expose_provenance(), memory.kind == MemoryKind::Cuda);
         let end = start.checked_add(memory.len);
         let end = end.ok_or_else(|| error!(Argument, "cannot register {} bytes", memory.len))?;
@@ -209,76 +212,78 @@ impl<K> Registry<K> {
         if fabric.shares_keys_with_parts() && registration.whole.is_none() {
             cache.wholes.insert(range);
         }
-        let first = || Entry { registration: Arc::clone(&registration), leases: 0 };
-        cache.entries.entry(range).or_insert_with(first).leases += 1;
-        Ok(Box::new(Lease { registration }))
+        let first = || Entry { registration: Arc::clone(&registration), references: 0 };
+        cache.entries.entry(range).or_insert_with(first).references += 1;
+        Ok(Box::new(MrRef { registration }))
     }
 
-    /// No link may still use the lease.
-    pub fn release<F: Fabric<Key = K>>(&self, fabric: &F, lease: Lease<K>) {
+    /// No link may still use the reference.
+    pub fn release<F: Fabric<Key = K>>(&self, fabric: &F, reference: MrRef<K>) {
         let mut cache = lock(&self.0);
-        let range = lease.registration.range;
-        let entry = cache.entries.get_mut(&range).expect("a lease keeps its entry");
-        entry.leases -= 1;
-        if entry.leases == 0 {
+        let range = reference.registration.range;
+        let entry = cache.entries.get_mut(&range).expect("a reference keeps its entry");
+        entry.references -= 1;
+        if entry.references == 0 {
             cache.entries.remove(&range);
             if cache.wholes.remove(&range) {
-                cache.parts_of(&lease.registration).for_each(|part| part.leave_whole(fabric));
+                cache.parts_of(&reference.registration).for_each(|part| part.leave_whole(fabric));
             }
         }
         // Under the lock, so that the keys are gone when the last of two releases returns.
-        drop(lease);
+        drop(reference);
     }
 }
 
-/// Checks a caller's buffer against its registration.
+/// Checks the first `len` bytes of a caller's buffer against its registration.
 ///
 /// # Safety
-/// The buffer's region, if it has one, must name a live lease of this fabric.
+/// The buffer's region, if it has one, must name a live [`MrRef`] of this fabric, and its memory
+/// must meet the terms of [`UserBuffer::new`].
 #[inline]
-pub unsafe fn borrow<F: Fabric>(fabric: &F, buffer: &Buffer, len: usize) -> Result<Loan> {
+pub unsafe fn check<F: Fabric>(fabric: &F, buffer: &Buffer, len: usize) -> Result<UserBuffer> {
     if len > MAX_MESSAGE {
         return Err(error!(
             Argument,
             "a message of {len} bytes exceeds the limit of {MAX_MESSAGE}"
         ));
     }
-    let address = buffer.address.expose_provenance();
-    let mut loan = Loan { address, len: len as u32, ..Loan::NONE };
     if len == 0 {
-        return Ok(loan);
+        return Ok(UserBuffer::EMPTY);
     }
-    // SAFETY: the caller's promise.
+    let address = buffer.address.expose_provenance();
+    // SAFETY: the region names a live reference, which this call does not outlast.
     let registration =
-        buffer.region.map(|region| &unsafe { Lease::<F::Key>::named(region) }.registration);
-    match registration.filter(|registration| registration.covers(address, len)) {
-        Some(registration) => (loan.kind, loan.region) = (registration.kind, buffer.region),
-        None if address != 0 && fabric.universal_key().is_some() => {}
+        buffer.region.map(|region| &unsafe { MrRef::<F::Key>::named(region) }.registration);
+    let (kind, region) = match registration.filter(|it| it.covers(address, len)) {
+        Some(registration) => (registration.kind, buffer.region),
+        None if address != 0 && fabric.universal_key().is_some() => (MemoryKind::Host, None),
         None => {
             return Err(error!(
                 Argument,
                 "the {len} bytes at {address:#x} lie outside their registration; register them first"
             ));
         }
-    }
-    Ok(loan)
+    };
+    // SAFETY: the caller vouches for the memory, and its registration gives its kind.
+    Ok(unsafe { UserBuffer::new(address, len as u32, kind, region) })
 }
 
-/// The part of `loan` from `offset`, with its key for `device`.
+/// The `part` of `buffer`, with its key for `device`.
 ///
 /// # Safety
-/// The loan must come from [`borrow`], and its lease must live for `'a`.
+/// The buffer must come from [`check`], and its [`MrRef`] must live for `'a`.
 #[inline]
 pub unsafe fn span<'a, F: Fabric>(
     fabric: &'a F,
     device: DeviceId,
-    loan: &Loan,
-    (offset, len): (usize, usize),
+    buffer: &UserBuffer,
+    part: std::ops::Range<usize>,
 ) -> Result<Span<'a, F::Key>> {
-    let key = match loan.region {
-        // SAFETY: the caller's promise.
-        Some(region) => unsafe { Lease::named(region) }.registration.key(fabric, device)?,
-        None => fabric.universal_key().expect("`borrow` required a key"),
+    let key = match buffer.region() {
+        // SAFETY: `check` took the region from a reference of this fabric, which lives for `'a`.
+        Some(region) => unsafe { MrRef::named(region) }.registration.key(fabric, device)?,
+        None => fabric.universal_key().expect("`check` required a key"),
     };
-    Ok(Span { address: loan.pointer().wrapping_add(offset), len, kind: loan.kind, key })
+    let address = buffer.pointer().wrapping_add(part.start);
+    Ok(Span { address, len: part.end - part.start, kind: buffer.kind(), key })
 }

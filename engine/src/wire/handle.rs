@@ -1,7 +1,8 @@
 //! The 128 bytes that NCCL carries from a listener to its one caller.
 
-use super::greeting::Door;
-use super::{Secret, check_preface, write_preface};
+use super::handshake::ListenAddress;
+use super::preface;
+use crate::ids::Token;
 use weft_core::transport::Handle;
 use weft_core::wire::{Reader, Writer};
 use weft_core::{Result, error};
@@ -10,29 +11,29 @@ const NAME_BYTES: usize = 12;
 
 /// What a handle says.
 #[derive(Debug, PartialEq)]
-pub struct Invitation {
-    pub token: Secret,
-    /// The chosen device's door, then as many others as fit.
-    pub doors: Vec<Door>,
+pub struct HandleInfo {
+    pub token: Token,
+    /// The chosen device's address, then as many others as fit.
+    pub addresses: Vec<ListenAddress>,
 }
 
 fn padded(name: &str) -> [u8; NAME_BYTES] {
     std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0))
 }
 
-impl Invitation {
+impl HandleInfo {
     pub fn encode(&self, fabric: &str) -> Handle {
         let mut handle = [0; _];
         let mut writer = Writer::new(&mut handle);
-        write_preface(&mut writer);
+        preface::write(&mut writer);
         writer.put(padded(fabric)).put(self.token);
-        Door::write_those_that_fit(&self.doors, &mut writer);
+        ListenAddress::write_those_that_fit(&self.addresses, &mut writer);
         handle
     }
 
     pub fn decode(handle: &Handle, fabric: &str) -> Result<Self> {
         let mut reader = Reader::new(handle);
-        check_preface(&mut reader)?;
+        preface::check(&mut reader)?;
         let theirs = reader.get::<[u8; NAME_BYTES]>()?;
         if theirs != padded(fabric) {
             let theirs = theirs.split(|&byte| byte == 0).next().unwrap_or_default().escape_ascii();
@@ -42,7 +43,7 @@ impl Invitation {
                  WEFT_TRANSPORT on every host, and run `weft doctor` on both to see why they differ"
             ));
         }
-        Ok(Self { token: reader.get()?, doors: Door::read_list(&mut reader)? })
+        Ok(Self { token: reader.get()?, addresses: ListenAddress::read_list(&mut reader)? })
     }
 }
 
@@ -51,43 +52,46 @@ mod tests {
     use super::*;
     use weft_core::fabric::Address;
 
-    fn invitation(address_len: usize, doors: usize) -> Invitation {
+    fn info(address_len: usize, addresses: usize) -> HandleInfo {
         let address = Address::new(&vec![7; address_len]).unwrap();
-        Invitation { token: 42, doors: vec![Door { address, near: true, plane: None }; doors] }
+        HandleInfo {
+            token: Token::NONE,
+            addresses: vec![ListenAddress { address, near: true, plane: None }; addresses],
+        }
     }
 
     #[test]
-    fn keeps_the_doors_that_fit() {
+    fn keeps_the_addresses_that_fit() {
         for (address_len, kept) in [(Address::MAX_LEN, 1), (27, 3), (1, 8)] {
-            let handle = invitation(address_len, 8).encode("a-rather-long-name");
-            let decoded = Invitation::decode(&handle, "a-rather-long-name").unwrap();
-            assert_eq!(decoded, invitation(address_len, kept));
+            let handle = info(address_len, 8).encode("a-rather-long-name");
+            let decoded = HandleInfo::decode(&handle, "a-rather-long-name").unwrap();
+            assert_eq!(decoded, info(address_len, kept));
         }
     }
 
     #[test]
     fn a_plane_fits_beside_the_longest_address() {
-        let mut invitation = invitation(Address::MAX_LEN, 1);
-        (invitation.doors[0].near, invitation.doors[0].plane) = (false, Some(300));
-        assert_eq!(Invitation::decode(&invitation.encode("verbs"), "verbs").unwrap(), invitation);
+        let mut info = info(Address::MAX_LEN, 1);
+        (info.addresses[0].near, info.addresses[0].plane) = (false, Some(300));
+        assert_eq!(HandleInfo::decode(&info.encode("verbs"), "verbs").unwrap(), info);
     }
 
     #[test]
     fn an_address_that_is_too_long_is_the_peers_fault() {
-        let mut handle = invitation(Address::MAX_LEN, 1).encode("tcp");
+        let mut handle = info(Address::MAX_LEN, 1).encode("tcp");
         let len_at = handle.iter().position(|&byte| usize::from(byte) == Address::MAX_LEN).unwrap();
         handle[len_at] += 1;
-        let error = Invitation::decode(&handle, "tcp").unwrap_err();
+        let error = HandleInfo::decode(&handle, "tcp").unwrap_err();
         assert_eq!(error.kind(), weft_core::ErrorKind::Remote, "{error}");
     }
 
     #[test]
     fn a_mismatch_names_both_sides() {
-        let mut handle = invitation(4, 1).encode("verbs");
-        let refusal = |handle| Invitation::decode(&handle, "tcp").unwrap_err().to_string();
+        let mut handle = info(4, 1).encode("verbs");
+        let refusal = |handle| HandleInfo::decode(&handle, "tcp").unwrap_err().to_string();
         assert!(refusal(handle).contains("transport tcp and the peer chose verbs;"));
         handle[4] = 9;
-        assert!(refusal(handle).contains("wire version 9 and this host version 2"));
+        assert!(refusal(handle).contains("wire version 9 and this host version 3"));
         assert!(refusal([2; 128]).contains("does not use this plugin"));
     }
 }

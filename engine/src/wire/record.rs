@@ -1,55 +1,51 @@
-//! The records that fill the notes of an open connection, and the stamp on a put.
+//! The records that fill the notes of an open link.
 
-use crate::rails::{MAX_RAILS, RailSet};
+use super::fields::read_rail;
+use crate::ids::{Epoch, FlowId, Generation, MAX_RAILS, PerRail, RailId, RailSet, SlotId, Token};
 use weft_core::fabric::Target;
 use weft_core::wire::{Field, Reader, Writer};
 use weft_core::{Result, error};
 
 const EAGER: u8 = 1;
-const WANT: u8 = 2;
-const RECOVER: u8 = 3;
-const ACK: u8 = 4;
-const CREDIT: u8 = 5;
-const DONE: u8 = 6;
-const QUIET: u8 = 7;
-const PROGRESS: u8 = 8;
-const RECOVERED: u8 = 9;
-const LOST: u8 = 10;
-const BYE: u8 = 11;
-const OVERSIZE: u8 = 12;
-const SETTLED: u8 = 13;
+const OPEN: u8 = 2;
+const CREDIT_REQUEST: u8 = 3;
+const SLOT_REQUEST: u8 = 4;
+const SETTLED: u8 = 5;
+const RESUME: u8 = 6;
+const ACK: u8 = 7;
+const CREDIT: u8 = 8;
+const DONE: u8 = 9;
+const CREDIT_STOP: u8 = 10;
+const RELEASED: u8 = 11;
+const CLOSE: u8 = 12;
+// The kinds from here on name no flow.
+const RECOVER: u8 = 64;
+const RECOVERED: u8 = 65;
+const PROGRESS: u8 = 66;
+const LOST: u8 = 67;
+const FENCE: u8 = 68;
+const SHUTDOWN: u8 = 69;
 
 /// The longest record that carries no message: a credit with a target on every rail.
-pub const MAX_CONTROL_RECORD: usize = 22 + MAX_RAILS * Credit::TARGET_BYTES;
+pub const MAX_CONTROL_RECORD: usize = 25 + MAX_RAILS * Credit::TARGET_BYTES;
 
 /// For each rail, the generation below which all its links are dead.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Generations(pub [u32; MAX_RAILS]);
-
-impl Field for Generations {
-    const SIZE: usize = MAX_RAILS * 4;
-
-    fn store(self, bytes: &mut [u8]) {
-        self.0.into_iter().zip(bytes.chunks_mut(4)).for_each(|(word, bytes)| word.store(bytes));
-    }
-
-    fn load(bytes: &[u8]) -> Self {
-        Self(std::array::from_fn(|rail| u32::load(&bytes[rail * 4..][..4])))
-    }
-}
+pub type Generations = PerRail<Generation>;
 
 /// A small message, whole.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Eager<'a> {
+    pub flow: FlowId,
     pub tag: i32,
-    pub sequence: u64,
+    /// The low bits of its number in the flow. Notes keep their order, so this is only a check.
+    pub sequence: u32,
     /// It fills the oldest open buffer with its tag whose number is at least this.
     pub from: u64,
     pub payload: &'a [u8],
 }
 
 impl<'a> Eager<'a> {
-    pub const HEADER: usize = 26;
+    pub const HEADER: usize = 24;
     /// The offset of a byte that the wire ignores, which a backlog uses as a mark.
     pub const MARK: usize = 1;
 
@@ -57,7 +53,7 @@ impl<'a> Eager<'a> {
     pub fn write(&self, bytes: &mut [u8]) {
         let (header, payload) = bytes.split_at_mut(Self::HEADER);
         let mut writer = Writer::new(header);
-        writer.put(EAGER).put(0u8).put(self.payload.len() as u32);
+        writer.put(EAGER).put(0u8).put(self.flow).put(self.payload.len() as u32);
         writer.put(self.tag).put(self.sequence).put(self.from);
         payload.copy_from_slice(self.payload);
     }
@@ -66,15 +62,16 @@ impl<'a> Eager<'a> {
     #[inline(always)]
     pub fn read(reader: &mut Reader<'a>) -> Result<Self> {
         let mut fields = Reader::new(&reader.take(Self::HEADER)?[2..]);
+        let flow = fields.get()?;
         let payload = reader.take(fields.get::<u32>()? as usize)?;
-        Ok(Self { tag: fields.get()?, sequence: fields.get()?, from: fields.get()?, payload })
+        Ok(Self { flow, tag: fields.get()?, sequence: fields.get()?, from: fields.get()?, payload })
     }
 
     /// The eager record that is all of `note`, if it is one.
     #[inline(always)]
     pub fn whole(note: &'a [u8]) -> Option<Self> {
         let (header, payload) = note.split_first_chunk::<{ Eager::HEADER }>()?;
-        let is_whole = header[0] == EAGER && u32::load(&header[2..6]) as usize == payload.len();
+        let is_whole = header[0] == EAGER && u32::load(&header[4..8]) as usize == payload.len();
         is_whole.then(|| Self::read(&mut Reader::new(note)).ok())?
     }
 
@@ -92,6 +89,8 @@ pub struct Credit<'a> {
     pub room: u32,
     /// A bit for each piece that is already in place.
     pub landed: u32,
+    pub slot: SlotId,
+    /// The rails that have it exposed in `slot`. With none, it has no slot yet.
     pub rails: RailSet,
     /// One encoded target for each of `rails`.
     pub targets: &'a [u8],
@@ -101,7 +100,7 @@ impl Credit<'_> {
     pub const TARGET_BYTES: usize = 16;
 
     #[inline]
-    pub fn targets(&self) -> impl Iterator<Item = (usize, Target)> {
+    pub fn targets(&self) -> impl Iterator<Item = (RailId, Target)> {
         let decode = |bytes: &[u8; Credit::TARGET_BYTES]| Target {
             address: u64::load(&bytes[..8]),
             key: u64::load(&bytes[8..]),
@@ -110,20 +109,33 @@ impl Credit<'_> {
     }
 }
 
-/// The sender starts a new epoch on the link that carries this record.
+/// A message that did not fit its buffer, which fails its connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Recover {
-    pub epoch: u64,
-    pub live: RailSet,
-    pub generations: Generations,
+pub struct Oversize {
+    pub len: u32,
+    pub room: u32,
 }
 
+/// What the two ends of one flow say to each other, apart from its messages.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Record<'a> {
-    Eager(Eager<'a>),
-    /// The sender has a message that needs a credit: credit every buffer until `Quiet`.
-    Want,
-    Recover(Recover),
+pub enum FlowRecord<'a> {
+    /// The sender's first record of the flow in each epoch. The token matters only for a flow that
+    /// the receiver does not know.
+    Open(Token),
+    /// The sender has a message that needs a credit: credit every buffer until `CreditStop`.
+    CreditRequest,
+    /// The sender has a message for this buffer, whose credit had no slot.
+    SlotRequest {
+        buffer: u64,
+    },
+    /// The sender awaits no `Done` for any buffer before this one.
+    Settled {
+        buffer: u64,
+    },
+    /// Answers `Open`. All buffers before `base` are complete.
+    Resume {
+        base: u64,
+    },
     /// All eager messages before `seen` have arrived, and `released` of their cost is delivered.
     Ack {
         seen: u64,
@@ -134,38 +146,98 @@ pub enum Record<'a> {
     Done {
         buffer: u64,
     },
-    /// No more credits come until the next `Want`.
-    Quiet,
+    /// No more credits come until the next `CreditRequest`.
+    CreditStop,
+    /// Answers `Open` or `Close`: the receiver has no such flow, and its id is free.
+    Released,
+    /// This end is closed. From the sender it also says that none of the flow's puts can land.
+    Close(Option<Oversize>),
+}
+
+/// The sender starts a new epoch on the link that carries this record.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Recover {
+    pub epoch: Epoch,
+    pub live: RailSet,
+    pub generations: Generations,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Record<'a> {
+    Eager(Eager<'a>),
+    Flow(FlowId, FlowRecord<'a>),
+    Recover(Recover),
+    /// The receiver is in this epoch, and has dropped the links that are dead in it.
+    Recovered(Epoch),
     /// The bytes that have landed through the current link of a rail.
     Progress {
-        rail: usize,
+        rail: RailId,
         bytes: u64,
-    },
-    /// The receiver is in `epoch`, and all buffers before `base` are complete.
-    Recovered {
-        epoch: u64,
-        base: u64,
     },
     /// The receiver has lost links. Valid on any link, in any epoch.
     Lost(Generations),
-    /// This end is closed.
-    Bye,
-    /// A message did not fit its buffer, which fails the connection.
-    Oversize {
-        len: u32,
-        room: u32,
-    },
-    /// The sender awaits no `Done` for any buffer before this one.
-    Settled {
-        buffer: u64,
-    },
+    /// The link that carries this is being dropped to end its access to an aborted flow's memory.
+    /// Its path is sound.
+    Fence,
+    /// Every flow of this end is closed, and it is dropping its links for good.
+    Shutdown,
 }
 
-pub(super) fn read_rail(reader: &mut Reader<'_>) -> Result<usize> {
-    match usize::from(reader.get::<u8>()?) {
-        rail @ ..MAX_RAILS => Ok(rail),
-        rail => Err(error!(Remote, "the peer named rail {rail}")),
+impl<'a> FlowRecord<'a> {
+    #[inline(always)]
+    pub fn write(&self, flow: FlowId, writer: &mut Writer<'_>) {
+        match *self {
+            Self::Open(token) => writer.put(OPEN).put(flow).put(token),
+            Self::CreditRequest => writer.put(CREDIT_REQUEST).put(flow),
+            Self::SlotRequest { buffer } => writer.put(SLOT_REQUEST).put(flow).put(buffer),
+            Self::Settled { buffer } => writer.put(SETTLED).put(flow).put(buffer),
+            Self::Resume { base } => writer.put(RESUME).put(flow).put(base),
+            Self::Ack { seen, released } => writer.put(ACK).put(flow).put(seen).put(released),
+            Self::Credit(Credit { buffer, tag, room, landed, slot, rails, targets }) => {
+                writer.put(CREDIT).put(flow).put(buffer).put(tag).put(room).put(landed);
+                writer.put(slot).put(rails).bytes(targets)
+            }
+            Self::Done { buffer } => writer.put(DONE).put(flow).put(buffer),
+            Self::CreditStop => writer.put(CREDIT_STOP).put(flow),
+            Self::Released => writer.put(RELEASED).put(flow),
+            Self::Close(cause) => {
+                let Oversize { len, room } = cause.unwrap_or(Oversize { len: 0, room: 0 });
+                writer.put(CLOSE).put(flow).put(len).put(room)
+            }
+        };
     }
+
+    #[inline(always)]
+    fn read(kind: u8, reader: &mut Reader<'a>) -> Result<Self> {
+        Ok(match kind {
+            OPEN => Self::Open(reader.get()?),
+            CREDIT_REQUEST => Self::CreditRequest,
+            SLOT_REQUEST => Self::SlotRequest { buffer: reader.get()? },
+            SETTLED => Self::Settled { buffer: reader.get()? },
+            RESUME => Self::Resume { base: reader.get()? },
+            ACK => Self::Ack { seen: reader.get()?, released: reader.get()? },
+            CREDIT => {
+                let (buffer, tag, room) = (reader.get()?, reader.get()?, reader.get()?);
+                let (landed, slot, rails) =
+                    (reader.get()?, reader.get()?, reader.get::<RailSet>()?);
+                let targets = reader.take(rails.len() * Credit::TARGET_BYTES)?;
+                Self::Credit(Credit { buffer, tag, room, landed, slot, rails, targets })
+            }
+            DONE => Self::Done { buffer: reader.get()? },
+            CREDIT_STOP => Self::CreditStop,
+            RELEASED => Self::Released,
+            CLOSE => {
+                let cause = Oversize { len: reader.get()?, room: reader.get()? };
+                Self::Close((cause.len > cause.room).then_some(cause))
+            }
+            kind => return Err(unknown(kind)),
+        })
+    }
+}
+
+#[cold]
+fn unknown(kind: u8) -> weft_core::Error {
+    error!(Remote, "the peer sent a record of unknown kind {kind}")
 }
 
 impl<'a> Record<'a> {
@@ -174,23 +246,17 @@ impl<'a> Record<'a> {
     pub fn write(&self, writer: &mut Writer<'_>) {
         match *self {
             Self::Eager(_) => unreachable!("eager records are written into their backlog"),
-            Self::Want => writer.put(WANT),
+            Self::Flow(flow, record) => return record.write(flow, writer),
             Self::Recover(Recover { epoch, live, generations }) => {
-                writer.put(RECOVER).put(epoch).put(live.0).put(generations)
+                writer.put(RECOVER).put(epoch).put(live).put(generations)
             }
-            Self::Ack { seen, released } => writer.put(ACK).put(seen).put(released),
-            Self::Credit(Credit { buffer, tag, room, landed, rails, targets }) => {
-                writer.put(CREDIT).put(buffer).put(tag).put(room).put(landed);
-                writer.put(rails.0).bytes(targets)
+            Self::Recovered(epoch) => writer.put(RECOVERED).put(epoch),
+            Self::Progress { rail, bytes } => {
+                writer.put(PROGRESS).put(rail.index() as u8).put(bytes)
             }
-            Self::Done { buffer } => writer.put(DONE).put(buffer),
-            Self::Quiet => writer.put(QUIET),
-            Self::Progress { rail, bytes } => writer.put(PROGRESS).put(rail as u8).put(bytes),
-            Self::Recovered { epoch, base } => writer.put(RECOVERED).put(epoch).put(base),
             Self::Lost(generations) => writer.put(LOST).put(generations),
-            Self::Bye => writer.put(BYE),
-            Self::Oversize { len, room } => writer.put(OVERSIZE).put(len).put(room),
-            Self::Settled { buffer } => writer.put(SETTLED).put(buffer),
+            Self::Fence => writer.put(FENCE),
+            Self::Shutdown => writer.put(SHUTDOWN),
         };
     }
 
@@ -207,64 +273,21 @@ impl<'a> Record<'a> {
         Ok(())
     }
 
+    #[inline(always)]
     fn read_control(reader: &mut Reader<'a>) -> Result<Self> {
         Ok(match reader.get::<u8>()? {
-            WANT => Self::Want,
+            kind @ ..RECOVER => Self::Flow(reader.get()?, FlowRecord::read(kind, reader)?),
             RECOVER => Self::Recover(Recover {
                 epoch: reader.get()?,
-                live: RailSet(reader.get()?),
+                live: reader.get()?,
                 generations: reader.get()?,
             }),
-            ACK => Self::Ack { seen: reader.get()?, released: reader.get()? },
-            CREDIT => {
-                let (buffer, tag) = (reader.get()?, reader.get()?);
-                let (room, landed, rails) = (reader.get()?, reader.get()?, RailSet(reader.get()?));
-                let targets = reader.take(rails.len() * Credit::TARGET_BYTES)?;
-                Self::Credit(Credit { buffer, tag, room, landed, rails, targets })
-            }
-            DONE => Self::Done { buffer: reader.get()? },
-            QUIET => Self::Quiet,
+            RECOVERED => Self::Recovered(reader.get()?),
             PROGRESS => Self::Progress { rail: read_rail(reader)?, bytes: reader.get()? },
-            RECOVERED => Self::Recovered { epoch: reader.get()?, base: reader.get()? },
             LOST => Self::Lost(reader.get()?),
-            BYE => Self::Bye,
-            OVERSIZE => Self::Oversize { len: reader.get()?, room: reader.get()? },
-            SETTLED => Self::Settled { buffer: reader.get()? },
-            kind => return Err(error!(Remote, "the peer sent a record of unknown kind {kind}")),
+            FENCE => Self::Fence,
+            SHUTDOWN => Self::Shutdown,
+            kind => return Err(unknown(kind)),
         })
     }
-}
-
-/// The most pieces that a message is cut into: one bit each in a `u32`.
-pub const MAX_PIECES: usize = 32;
-
-/// Says which piece of which buffer a put is. It fits the immediate of an RDMA write.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stamp {
-    pub slot: u8,
-    pub piece: u8,
-    /// How many pieces the message has.
-    pub pieces: u8,
-}
-
-impl Stamp {
-    #[inline]
-    pub fn encode(self) -> u32 {
-        u32::from_le_bytes([self.slot, self.piece, self.pieces, 0])
-    }
-
-    #[inline]
-    pub fn decode(word: u32) -> Result<Self> {
-        let [slot, piece, pieces, _] = word.to_le_bytes();
-        if piece >= pieces || usize::from(pieces) > MAX_PIECES {
-            return Err(error!(Remote, "the peer sent piece {piece} of {pieces}"));
-        }
-        Ok(Self { slot, piece, pieces })
-    }
-}
-
-/// A bit for each of the first `pieces` pieces, of which there is at least one.
-#[inline]
-pub fn all_pieces(pieces: u8) -> u32 {
-    u32::MAX >> (MAX_PIECES - usize::from(pieces))
 }

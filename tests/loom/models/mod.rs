@@ -1,7 +1,7 @@
 //! The models. Each asserts only after its threads have ended, so that a failure unwinds no lock.
 
-mod connection;
 pub mod ordered_copy;
+mod peer;
 pub mod per_process;
 mod tcp;
 

@@ -1,6 +1,6 @@
 //! Shares pieces among rails by the progress that the receiver reports.
 
-use super::{MAX_RAILS, RailSet};
+use crate::ids::{PerRail, RailId, RailSet};
 use std::time::Duration;
 
 /// Older measurements fade over this much busy time.
@@ -95,14 +95,14 @@ impl Gauge {
 
 #[derive(Default)]
 pub struct Stripe {
-    gauges: [Gauge; MAX_RAILS],
+    gauges: PerRail<Gauge>,
     /// The least time from a post on an idle rail to its report.
     round_trip: Option<Duration>,
 }
 
 impl Stripe {
     /// The rail that would finish `len` more bytes first, unless it has enough to do.
-    pub fn choose(&self, rails: RailSet, len: usize, now: Duration) -> Option<usize> {
+    pub fn choose(&self, rails: RailSet, len: usize, now: Duration) -> Option<RailId> {
         let gauges = || rails.map(|rail| (rail, &self.gauges[rail]));
         if len >= MEASURABLE_BYTES
             && let Some((rail, _)) = gauges().find(|(_, gauge)| gauge.is_due_a_retry(now))
@@ -127,7 +127,7 @@ impl Stripe {
 
     /// `now` is `None` while there is only one rail, when nothing is timed.
     #[inline]
-    pub fn on_posted(&mut self, rail: usize, len: usize, now: Option<Duration>) {
+    pub fn handle_posted(&mut self, rail: RailId, len: usize, now: Option<Duration>) {
         let gauge = &mut self.gauges[rail];
         if let Some(now) = now.filter(|_| len >= MEASURABLE_BYTES) {
             if gauge.is_due_a_retry(now) {
@@ -140,7 +140,7 @@ impl Stripe {
         gauge.busy_since = now.map(|now| gauge.busy_since.unwrap_or(now));
     }
 
-    pub fn on_progress(&mut self, rail: usize, landed: u64, now: Duration) {
+    pub fn handle_progress(&mut self, rail: RailId, landed: u64, now: Duration) {
         let gauge = &mut self.gauges[rail];
         let bytes = landed.saturating_sub(std::mem::replace(&mut gauge.landed, landed));
         if bytes == 0 {
@@ -163,12 +163,12 @@ impl Stripe {
     }
 
     /// A recovery stalls every rail, which says nothing about their speed.
-    pub fn on_recovered(&mut self) {
-        self.gauges.iter_mut().for_each(|gauge| gauge.busy_since = None);
+    pub fn handle_recovered(&mut self) {
+        self.gauges.0.iter_mut().for_each(|gauge| gauge.busy_since = None);
     }
 
     /// A new link counts its bytes from zero, and may take another path.
-    pub fn on_link_joined(&mut self, rail: usize, speed_mbps: u32) {
+    pub fn handle_link_joined(&mut self, rail: RailId, speed_mbps: u32) {
         let advertised_rate = f64::from(speed_mbps.max(1)) * 1e6 / 8.0;
         self.gauges[rail] = Gauge { advertised_rate, ..Gauge::default() };
     }

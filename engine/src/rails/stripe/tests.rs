@@ -1,9 +1,13 @@
 use super::*;
 
+fn id(index: usize) -> RailId {
+    RailId::new(index).unwrap()
+}
+
 fn joined(speeds_mbps: &[u32]) -> Stripe {
     let mut stripe = Stripe::default();
     for (rail, &speed) in speeds_mbps.iter().enumerate() {
-        stripe.on_link_joined(rail, speed);
+        stripe.handle_link_joined(id(rail), speed);
     }
     stripe
 }
@@ -15,14 +19,18 @@ fn a_short_message_avoids_a_slow_rail_although_the_round_trip_hides_it() {
     for _ in 0..100 {
         let (start, mut pieces) = (Duration::from_micros(now), [0; 2]);
         for _ in 0..3 {
-            let rail = stripe.choose(RailSet(0b11), LEN, start).unwrap();
-            stripe.on_posted(rail, LEN, Some(start));
+            let rail = stripe.choose(RailSet(0b11), LEN, start).unwrap().index();
+            stripe.handle_posted(id(rail), LEN, Some(start));
             pieces[rail] += 1;
         }
         for (rail, micros) in [(0, 3), (1, 24)] {
             for piece in 1..=pieces[rail] {
                 let reported = start + Duration::from_micros(40 + piece * micros);
-                stripe.on_progress(rail, stripe.gauges[rail].landed + LEN as u64, reported);
+                stripe.handle_progress(
+                    id(rail),
+                    stripe.gauges[id(rail)].landed + LEN as u64,
+                    reported,
+                );
             }
         }
         (now, on_slow) = (now + 200, on_slow + pieces[1]);
@@ -36,9 +44,9 @@ fn a_rail_is_not_judged_by_pieces_of_a_few_bytes() {
     let (mut stripe, mut now) = (joined(&[10_000; 2]), 0);
     run(&mut stripe, &mut now, [100, 100], 1000);
     for _ in 0..1000 {
-        stripe.on_posted(1, 8, Some(Duration::from_micros(now)));
+        stripe.handle_posted(id(1), 8, Some(Duration::from_micros(now)));
         now += 5000;
-        stripe.on_progress(1, stripe.gauges[1].landed + 8, Duration::from_micros(now));
+        stripe.handle_progress(id(1), stripe.gauges[id(1)].landed + 8, Duration::from_micros(now));
     }
     let [_, share] = run(&mut stripe, &mut now, [100, 100], 100);
     assert!(share > 40, "{share}");
@@ -54,12 +62,14 @@ fn run(stripe: &mut Stripe, now: &mut u64, micros: [u64; 2], pieces: usize) -> [
         for (rail, due) in due.iter_mut().enumerate() {
             if due.first().is_some_and(|at| *at <= *now) {
                 due.remove(0);
-                stripe.on_progress(rail, stripe.gauges[rail].landed + LEN as u64, time);
+                stripe.handle_progress(id(rail), stripe.gauges[id(rail)].landed + LEN as u64, time);
             }
         }
         while due[0].len() + due[1].len() < 32 && carried[0] + carried[1] < pieces {
-            let Some(rail) = stripe.choose(RailSet(0b11), LEN, time) else { break };
-            stripe.on_posted(rail, LEN, Some(time));
+            let Some(rail) = stripe.choose(RailSet(0b11), LEN, time).map(RailId::index) else {
+                break;
+            };
+            stripe.handle_posted(id(rail), LEN, Some(time));
             due[rail].push(*due[rail].last().unwrap_or(now) + micros[rail]);
             carried[rail] += 1;
         }
@@ -99,8 +109,8 @@ impl PingPong {
         for _ in 0..messages {
             let (start, mut pieces) = (self.now, [0; 4]);
             for _ in 0..4 {
-                let rail = self.stripe.choose(RailSet(0b1111), Self::PIECE, start).unwrap();
-                self.stripe.on_posted(rail, Self::PIECE, Some(start));
+                let rail = self.stripe.choose(RailSet(0b1111), Self::PIECE, start).unwrap().index();
+                self.stripe.handle_posted(id(rail), Self::PIECE, Some(start));
                 pieces[rail] += 1;
             }
             for rail in 0..4 {
@@ -108,8 +118,8 @@ impl PingPong {
                 let mut time = start + Self::ROUND_TRIP + Duration::from_micros(delays[rail]);
                 for _ in 0..pieces[rail] {
                     time += wire;
-                    let landed = self.stripe.gauges[rail].landed + Self::PIECE as u64;
-                    self.stripe.on_progress(rail, landed, time);
+                    let landed = self.stripe.gauges[id(rail)].landed + Self::PIECE as u64;
+                    self.stripe.handle_progress(id(rail), landed, time);
                     self.now = self.now.max(time);
                 }
                 carried[rail] += pieces[rail];

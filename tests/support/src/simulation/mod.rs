@@ -1,8 +1,10 @@
 //! Two engines on a seeded network and a clock of their own, with no thread or socket.
 
 mod run;
+mod stuck;
 
 pub use run::run;
+pub use stuck::Stuck;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -1,7 +1,8 @@
-//! One seeded run: several connections of grouped, tagged traffic of every size class, under
-//! faults, and with some of them aborted.
+//! One seeded run: connections of grouped, tagged traffic of every size class, which share their
+//! peers. They open at any time, meet faults, and some are aborted. Stuck ones may stand beside them.
 
 use super::World;
+use super::stuck::Stuck;
 use weft_conformance::Pattern;
 use weft_conformance::traffic::{Failure, Message, Plan, Sink, Source};
 use weft_core::MemoryKind;
@@ -43,6 +44,19 @@ struct Connection {
 }
 
 impl Connection {
+    fn new(ends: (Box<dyn Sender>, Box<dyn Receiver>), plan: Plan, rng: &mut Rng) -> Outcome<Self> {
+        let mut source = Source::new(&*ends.0, plan.clone(), MemoryKind::Host)?;
+        let mut sink = Sink::new(&*ends.1, plan, MemoryKind::Host)?;
+        (source.depth, sink.depth) = (usize::MAX, usize::MAX);
+        let abort = rng.one_in(5).then(|| (rng.below(2), rng.below(sink.limit)));
+        let (sender, receiver) = (Some(ends.0), Some(ends.1));
+        Ok(Self { sender, receiver, source, sink, abort, is_aborted: false })
+    }
+
+    fn is_open(&self) -> bool {
+        self.sender.is_some() || self.receiver.is_some()
+    }
+
     fn act(&mut self, action: usize, rng: &mut Rng) -> Outcome {
         let (stream, which) = (rng.below(TAGS), rng.below(MAX_RECEIVES));
         let outcome = match (action, self.sender.as_deref(), self.receiver.as_deref()) {
@@ -118,24 +132,27 @@ impl Faults {
 pub fn run<F: Fabric>(world: &World<F>, mut rng: Rng, faults: usize) -> Outcome {
     let (left, rarity) = (rng.below(faults + 1), [5, 40, 300][rng.below(3)]);
     let mut faults = Faults { rng: Rng(!rng.0), left, rarity, mend_at: [None; _] };
-    let (count, mut connections) = (1 + rng.below(3), Vec::new());
-    for _ in 0..count {
-        let (plan, from) = (plan(&mut rng, count), rng.below(2));
-        let (sender, receiver) = world.connect_from(from, || faults.act(world))?;
-        let mut source = Source::new(&*sender, plan.clone(), MemoryKind::Host)?;
-        let mut sink = Sink::new(&*receiver, plan, MemoryKind::Host)?;
-        (source.depth, sink.depth) = (usize::MAX, usize::MAX);
-        let abort = rng.one_in(5).then(|| (rng.below(2), rng.below(sink.limit)));
-        let (sender, receiver) = (Some(sender), Some(receiver));
-        connections.push(Connection { sender, receiver, source, sink, abort, is_aborted: false });
+    let count = if rng.one_in(6) { 4 + rng.below(13) } else { 1 + rng.below(3) };
+    // Most go one way, so that they meet in one peer.
+    let usual = rng.below(2);
+    let (mut stuck, mut connections) = (Vec::new(), Vec::<Connection>::new());
+    for _ in 0..if rng.one_in(8) { Stuck::ENOUGH_TO_STARVE } else { rng.below(4) / 3 } {
+        stuck.push(Stuck::new(world, world.connect_from(usual, || faults.act(world))?)?);
     }
     // Each side and the network get their own share of the turns, so any of them may lag.
     let turns: Vec<usize> = (0..7).flat_map(|action| vec![action; 1 + rng.below(6)]).collect();
     let status = || world.hosts.iter().flat_map(|host| host.status()).collect::<Vec<_>>();
-    while connections.iter().any(|it| it.sender.is_some() || it.receiver.is_some()) {
+    let arrival_rarity = [1, 30, 300][rng.below(3)];
+    while connections.len() < count || connections.iter().any(Connection::is_open) {
         faults.act(world);
+        if connections.is_empty() || (connections.len() < count && rng.one_in(arrival_rarity)) {
+            let ends =
+                world.connect_from(usual ^ usize::from(rng.one_in(4)), || faults.act(world))?;
+            connections.push(Connection::new(ends, plan(&mut rng, count), &mut rng)?);
+        }
+        let which = rng.below(connections.len());
         match turns[rng.below(turns.len())] {
-            action @ 0..4 => connections[rng.below(count)].act(action, &mut rng)?,
+            action @ 0..4 => connections[which].act(action, &mut rng)?,
             4 => {
                 world.wait(rng.below(10_000) as u64);
                 world.hosts[rng.below(2)].tick();
@@ -146,6 +163,7 @@ pub fn run<F: Fabric>(world: &World<F>, mut rng: Rng, faults: usize) -> Outcome 
             return Err(format!("stuck: {:#?}", status()).into());
         }
     }
+    drop(stuck);
     let closed_at = world.seconds();
     while !status().is_empty() {
         faults.act(world);

@@ -1,0 +1,75 @@
+//! The caller's memory, as the flows hold it. All of their access to it is here.
+
+use weft_core::transport::Region;
+use weft_core::{MemoryKind, copy_in_order};
+
+/// The longest message: NCCL's `test` reports sizes as `int`.
+pub const MAX_MESSAGE: usize = i32::MAX as usize;
+
+/// A caller's buffer, for as long as a request holds it.
+#[derive(Clone, Copy, Debug)]
+pub struct UserBuffer {
+    address: usize,
+    len: u32,
+    kind: MemoryKind,
+    region: Option<Region>,
+}
+
+impl UserBuffer {
+    pub const EMPTY: Self = Self { address: 0, len: 0, kind: MemoryKind::Host, region: None };
+
+    /// # Safety
+    /// Host memory must be readable during the call that sends it, and writable until its receive is
+    /// done or its flow is stopped. A flow reads and writes it at no other time.
+    #[inline]
+    pub unsafe fn new(address: usize, len: u32, kind: MemoryKind, region: Option<Region>) -> Self {
+        Self { address, len, kind, region }
+    }
+
+    #[inline]
+    pub fn pointer(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        self.kind
+    }
+
+    /// The registration that covers it, if it has one.
+    #[inline]
+    pub fn region(&self) -> Option<Region> {
+        self.region
+    }
+
+    /// The message to be sent, unless it is in GPU memory.
+    #[inline(always)]
+    pub fn host_bytes(&self) -> Option<&[u8]> {
+        match (self.len(), self.kind) {
+            (0, _) => Some(&[]),
+            // SAFETY: `new` requires host memory to be readable while it is being sent.
+            (len, MemoryKind::Host) => {
+                Some(unsafe { std::slice::from_raw_parts(self.pointer(), len) })
+            }
+            (_, MemoryKind::Cuda) => None,
+        }
+    }
+
+    /// Copies `payload` to the start. Returns false, and writes nothing, if it does not fit or the
+    /// buffer is in GPU memory.
+    #[inline(always)]
+    pub fn fill(&self, payload: &[u8]) -> bool {
+        let is_writable = self.kind == MemoryKind::Host || payload.is_empty();
+        let fits = is_writable && payload.len() <= self.len();
+        if fits {
+            // SAFETY: `new` requires host memory to be writable while its receive is open.
+            unsafe { copy_in_order(payload, self.pointer()) };
+        }
+        fits
+    }
+}

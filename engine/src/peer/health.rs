@@ -1,0 +1,175 @@
+//! Whether a peer can be reached, and what to say when it cannot.
+
+use super::outage::{Outage, Verdict};
+use super::remote::Remote;
+use crate::flow::Unfinished;
+use crate::host::Host;
+use crate::rails::dialer::Dialer;
+use crate::throttle::Topic;
+use std::time::Duration;
+use weft_core::fabric::Fabric;
+use weft_core::{DeviceId, Error, ErrorKind, error, info, warn};
+
+/// A link can take this long to find that its packets are being dropped.
+const SLOWEST_DETECTION: Duration = Duration::from_secs(10);
+
+/// Why a link is given up.
+pub enum Loss {
+    Failed(Error),
+    /// One end dropped it to end its access to an aborted flow's memory. Its path is sound.
+    Fenced,
+}
+
+/// What must fail, now that there is no hope of a working link.
+pub enum GiveUp {
+    /// The flows that are waiting for one. Idle ones may yet see the path come back.
+    Waiting(Error),
+    /// The same, but the whole peer if no flow is waiting, since a new link would fail alike.
+    WaitingOrAll(Error),
+    All(Error),
+}
+
+/// Links that fail one after another with no message finishing in between.
+struct Streak {
+    since: Duration,
+    last: Duration,
+    messages: u64,
+}
+
+#[derive(Default)]
+pub struct Health {
+    outage: Option<Outage>,
+    streak: Option<Streak>,
+    /// The last loss of a link, until the peer has recovered from it.
+    last_loss: Option<String>,
+}
+
+/// What the flows were doing when a link failed.
+pub struct Traffic {
+    /// How many messages they have finished.
+    pub messages: u64,
+    /// Some need a link in order to go on.
+    pub has_pending: bool,
+    /// All are closed, so the loss is not worth a warning.
+    pub is_closing: bool,
+}
+
+impl Health {
+    pub fn handle_link_failed<F: Fabric>(
+        &mut self,
+        host: &Host<F>,
+        remote: &Remote,
+        device: DeviceId,
+        cause: &Error,
+        traffic: Traffic,
+    ) -> Option<GiveUp> {
+        let loss = format!("lost the path from {} to {remote}: {cause}", host.device_name(device));
+        if matches!(cause.kind(), ErrorKind::Argument | ErrorKind::Usage | ErrorKind::Internal) {
+            return Some(GiveUp::WaitingOrAll(Error::new(cause.kind(), loss)));
+        }
+        let (now, timeout) = (host.now(), host.settings.timeout);
+        // A fault that every new link repeats would otherwise look like an endless recovery.
+        let gap = (timeout / 4).max(SLOWEST_DETECTION);
+        let continues = |streak: &Streak| {
+            traffic.has_pending && streak.messages == traffic.messages && now < streak.last + gap
+        };
+        let since = self.streak.take().filter(continues).map_or(now, |streak| streak.since);
+        if now > since + timeout {
+            let error =
+                error!(Remote, "every new link failed for {timeout:?} (WEFT_TIMEOUT); {loss}");
+            return Some(GiveUp::Waiting(error));
+        }
+        self.streak = Some(Streak { since, last: now, messages: traffic.messages });
+        // A peer that exits looks the same at first, so the warning waits for the recovery.
+        if !traffic.is_closing {
+            info!("{loss}");
+            self.last_loss = Some(loss);
+        }
+        None
+    }
+
+    /// A new epoch has begun, over `devices`.
+    pub fn handle_recovered<F: Fabric>(
+        &mut self,
+        host: &Host<F>,
+        devices: impl Iterator<Item = DeviceId>,
+    ) {
+        if let Some(loss) = self.last_loss.take().filter(|_| host.may_warn(Topic::Trouble)) {
+            let names: Vec<_> = devices.map(|device| host.device_name(device)).collect();
+            warn!("{loss}; no data was lost, and traffic goes on over {}", names.join(", "));
+        }
+    }
+
+    /// The remote process has just answered.
+    pub fn handle_answer(&mut self) {
+        self.outage = None;
+    }
+
+    /// How long the peer has had no link.
+    pub fn outage(&mut self, now: Duration) -> Duration {
+        now.saturating_sub(self.outage.get_or_insert_with(|| Outage::new(now)).since)
+    }
+
+    /// Decides what it means that the peer has no link. `waiting` is what waits for one.
+    pub fn check_timeout<'a, F: Fabric>(
+        &mut self,
+        host: &Host<F>,
+        remote: &Remote,
+        dialers: impl Iterator<Item = &'a Dialer<F>> + Clone,
+        waiting: Option<Unfinished>,
+    ) -> Option<GiveUp> {
+        let (now, timeout) = (host.now(), host.settings.timeout);
+        let outage = self.outage.get_or_insert_with(|| Outage::new(now));
+        let is_gone = match outage.assess(dialers.clone(), now, timeout) {
+            Verdict::Gone => true,
+            // With nothing waiting, an outage harms nobody yet and may still end.
+            Verdict::Unreachable if waiting.is_some() => false,
+            Verdict::Late => {
+                warn_of_late_process(host, remote);
+                return None;
+            }
+            Verdict::Unreachable | Verdict::Undecided => return None,
+        };
+        let attempt = |dialer: &Dialer<F>| {
+            let (device, to) = (host.device_name(dialer.route.device), &dialer.route.peer);
+            let outcome = dialer.last_error.as_ref().map_or("no answer".into(), Error::to_string);
+            format!("{device} to {} ({outcome})", host.fabric.describe(to))
+        };
+        let is_running = dialers.clone().any(|dialer| dialer.is_unknown_to_peer);
+        let tried = dialers.map(attempt).collect::<Vec<_>>().join(", ");
+        let Unfinished { requests, bytes } = waiting.unwrap_or_default();
+        let pending = format!("{bytes} bytes outstanding in {requests} messages");
+        Some(match (remote.is_established(), is_gone) {
+            (true, true) if is_running => GiveUp::All(error!(
+                Remote,
+                "{remote} has dropped the connection or has restarted, with {pending}; tried {tried}; look for an abort or an earlier error in its log"
+            )),
+            (true, true) => GiveUp::All(error!(
+                Remote,
+                "{remote} is gone, with {pending}; tried {tried}; look for a crash or an earlier error in its log"
+            )),
+            (true, false) => GiveUp::Waiting(error!(
+                Remote,
+                "every path to {remote} has been dead for {timeout:?} (WEFT_TIMEOUT), with {pending}; tried {tried}; check those links"
+            )),
+            (false, true) => GiveUp::All(error!(
+                Remote,
+                "cannot connect to {remote}, whose listener is gone or hidden by a firewall; tried {tried}"
+            )),
+            (false, false) => GiveUp::All(error!(
+                Remote,
+                "cannot connect to {remote} in {timeout:?} (WEFT_TIMEOUT); tried {tried}; test the path with `weft doctor --listen` and `--connect`"
+            )),
+        })
+    }
+}
+
+pub fn warn_of_late_process<F: Fabric>(host: &Host<F>, remote: &Remote) {
+    if host.may_warn(Topic::Waiting) {
+        warn!(
+            "the host of {remote} has taken our call, but the process has not answered for {:?}; \
+             still waiting, so check whether it is stopped",
+            host.settings.timeout
+        );
+    }
+}

@@ -1,0 +1,181 @@
+//! How a receiving peer gains and loses links.
+
+use super::{Joined, Receiving};
+use crate::ids::{MAX_RAILS, RailId, RailSet};
+use crate::peer::common::{Common, send_best_effort};
+use crate::peer::direction::Peer;
+use crate::peer::health::{Loss, Traffic};
+use crate::peer::mailbox::Arrival;
+use crate::rails::dialer::Dialer;
+use crate::rails::pairing;
+use crate::wire::handshake::Handshake;
+use crate::wire::record::{Record, Recover};
+use std::time::Duration;
+use weft_core::Qos;
+use weft_core::fabric::{Fabric, Link, Target};
+
+/// A live sender redials within this time, so only then is it asked whether it still exists.
+const PROBE_AFTER: Duration = Duration::from_millis(250);
+
+impl<F: Fabric> Receiving<F> {
+    #[cold]
+    pub(super) fn begin_epoch(&mut self, recover: Recover, control: RailId) {
+        let generation = self.generations[control];
+        self.collect_arrivals();
+        for rail in RailSet::ALL {
+            if self.generations[rail] < recover.generations[rail] {
+                self.retire_superseded(rail);
+                self.generations[rail] = recover.generations[rail];
+            }
+        }
+        // A newer link on a rail is not the one that this epoch names.
+        let is_named = |&rail: &RailId| self.generations[rail] == recover.generations[rail];
+        let named: RailSet = recover.live.filter(is_named).collect();
+        if self.generations[control] != generation || !named.and(self.joined).contains(control) {
+            return;
+        }
+        self.in_epoch = named;
+        self.control = Some(control);
+        self.is_link_missing = recover.live != self.live();
+        self.last_working = self.live();
+        self.note.truncate(0);
+        self.is_recovered_due = true;
+        self.protocol.begin_epoch(recover.epoch);
+        self.protocol.is_striped = named.has_several();
+        self.protocol.progressed = self.live();
+        let devices = self.live().filter_map(|rail| self.devices[rail]);
+        self.common.health.handle_recovered(&self.common.host, devices);
+        self.common.request_fast_poll();
+        self.report_losses();
+    }
+
+    pub(super) fn collect_arrivals(&mut self) {
+        self.common.mailbox.take().into_iter().for_each(|arrival| self.admit(arrival));
+    }
+
+    pub(super) fn admit(&mut self, arrival: Arrival<F::Link>) {
+        let Arrival::Link { link, device, rail, generation } = arrival else { return };
+        // Each generation has one link, so this refuses a late one and a repeated one alike.
+        let current = self.generations[rail];
+        if generation < if self.joined.contains(rail) { current.next() } else { current } {
+            return;
+        }
+        self.retire_superseded(rail);
+        if self.devices[rail].replace(device).is_some() {
+            self.in_epoch.remove(rail);
+        }
+        let counters = &mut self.protocol.counters[rail];
+        counters.reconnects = counters.losses;
+        self.links[rail] = Some(Joined { link, device, targets: Box::new([Target::default(); _]) });
+        self.generations[rail] = generation;
+        self.joined.insert(rail);
+        self.probes.clear();
+        self.common.health.handle_answer();
+        self.common.request_fast_poll();
+    }
+
+    pub(super) fn drop_link(&mut self, rail: RailId) {
+        let Some(Joined { link, device, .. }) = self.links[rail].take() else { return };
+        self.joined.remove(rail);
+        self.generations[rail] = self.generations[rail].next();
+        self.control.take_if(|control| *control == rail);
+        self.protocol.counters[rail].retransmits += link.retransmits();
+        self.protocol.slots.handle_link_lost(rail);
+        self.protocol.landed[rail] = 0;
+        self.protocol.progressed.remove(rail);
+        self.common.close_link(link);
+        self.orphan_writes(rail, device);
+    }
+
+    /// Drops a link that the sender has given up.
+    fn retire_superseded(&mut self, rail: RailId) {
+        if self.joined.contains(rail) {
+            self.drop_link(rail);
+            self.protocol.counters[rail].count_loss(!self.joined.is_empty());
+        }
+    }
+
+    /// Drops a link that the sender may still count on.
+    pub(super) fn retire(&mut self, rail: RailId, loss: &Loss) {
+        self.drop_link(rail);
+        if matches!(loss, Loss::Failed(_)) {
+            self.protocol.counters[rail].count_loss(!self.joined.is_empty());
+        }
+        self.is_link_missing |= self.in_epoch.contains(rail);
+        self.in_epoch.remove(rail);
+        // The sender is about to dial again.
+        self.common.host.wakeups.request_fast_poll(self.common.host.now());
+    }
+
+    #[cold]
+    pub(super) fn lose(&mut self, rail: RailId, loss: Loss) {
+        let Some(device) = self.links[rail].as_ref().map(|joined| joined.device) else { return };
+        self.retire(rail, &loss);
+        if let Loss::Failed(cause) = loss {
+            let flows = self.protocol.flows.summary();
+            // Only the sender knows whether anything is being sent, so only it gives up when link
+            // after link fails.
+            let traffic = Traffic {
+                messages: flows.counters.messages,
+                has_pending: false,
+                is_closing: flows.live == flows.closing,
+            };
+            let Common { host, remote, health, .. } = &mut self.common;
+            if let Some(verdict) = health.handle_link_failed(host, remote, device, &cause, traffic)
+            {
+                self.give_up(verdict);
+            }
+        }
+        self.report_losses();
+    }
+
+    /// The sender may not have seen a link fail, and may have lost the one that carries notes.
+    pub(super) fn report_losses(&mut self) {
+        for joined in self.links.0.iter_mut().flatten().filter(|_| self.is_link_missing) {
+            send_best_effort(&mut joined.link, [Record::Lost(self.generations)]);
+        }
+    }
+
+    /// With no link left, asks whether the sender exists, since a dead one never redials.
+    pub(super) fn probe_sender(&mut self, now: Duration) {
+        if self.protocol.flows.summary().live == 0 {
+            // It never opened a flow. If it still wants to, it makes a new peer.
+            return self.end_with(&self.common.remote.closed());
+        }
+        if self.common.health.outage(now) > PROBE_AFTER && self.probes.is_empty() {
+            self.plan_probes();
+        }
+        let waiting = self.waiting();
+        let Common { host, remote, health, .. } = &mut self.common;
+        let probe = |_| Handshake::Probe { peer: remote.id, generations: self.generations };
+        let fabric = (&host.fabric, Qos::default());
+        if self.probes.iter_mut().any(|dialer| dialer.advance(fabric, now, true, probe).is_some()) {
+            self.probes.clear();
+            health.handle_answer();
+        }
+        if let Some(verdict) = health.check_timeout(host, remote, self.probes.iter(), waiting) {
+            self.give_up(verdict);
+        }
+    }
+
+    fn plan_probes(&mut self) {
+        let (Common { host, endpoints, .. }, mut routes) = (&self.common, Vec::new());
+        let reach = |device, peer: &_| host.fabric.reach(device, peer);
+        pairing::extend(
+            &mut routes,
+            MAX_RAILS,
+            &endpoints.candidates,
+            &self.sender_addresses,
+            reach,
+        );
+        let mut working: Vec<_> = self.last_working.map(|rail| self.devices[rail]).collect();
+        for route in routes {
+            // A device's best route comes first, and is the one that its link took.
+            let position = working.iter().position(|&device| device == Some(route.device));
+            self.probes.push(match position.map(|position| working.swap_remove(position)) {
+                Some(_) => Dialer::proven(route),
+                None => Dialer::new(route),
+            });
+        }
+    }
+}

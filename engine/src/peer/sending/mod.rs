@@ -1,0 +1,311 @@
+//! The sending end of a peer. It dials every link and leads every recovery.
+
+mod events;
+mod flows;
+mod recovery;
+mod transmit;
+
+pub use flows::Opening;
+
+use super::common::Common;
+use super::direction::Peer;
+use super::flow_table::FlowTable;
+use super::health::Loss;
+use super::leaving::Undelivered;
+use super::mailbox::Arrival;
+use super::remote::{Remote, Role};
+use crate::buffer::UserBuffer;
+use crate::endpoints::LocalEndpoints;
+use crate::flow::{Admission, Fault, FlowEnd, SendFlow};
+use crate::host::Host;
+use crate::ids::{FlowKey, PeerId, RailId, RailSet, Token};
+use crate::rails::dialer::Dialer;
+use crate::rails::flap_damper::FlapDamper;
+use crate::status::{RailCounters, RailView};
+use crate::wire::handle::HandleInfo;
+use crate::wire::record::Oversize;
+use events::{Phase, Protocol};
+use std::sync::Arc;
+use std::time::Duration;
+use weft_core::fabric::{Fabric, Link};
+use weft_core::transport::{MAX_GROUP, Request};
+use weft_core::{Error, Qos, Result, error};
+
+struct Rail<F: Fabric> {
+    link: Option<F::Link>,
+    dialer: Dialer<F>,
+    damper: FlapDamper,
+    counters: RailCounters,
+}
+
+impl<F: Fabric> Rail<F> {
+    #[inline(always)]
+    fn live_link(&mut self) -> &mut F::Link {
+        self.link.as_mut().expect("a live rail has a link")
+    }
+}
+
+pub struct Sending<F: Fabric> {
+    rails: Vec<Rail<F>>,
+    /// The rails that have a link, and those of them that take pieces.
+    live: RailSet,
+    carrying: RailSet,
+    protocol: Protocol,
+    /// That of the first connection, until the receiver has answered.
+    token: Token,
+    qos: Qos,
+    /// What the two ends have agreed on, once the receiver has answered.
+    eager_limit: usize,
+    common: Common<F>,
+}
+
+impl<F: Fabric> Sending<F> {
+    pub fn new(
+        host: &Arc<Host<F>>,
+        endpoints: Arc<LocalEndpoints>,
+        id: PeerId,
+        handle: &HandleInfo,
+        qos: Qos,
+    ) -> Result<Self> {
+        let address = host.fabric.describe(&handle.addresses[0].address);
+        let remote = Remote { id, role: Role::Sender, name: None, address };
+        let info = endpoints.info(host);
+        let mut peer = Self {
+            rails: Vec::new(),
+            live: RailSet::EMPTY,
+            carrying: RailSet::EMPTY,
+            protocol: Protocol::new(host.tuning),
+            token: handle.token,
+            qos,
+            eager_limit: info.eager_limit,
+            common: Common::new(host, remote, endpoints, info),
+        };
+        peer.plan_rails(&handle.addresses);
+        if peer.rails.is_empty() {
+            return Err(error!(
+                Usage,
+                "{} has no path to {}; choose devices of the same kind on both hosts",
+                host.device_name(peer.common.endpoints.chosen()),
+                peer.common.remote.address
+            ));
+        }
+        Ok(peer)
+    }
+
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        key: FlowKey,
+        message: &UserBuffer,
+        tag: i32,
+    ) -> Result<Option<Request>> {
+        let control = self.control();
+        let is_link_free = self.protocol.has_no_notes();
+        let entry = &mut self.protocol.flows[key];
+        self.common.check(&entry.failure)?;
+        // A small message on an idle link is the commonest call, and skips the queues.
+        if is_link_free
+            && entry.flow.has_only_eager_work()
+            && let Some(control) = control
+            && let Some(request) = entry.flow.messages.admit_uncredited(message, tag)
+        {
+            entry.flow.is_declined = false;
+            self.dispatch_eager(key, control);
+            return Ok(Some(request));
+        }
+        self.offer(key, message, tag)
+    }
+
+    #[inline(never)]
+    fn offer(&mut self, key: FlowKey, message: &UserBuffer, tag: i32) -> Result<Option<Request>> {
+        if !self.protocol.flows[key].flow.has_tables() {
+            self.allocate_tables(key);
+        }
+        // The first attempt does not poll, so that a small message costs one system call.
+        let mut request = self.admit(key, message, tag)?;
+        if request.is_none() {
+            self.progress(false);
+            request = self.admit(key, message, tag)?;
+        }
+        let flow = &mut self.protocol.flows[key].flow;
+        if request.is_none() && self.protocol.sizes.tuning.defers_sends && flow.is_running() {
+            request = flow.messages.defer(message, tag);
+        }
+        flow.is_declined = request.is_none();
+        Ok(request)
+    }
+
+    #[inline]
+    fn admit(&mut self, key: FlowKey, message: &UserBuffer, tag: i32) -> Result<Option<Request>> {
+        let entry = &mut self.protocol.flows[key];
+        self.common.check(&entry.failure)?;
+        if !entry.flow.is_running() {
+            return Ok(None);
+        }
+        match entry.flow.messages.admit(message, tag, &self.protocol.sizes) {
+            Ok(Admission::Taken(request)) => {
+                self.protocol.schedule(key);
+                self.transmit();
+                return Ok(Some(request));
+            }
+            Ok(Admission::NoCredit) => {
+                entry.flow.request_credits();
+                self.protocol.schedule(key);
+            }
+            Ok(Admission::Full) => {}
+            Err(oversize) => self.handle_fault(key, Fault::Oversize(oversize)),
+        }
+        self.common.check(&self.protocol.flows[key].failure).map(|()| None)
+    }
+
+    #[inline(always)]
+    fn rail(&mut self, rail: RailId) -> &mut Rail<F> {
+        &mut self.rails[rail.index()]
+    }
+
+    /// The link of the lowest preferred rail carries the notes.
+    #[inline]
+    fn control(&self) -> Option<RailId> {
+        self.carrying.first()
+    }
+
+    /// Whether the peer's host holds every note that the control link has taken.
+    fn has_delivered_notes(&self) -> bool {
+        let link = self.control().and_then(|rail| self.rails[rail.index()].link.as_ref());
+        link.is_some_and(Link::is_delivered)
+    }
+
+    /// Polls the links that owe something, or `all`, and sends what can be sent.
+    #[inline(never)]
+    fn progress(&mut self, all: bool) {
+        for rail in self.live {
+            let is_control = Some(rail) == self.control();
+            let (protocol, clock) = (&mut self.protocol, &self.common.host.clock);
+            let is_wanted = all || is_control || protocol.reads[rail] > 0;
+            let Some(link) = self.rails[rail.index()].link.as_mut().filter(|_| is_wanted) else {
+                continue;
+            };
+            let polled = link
+                .poll(&mut |event| protocol.handle_event(event, rail, is_control, || clock.now()));
+            if !self.protocol.pending.is_empty() {
+                self.handle_pending_events(rail);
+            }
+            if let Err(error) = polled {
+                self.lose(rail, Loss::Failed(error));
+            }
+        }
+        self.transmit();
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, key: FlowKey, request: Request) -> Result<Option<usize>> {
+        if !self.common.poll_closing_links() {
+            return Ok(None);
+        }
+        let entry = &mut self.protocol.flows[key];
+        Ok(entry.flow.messages.finish(request)?.inspect(|&len| entry.count_message(len)))
+    }
+}
+
+impl<F: Fabric> Peer for Sending<F> {
+    type Fabric = F;
+    type Flow = SendFlow;
+
+    #[inline(always)]
+    fn parts(&mut self) -> (&mut Common<F>, &mut FlowTable<SendFlow>) {
+        (&mut self.common, &mut self.protocol.flows)
+    }
+
+    fn tick(&mut self, now: Duration, is_periodic: bool) {
+        for arrival in self.common.mailbox.take() {
+            if let Arrival::Probe(generations) = arrival {
+                self.handle_receiver_lost(generations);
+            }
+        }
+        // Polling comes first, so that a `Shutdown` is read before the closed link counts as lost.
+        self.progress(true);
+        if is_periodic {
+            for rail in self.live {
+                if let Some(Err(error)) = self.rail(rail).link.as_mut().map(|link| link.tend(now)) {
+                    self.lose(rail, Loss::Failed(error));
+                }
+            }
+            self.protocol.request_settled();
+        }
+        self.redial(now);
+        self.transmit();
+    }
+
+    #[inline(always)]
+    fn test(
+        &mut self,
+        key: FlowKey,
+        request: Request,
+        sizes: &mut [usize; MAX_GROUP],
+    ) -> Result<Option<usize>> {
+        let mut len = self.finish(key, request)?;
+        if len.is_none() {
+            self.progress(false);
+            len = self.finish(key, request)?;
+        }
+        let Some(len) = len else { return self.check_pending(key, request).map(|()| None) };
+        sizes[0] = len;
+        Ok(Some(1))
+    }
+
+    fn abort(&mut self, key: FlowKey, error: &Error, oversize: Option<Oversize>) {
+        let rails = self.protocol.flows[key].flow.messages.rails_in_use();
+        self.fail_flow(key, error, oversize, rails);
+    }
+
+    fn close(&mut self, key: FlowKey) {
+        self.close_flow(key);
+    }
+
+    fn end(&mut self, error: &Error) {
+        self.end_with(error);
+    }
+
+    fn prepare_to_leave(&mut self, key: FlowKey) {
+        self.protocol.flows[key].flow.begin_leaving();
+        self.protocol.schedule(key);
+        self.transmit();
+    }
+
+    fn undelivered(&self, key: FlowKey) -> Undelivered {
+        let flow = &self.protocol.flows[key].flow;
+        if !flow.owes_messages() || (flow.has_told_all() && self.has_delivered_notes()) {
+            Undelivered::Nothing
+        } else {
+            Undelivered::Data
+        }
+    }
+
+    fn is_waiting(flow: &SendFlow) -> bool {
+        flow.unfinished().requests > 0 || flow.is_declined || !flow.is_accepted()
+    }
+
+    fn is_at_rest(&self) -> bool {
+        let is_content = |rail: &Rail<F>| {
+            rail.link.is_some() || (!rail.dialer.route.near && rail.dialer.is_resting())
+        };
+        self.protocol.phase == Phase::Running
+            && self.protocol.unanswered_opens == 0
+            && self.protocol.has_no_notes()
+            && self.rails.iter().all(is_content)
+    }
+
+    fn rails(&self) -> impl Iterator<Item = RailView<'_, F::Link>> {
+        let proven = RailSet::ALL.zip(&self.rails).filter(|(_, rail)| rail.dialer.proven);
+        proven.map(|(rail, Rail { link, dialer, counters, .. })| RailView {
+            rail,
+            device: dialer.route.device,
+            counters: *counters,
+            link: link.as_ref(),
+        })
+    }
+
+    fn links(&mut self) -> impl Iterator<Item = &mut F::Link> {
+        self.rails.iter_mut().filter_map(|rail| rail.link.as_mut())
+    }
+}

@@ -1,0 +1,258 @@
+//! A peer behind its lock, as its callers and the service thread share it.
+
+use super::direction::{Peer, closed_here};
+use super::lock::PeerLock;
+use super::remote::Role;
+use super::stats_flusher::StatsFlusher;
+use crate::buffer::UserBuffer;
+use crate::clock::TICK;
+use crate::exit::lock_at_exit;
+use crate::flow::FlowEnd;
+use crate::host::Host;
+use crate::ids::FlowKey;
+use crate::poller::{PeerKey, Poller, Source};
+use crate::serviced::{NextVisit, Serviced};
+use crate::status::{ConnectionStatus, RailStatus, RailView};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, TryLockError};
+use std::time::Duration;
+use weft_core::fabric::Link;
+use weft_core::{DeviceId, Error, error};
+
+/// On a crowded host a yield would give up far more time than this sleep.
+const CLOSE_POLL: Duration = Duration::from_micros(100);
+
+struct Locked<P> {
+    peer: P,
+    stats: StatsFlusher,
+    /// A caller has polled since the service thread's last visit.
+    is_polled_by_caller: bool,
+    last_periodic: Duration,
+}
+
+pub struct Shared<P: Peer> {
+    locked: PeerLock<Locked<P>>,
+    key: PeerKey,
+    /// What the last visit found, for one that finds the lock taken.
+    wants_fast_ticks: AtomicBool,
+    /// The devices that share the load. Memory is registered with them up front.
+    pub near_devices: Vec<DeviceId>,
+    pub host: Arc<Host<P::Fabric>>,
+}
+
+fn panicked() -> Error {
+    error!(Internal, "a panic ended this connection; please report this bug")
+}
+
+impl<P: Peer> Shared<P> {
+    pub fn new(mut peer: P) -> Self {
+        let common = peer.common();
+        let (key, host) = (common.mailbox.key, Arc::clone(&common.host));
+        let near_devices = common.endpoints.near_devices();
+        let mut stats = StatsFlusher::default();
+        stats.find_totals(&mut peer);
+        let locked = Locked { peer, stats, is_polled_by_caller: false, last_periodic: host.now() };
+        Self {
+            locked: PeerLock::new(locked),
+            key,
+            wants_fast_ticks: true.into(),
+            near_devices,
+            host,
+        }
+    }
+
+    /// For a call that advances the peer.
+    #[inline(always)]
+    pub fn with<T>(&self, call: impl FnOnce(&mut P) -> T) -> T {
+        let mut locked = self.locked.lock(|locked| self.tick(locked));
+        locked.is_polled_by_caller = true;
+        call(&mut locked.peer)
+    }
+
+    /// Does at set-up what would otherwise allocate during the first messages.
+    pub fn prepare_stats(&self) {
+        let Locked { peer, stats, .. } = &mut *self.locked.lock_fairly();
+        stats.find_totals(peer);
+    }
+
+    /// Aborts `flow` with `error` if it holds a buffer that `is_affected`, and returns when no link
+    /// touches such a buffer any more.
+    pub fn revoke(
+        &self,
+        flow: FlowKey,
+        is_affected: impl Fn(&UserBuffer) -> bool,
+        error: impl FnOnce() -> Error,
+    ) {
+        let mut locked = self.locked.lock_fairly();
+        if locked.peer.flows()[flow].flow.buffers().any(is_affected) {
+            locked.peer.abort(flow, &error(), None);
+        }
+        drop(locked);
+        self.await_closing_links();
+    }
+
+    /// The owner of `flow` has dropped it. The service thread sees the close through.
+    pub fn release(&self, flow: FlowKey) {
+        let mut locked = self.locked.lock_fairly();
+        let peer = &mut locked.peer;
+        peer.flows().mark_dropped(flow, self.host.now());
+        if self.locked.mutex.is_poisoned() {
+            peer.end(&panicked());
+        }
+        peer.begin_leaving(flow);
+        if peer.flows()[flow].flow.buffers().next().is_some() {
+            peer.abort(flow, &closed_here(), None);
+        } else {
+            peer.close(flow);
+        }
+        drop(locked);
+        self.await_closing_links();
+    }
+
+    /// It lets go of the lock meanwhile, since other communicators' threads need that.
+    fn await_closing_links(&self) {
+        while !self.locked.lock_fairly().peer.common().poll_closing_links() {
+            self.host.clock.sleep(CLOSE_POLL);
+        }
+    }
+
+    #[cold]
+    fn tick(&self, locked: &mut Locked<P>) {
+        let (peer, now) = (&mut locked.peer, self.host.now());
+        let is_periodic = now >= locked.last_periodic + TICK / 2;
+        if !peer.common().has_ended {
+            peer.tick(now, is_periodic);
+        }
+        if is_periodic {
+            locked.last_periodic = now;
+            peer.flows().sample(now);
+            for flow in peer.closing_flows() {
+                peer.must_stay(flow);
+            }
+            locked.stats.flush_if_due(peer, now);
+        }
+        let is_done =
+            peer.common().has_ended || (peer.is_at_rest() && peer.flows().summary().closing == 0);
+        let common = peer.common();
+        if is_done {
+            common.fast_poll_until = Duration::ZERO;
+        }
+        let has_closing_links = !common.poll_closing_links();
+        self.wants_fast_ticks.store(has_closing_links || now < common.fast_poll_until, Relaxed);
+    }
+
+    fn next_visit(&self, locked: &mut Locked<P>, poller: Option<&Poller>) -> NextVisit {
+        let peer = &mut locked.peer;
+        // Every note would wake this thread, only for it to find that the caller has read it.
+        let is_polled = std::mem::take(&mut locked.is_polled_by_caller);
+        let arm = |poller: &Poller| {
+            peer.links().all(|link| poller.arm(link.arm(), Source::Peer(self.key)))
+        };
+        let is_armed = poller.filter(|_| !is_polled).is_some_and(arm);
+        if self.wants_fast_ticks.load(Relaxed) {
+            return NextVisit::FastTick;
+        }
+        let next = if peer.common().has_ended {
+            peer.flows().sample(self.host.now());
+            if peer.flows().summary().owned == 0 { NextVisit::Retired } else { NextVisit::Never }
+        } else if is_armed
+            && !peer.flows().has_active()
+            && peer.is_at_rest()
+            && peer.links().all(|link| link.is_quiet())
+        {
+            NextVisit::Never
+        } else {
+            return NextVisit::Tick { is_armed };
+        };
+        locked.stats.flush(peer);
+        next
+    }
+}
+
+impl<P: Peer> Serviced for Shared<P> {
+    fn key(&self) -> PeerKey {
+        self.key
+    }
+
+    fn visit(&self, poller: Option<&Poller>) -> NextVisit {
+        let mut locked = match self.locked.try_lock_or_defer() {
+            Ok(locked) => locked,
+            Err(TryLockError::WouldBlock) if self.wants_fast_ticks.load(Relaxed) => {
+                return NextVisit::FastTick;
+            }
+            Err(TryLockError::WouldBlock) => return NextVisit::Tick { is_armed: false },
+            Err(TryLockError::Poisoned(poisoned)) => {
+                let mut locked = poisoned.into_inner();
+                locked.peer.end(&panicked());
+                locked
+            }
+        };
+        let visit = || {
+            self.tick(&mut locked);
+            self.next_visit(&mut locked, poller)
+        };
+        catch_unwind(AssertUnwindSafe(visit)).unwrap_or_else(|_| {
+            locked.peer.end(&panicked());
+            NextVisit::Tick { is_armed: false }
+        })
+    }
+
+    fn finish_closing(&self) -> bool {
+        let peer = &mut self.locked.lock_fairly().peer;
+        for flow in peer.closing_flows() {
+            if !peer.must_stay(flow) {
+                peer.abort(flow, &closed_here(), None);
+            }
+        }
+        let summary = *peer.flows().summary();
+        if summary.live == 0 {
+            peer.end(&closed_here());
+        }
+        summary.closing > 0 || summary.owned == 0
+    }
+
+    fn begin_exit(&self) -> bool {
+        if let Some(mut locked) = lock_at_exit(&self.locked.mutex) {
+            // A flow that is not active has delivered all.
+            let open = locked.peer.flows().active().filter(|(_, entry)| entry.is_owned());
+            for flow in open.map(|(flow, _)| flow).collect::<Vec<_>>() {
+                locked.peer.begin_leaving(flow);
+            }
+        } else {
+            return false;
+        }
+        self.holds_exit()
+    }
+
+    fn holds_exit(&self) -> bool {
+        lock_at_exit(&self.locked.mutex).is_some_and(|mut locked| {
+            let flows: Vec<_> = locked.peer.flows().active().map(|(flow, _)| flow).collect();
+            flows.into_iter().any(|flow| locked.peer.must_stay(flow))
+        })
+    }
+
+    fn status(&self) -> Vec<ConnectionStatus> {
+        let peer = &mut self.locked.lock_fairly().peer;
+        let rail = |rail: RailView<'_, _>| RailStatus {
+            device: self.host.device_name(rail.device).into(),
+            up: rail.link.is_some(),
+            counters: rail.totals(),
+        };
+        let rails: Vec<_> = peer.rails().map(rail).collect();
+        let (common, flows) = peer.parts();
+        let statuses = flows.iter().map(|(_, entry)| ConnectionStatus {
+            sends: common.remote.role == Role::Sender,
+            peer: common.remote.name.clone().unwrap_or_default(),
+            peer_address: common.remote.address.clone(),
+            counters: entry.counters,
+            rails: rails.clone(),
+            pending: entry.flow.unfinished().requests,
+            pending_bytes: entry.flow.unfinished().bytes,
+            stalled_for: entry.stalled_for(),
+            has_tables: entry.flow.has_tables(),
+            failure: entry.failure.as_ref().map(ToString::to_string),
+        });
+        statuses.collect()
+    }
+}
