@@ -132,7 +132,7 @@ impl Path {
             Reach::Works if from.mtu == to.mtu => Outcome::Ok,
             Reach::Works => Outcome::MtuMismatch,
             Reach::SmallPacketsOnly => Outcome::MtuBlackHole,
-            Reach::Never if !from.is_beside(address.ip()) => Outcome::NoPath,
+            Reach::Never if !from.shares_subnet_with(address.ip()) => Outcome::NoPath,
             Reach::Never if siblings.iter().any(|own| own.address == address.ip()) => {
                 Outcome::SameAddress
             }

@@ -1,5 +1,6 @@
 //! Tries TCP from one interface to another host's, with small packets and then a full-sized one.
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 use std::io::{self, Read, Write};
@@ -33,17 +34,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn is_beside(&self, other: IpAddr) -> bool {
-        let common = match (self.address, other) {
-            (IpAddr::V4(ours), IpAddr::V4(theirs)) => {
-                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
-            }
-            (IpAddr::V6(ours), IpAddr::V6(theirs)) => {
-                (ours.to_bits() ^ theirs.to_bits()).leading_zeros()
-            }
-            _ => return false,
-        };
-        common >= self.prefix_len.into()
+    pub fn shares_subnet_with(&self, other: IpAddr) -> bool {
+        IpNet::new(self.address, self.prefix_len).is_ok_and(|subnet| subnet.contains(&other))
     }
 
     /// A socket on `port` whose packets use this interface alone.

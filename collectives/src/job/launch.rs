@@ -1,6 +1,8 @@
 //! Who this process is, and where the ranks meet.
 
 use super::MAX_RANKS;
+use fnv::FnvHasher;
+use std::hash::Hasher;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, TcpListener, ToSocketAddrs};
 use std::time::Duration;
@@ -250,10 +252,10 @@ fn after(port: u16) -> u16 {
     port.checked_add(1).unwrap_or(u16::MAX - 2)
 }
 
-/// FNV-1a, since every build must agree on it.
+/// Identifies a job. Every build must agree on it, which std's hasher does not guarantee.
 fn fingerprint(port: u16, job: &str) -> u64 {
-    let bytes = port.to_le_bytes().into_iter().chain(job.bytes());
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    })
+    let mut hasher = FnvHasher::default();
+    hasher.write(&port.to_le_bytes());
+    hasher.write(job.as_bytes());
+    hasher.finish()
 }

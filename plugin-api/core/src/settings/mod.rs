@@ -60,26 +60,14 @@ impl Env {
             }
             let finding =
                 report.add(Verdict::Warning, name, "this is not a setting, and is ignored");
-            match known.iter().min_by_key(|known| edit_distance(known.name, &meant)) {
-                Some(near) if edit_distance(near.name, &meant) <= 3 => {
+            match known.iter().min_by_key(|known| strsim::levenshtein(known.name, &meant)) {
+                Some(near) if strsim::levenshtein(near.name, &meant) <= 3 => {
                     finding.remedy(format!("did you mean exactly {}?", near.name));
                 }
                 _ => finding.remedy("`weft doctor` lists the settings"),
             }
         }
     }
-}
-
-fn edit_distance(left: &str, right: &str) -> usize {
-    let mut row: Vec<usize> = (0..=right.len()).collect();
-    for (line, l) in left.bytes().enumerate() {
-        let mut diagonal = std::mem::replace(&mut row[0], line + 1);
-        for (column, r) in right.bytes().enumerate() {
-            let best = (diagonal + usize::from(l != r)).min(row[column].min(row[column + 1]) + 1);
-            diagonal = std::mem::replace(&mut row[column + 1], best);
-        }
-    }
-    row[right.len()]
 }
 
 /// One setting, as the manual and `weft doctor` show it.
