@@ -8,7 +8,8 @@ COLLECTIVES := dist/lib/libweft.so
 PROGRAM := dist/bin/weft
 
 # Tracked and new files alike, so that nothing escapes the linters before it is committed.
-SOURCES = $(wildcard $(shell git ls-files --cached --others --exclude-standard))
+# The old projects are test data that must never change.
+SOURCES = $(wildcard $(shell git ls-files --cached --others --exclude-standard ':!cli/tests/old-projects'))
 PYTHON_SOURCES = $(filter %.py,$(SOURCES))
 SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME } { nextfile }' $(SOURCES))
 

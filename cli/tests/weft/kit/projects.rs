@@ -17,13 +17,8 @@ use weft_testing::traffic::until;
 fn a_rust_project_is_a_whole_plugin() {
     let build = |parent: &Path| {
         let project = generate(parent, "acme-rs", "");
-        // The workspace's versions are the ones at hand, and a kept target saves building them.
-        fs::copy(weft_testing::root().join("Cargo.lock"), project.join("Cargo.lock")).unwrap();
-        let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("vendor");
-        let plugin = build_and_package(&project, "acme-rs", |command| {
-            command.env("CARGO_TARGET_DIR", &target).env("CARGO_INCREMENTAL", "0");
-            command.env("PROFILE", "debug").env("CARGO_PROFILE_DEV_DEBUG", "false");
-        });
+        reuse_workspace_lock(&project);
+        let plugin = build_and_package(&project, "acme-rs", reuse_target);
         let tree = run(tool("cargo", &project).args(["tree", "--prefix=none"])).exits(0).stdout;
         assert!(tree.contains("nccl-weft-kit") && !tree.contains("/transports/"), "{tree}");
         plugin
@@ -35,12 +30,63 @@ fn a_rust_project_is_a_whole_plugin() {
 fn a_c_project_is_a_whole_plugin() {
     let build = |parent: &Path| {
         let project = generate(parent, "acme-c", "--lang c");
-        build_and_package(&project, "acme-c", |command| {
-            let weft = weft_testing::shipped("bin");
-            command.env("PATH", format!("{}:/usr/bin:/bin", weft.display()));
-        })
+        build_and_package(&project, "acme-c", hide_rust)
     };
     with_plugin(build, exercise);
+}
+
+#[test]
+fn an_old_rust_project_still_builds_and_passes_its_check() {
+    let folder = tempfile::tempdir().unwrap();
+    let project = copy_old_project(folder.path(), "old-rs");
+    let kit = weft_testing::root().join("plugin-api/kit").canonicalize().unwrap();
+    let dependency = format!("path = {}", Value::from(kit.to_str().unwrap()));
+    let manifest = fs::read_to_string(project.join("Cargo.toml.in")).unwrap();
+    fs::write(project.join("Cargo.toml"), manifest.replace("@KIT@", &dependency)).unwrap();
+    reuse_workspace_lock(&project);
+    make_test(&project, "old-rs", reuse_target);
+}
+
+#[test]
+fn an_old_c_project_still_builds_and_passes_its_check() {
+    let folder = tempfile::tempdir().unwrap();
+    make_test(&copy_old_project(folder.path(), "old-c"), "old-c", hide_rust);
+}
+
+/// Copies into `parent` a project that an earlier `weft new` wrote.
+fn copy_old_project(parent: &Path, name: &str) -> PathBuf {
+    let stored = weft_testing::root().join("cli/tests/old-projects").join(name);
+    run(tool("cp", parent).arg("-R").arg(stored).arg(".")).exits(0);
+    parent.join(name)
+}
+
+/// Holds the project to the workspace's versions of its dependencies, which are downloaded already.
+fn reuse_workspace_lock(project: &Path) {
+    fs::copy(weft_testing::root().join("Cargo.lock"), project.join("Cargo.lock")).unwrap();
+}
+
+/// All Rust projects share one target directory, which lasts between runs.
+fn reuse_target(command: &mut Command) {
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("vendor");
+    command.env("CARGO_TARGET_DIR", target).env("CARGO_INCREMENTAL", "0");
+    command.env("PROFILE", "debug").env("CARGO_PROFILE_DEV_DEBUG", "false");
+}
+
+/// A C project must build with no Rust toolchain on the path.
+fn hide_rust(command: &mut Command) {
+    let weft = weft_testing::shipped("bin");
+    command.env("PATH", format!("{}:/usr/bin:/bin", weft.display()));
+}
+
+fn make_test(project: &Path, name: &str, prepare: impl Fn(&mut Command)) {
+    let mut make = tool("make", project);
+    prepare(make.arg("test"));
+    assert_check_passed(&run(&mut make).exits(0).stdout, name);
+}
+
+/// `log` must hold the report of a `weft check` that ran every case on the plugin `name`.
+fn assert_check_passed(log: &str, name: &str) {
+    assert_says(log, &[&format!("\n{name} from "), "ABI v12", " 0 failed, 0 skipped"]);
 }
 
 /// Returns the library from the project's Debian package.
@@ -54,7 +100,7 @@ fn build_and_package(project: &Path, name: &str, prepare: impl Fn(&mut Command))
     let mut package = tool("dpkg-buildpackage", project);
     prepare(package.args(["-b", "--no-sign", "--no-check-builddeps"]));
     let log = run(package.env("DEB_BUILD_OPTIONS", "noautodbgsym")).exits(0).stdout;
-    assert_says(&log, &[&format!("\n{name} from "), "ABI v12", " 0 failed, 0 skipped"]);
+    assert_check_passed(&log, name);
 
     let unpack =
         format!("dpkg-deb --extract libnccl-net-{name}_0.1.0_*.deb root; ls root/usr/lib/*/*");
