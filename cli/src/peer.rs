@@ -14,14 +14,15 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::process::Child;
-use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
+use weft_core::AcceptQueue;
 
 const DEFAULT_PORT: u16 = 18_600;
 /// Rises with any change to what the two ends exchange.
 const PROTOCOL: u32 = 1;
 const MAX_LINE: u64 = 4 << 20;
+const MAX_HANDSHAKE: u64 = 4 << 10;
 /// How long an end that has failed waits to hear that the other failed first.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
@@ -104,11 +105,16 @@ fn broken(cause: io::Error) -> Failure {
 
 impl Channel {
     fn new(socket: Socket, leads: bool, timeout: Duration) -> Result<Self> {
+        Self::buffered(BufReader::new(socket), leads, timeout)
+    }
+
+    fn buffered(reader: BufReader<Socket>, leads: bool, timeout: Duration) -> Result<Self> {
+        let socket = reader.get_ref();
         socket.set_read_timeout(Some(timeout)).map_err(broken)?;
         socket.set_write_timeout(Some(timeout)).map_err(broken)?;
         // A local socket has no such option.
         let _ = socket.set_tcp_nodelay(true);
-        Ok(Self { reader: BufReader::new(socket), leads, timeout, child: None })
+        Ok(Self { reader, leads, timeout, child: None })
     }
 
     pub fn leads(&self) -> bool {
@@ -255,28 +261,56 @@ fn listen(place: &str) -> Result<TcpListener> {
     Ok(listener)
 }
 
-/// The first caller that greets us. Each is heard on a thread of its own, so that a silent
-/// stranger delays nobody.
+/// An accepted connection whose handshake has not all arrived.
+struct Caller {
+    /// It does not block.
+    reader: BufReader<Socket>,
+    line: Vec<u8>,
+}
+
+impl Caller {
+    fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        Ok(Self { reader: BufReader::new(stream.into()), line: Vec::new() })
+    }
+
+    /// Reads what has arrived. `WouldBlock` means that more may follow.
+    fn read_handshake(&mut self) -> io::Result<Greeting> {
+        let room = MAX_HANDSHAKE - self.line.len() as u64;
+        self.reader.by_ref().take(room).read_until(b'\n', &mut self.line)?;
+        serde_json::from_slice::<Result<_, String>>(&self.line)?.map_err(io::Error::other)
+    }
+
+    fn into_channel(self, timeout: Duration) -> Result<Channel> {
+        self.reader.get_ref().set_nonblocking(false).map_err(broken)?;
+        Channel::buffered(self.reader, false, timeout)
+    }
+}
+
+/// Waits for the first caller that sends a handshake. A silent caller delays nobody.
 fn accept(listener: TcpListener, timeout: Duration) -> Result<(Channel, Greeting)> {
     const MAX_CALLERS: usize = 64;
     listener.set_nonblocking(true).map_err(broken)?;
-    let (greeted, greetings) = mpsc::channel();
-    let mut callers: Vec<thread::JoinHandle<_>> = Vec::new();
+    let mut callers = AcceptQueue::new(MAX_CALLERS, timeout);
     loop {
-        callers.retain(|caller| !caller.is_finished());
-        while callers.len() < MAX_CALLERS
-            && let Ok((stream, _)) = listener.accept()
-        {
-            let greeted = greeted.clone();
-            callers.push(thread::spawn(move || {
-                let mut channel = Channel::new(stream.into(), false, timeout).ok()?;
-                let greeting = channel.receive::<Greeting>().ok()?;
-                greeted.send((channel, greeting)).ok()
-            }));
+        callers.expire(Instant::now());
+        // No more than the queue holds, so that each is read before it can be evicted.
+        let accepted = listener.incoming().map_while(io::Result::ok).take(MAX_CALLERS);
+        for caller in accepted.flat_map(Caller::new) {
+            callers.push(caller, Instant::now());
         }
-        if let Ok(peer) = greetings.recv_timeout(Duration::from_millis(20)) {
-            return Ok(peer);
+        let mut peer = None;
+        callers.advance_each(|mut caller| match caller.read_handshake() {
+            Ok(handshake) => {
+                peer.get_or_insert((caller, handshake));
+                None
+            }
+            Err(cause) => (cause.kind() == io::ErrorKind::WouldBlock).then_some(caller),
+        });
+        if let Some((caller, handshake)) = peer {
+            return Ok((caller.into_channel(timeout)?, handshake));
         }
+        thread::sleep(Duration::from_millis(20));
     }
 }
 

@@ -142,6 +142,16 @@ fn strangers_do_not_keep_the_real_peer_waiting() {
 }
 
 #[test]
+fn more_silent_strangers_than_the_queue_holds_do_not_keep_the_real_peer_out() {
+    let listen = "bench --listen 127.0.0.1:0 --timeout 60s";
+    let (listener, port) = Running::listening(&mut weft_on("", listen));
+    let call = |_| TcpStream::connect(("127.0.0.1", port)).unwrap();
+    let _silent: Vec<_> = (0..100).map(call).collect();
+    run(&mut weft_on("", &format!("{QUICK} -e 8 --connect 127.0.0.1:{port}"))).exits(0);
+    listener.finish().exits(0);
+}
+
+#[test]
 fn both_ends_say_when_they_measure_different_things() {
     let (listener, port) = Running::listening(&mut weft_on("", "bench --listen 127.0.0.1:0"));
     let mut two = weft_on("", &format!("{QUICK} --connect 127.0.0.1:{port}"));

@@ -1,13 +1,12 @@
 //! The thread of rank 0 that every member talks to. It ends when rank 0 hangs up.
 
 use super::line::{self, Ending, Line, Message, VERSION};
-use std::collections::VecDeque;
 use std::io;
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 use weft_core::transport::Handle;
-use weft_core::{CloseOnFork, Context, Error, error};
+use weft_core::{AcceptQueue, CloseOnFork, Context, Error, error};
 
 /// The callers that may be silent at once, beyond one for each rank. The oldest makes room.
 const STRANGERS: usize = 16;
@@ -25,7 +24,8 @@ pub struct Hub {
     job: u64,
     /// Closed once every rank has arrived.
     listener: Option<CloseOnFork<TcpListener>>,
-    callers: VecDeque<Line>,
+    /// They never expire: all are dropped when the listener closes.
+    callers: AcceptQueue<Line>,
     seats: Vec<Seat>,
     /// How long a roll call lasts, and how long latecomers may still hear of a failure.
     grace: Duration,
@@ -49,7 +49,7 @@ impl Hub {
         Self {
             job,
             listener: Some(listener),
-            callers: VecDeque::new(),
+            callers: AcceptQueue::new(ranks + STRANGERS, Duration::ZERO),
             seats,
             grace,
             roll_call: None,
@@ -70,7 +70,7 @@ impl Hub {
                 }
             }
             let lines =
-                self.seats.iter().filter_map(|seat| seat.line.as_ref()).chain(&self.callers);
+                self.seats.iter().filter_map(|seat| seat.line.as_ref()).chain(self.callers.iter());
             let listener = self.listener.as_deref().map(AsRawFd::as_raw_fd);
             let limit = deadline.map(|end| end.saturating_duration_since(Instant::now()));
             line::wait(lines.map(Line::as_raw_fd).chain(listener), limit);
@@ -80,7 +80,11 @@ impl Hub {
     /// One round of [`serve`](Self::serve), in which `caller` is the only new one.
     #[cfg(fuzzing)]
     pub fn hear_once(&mut self, caller: Option<Line>) {
-        self.round(|hub| hub.callers.extend(caller));
+        self.round(|hub| {
+            if let Some(caller) = caller {
+                hub.callers.push(caller, Instant::now());
+            }
+        });
     }
 
     fn round(&mut self, admit_callers: impl FnOnce(&mut Self)) {
@@ -95,9 +99,8 @@ impl Hub {
             match Line::open(|| Ok(listener.accept()?.0)) {
                 Ok(caller) => {
                     caller.send(&Message::Banner { job: self.job, version: VERSION });
-                    self.callers.push_back(caller);
-                    if self.callers.len() > self.seats.len() + STRANGERS {
-                        self.callers.pop_front();
+                    if self.callers.push(caller, Instant::now()).is_some() {
+                        // The queue is full, so read from it before evicting more.
                         return;
                     }
                 }
@@ -113,37 +116,50 @@ impl Hub {
     }
 
     fn hear_callers(&mut self) {
-        for mut caller in std::mem::take(&mut self.callers) {
-            match caller.receive() {
-                Ok(None) if self.listener.is_some() => self.callers.push_back(caller),
-                Ok(Some(Message::Join { job, rank, ranks, transport, handles }))
-                    if job == self.job =>
-                {
-                    let (rank, expected) = (rank as usize, self.seats.len());
-                    let free = |seat: &Seat| seat.offer.is_none() && seat.line.is_none();
-                    if ranks as usize != expected {
-                        self.decide(error!(
-                            Usage,
-                            "rank {rank} expects {ranks} ranks, but rank 0 expects {expected}; \
-                             start them all with the same number"
-                        ));
-                    } else if !self.seats.get(rank).is_some_and(free) {
-                        self.decide(error!(
-                            Usage,
-                            "two processes claim to be rank {rank}; give each job its own MASTER_PORT"
-                        ));
-                    }
-                    if let Some((verdict, _)) = &self.verdict {
-                        caller.send(&Message::Failed(verdict.clone()));
-                    } else {
-                        self.seats[rank].line = Some(caller);
-                        self.seat(rank, transport, handles);
-                        self.hear(rank);
-                    }
-                }
-                // A stranger must not be able to end the job by accident.
-                _ => {}
+        let mut first_messages = Vec::new();
+        self.callers.advance_each(|mut caller| match caller.receive() {
+            Ok(None) => Some(caller),
+            Ok(Some(message)) => {
+                first_messages.push((caller, message));
+                None
             }
+            Err(_) => None,
+        });
+        for (caller, message) in first_messages {
+            self.admit(caller, message);
+        }
+        if self.listener.is_none() {
+            self.callers.clear();
+        }
+    }
+
+    /// Makes `caller` a rank if `message` joins this job. Any other caller is dropped without an
+    /// error, so that a stranger cannot end the job by accident.
+    fn admit(&mut self, caller: Line, message: Message) {
+        let Message::Join { job, rank, ranks, transport, handles } = message else { return };
+        if job != self.job {
+            return;
+        }
+        let (rank, expected) = (rank as usize, self.seats.len());
+        let free = |seat: &Seat| seat.offer.is_none() && seat.line.is_none();
+        if ranks as usize != expected {
+            self.decide(error!(
+                Usage,
+                "rank {rank} expects {ranks} ranks, but rank 0 expects {expected}; start them all \
+                 with the same number"
+            ));
+        } else if !self.seats.get(rank).is_some_and(free) {
+            self.decide(error!(
+                Usage,
+                "two processes claim to be rank {rank}; give each job its own MASTER_PORT"
+            ));
+        }
+        if let Some((verdict, _)) = &self.verdict {
+            caller.send(&Message::Failed(verdict.clone()));
+        } else {
+            self.seats[rank].line = Some(caller);
+            self.seat(rank, transport, handles);
+            self.hear(rank);
         }
     }
 
