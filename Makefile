@@ -115,7 +115,10 @@ kernels:
 	collectives/kernels/compile
 
 # Real NCCL on one GPU. These use dist/ as it is, so they need no Rust. ARGS=--help lists the options.
-gpu-verify gpu-rdma gpu-compare gpu-failover: gpu-%:
+gpu-verify gpu-rdma: gpu-%:
+	python3 tests/nccl/nccl_check.py $* $(ARGS)
+
+gpu-compare gpu-failover: gpu-%:
 	python3 benches/nccl_bench.py $* $(ARGS)
 
 # The speed table and its plot: about 12 minutes. Delete benches/speed.jsonl to start afresh.

@@ -1,37 +1,21 @@
 #!/usr/bin/env python3
-"""Checks and measures Weft under real NCCL, on a machine with one GPU and nvcc."""
+"""Measures Weft under real NCCL, on a machine with one GPU and nvcc."""
 
 import argparse
-import io
 import os
 import re
-import shlex
-import signal
-import sys
 from pathlib import Path
 
-import nccl_rdma
 import nccl_results
+import rig_path  # noqa: F401
 from nccl_compare import Setup, compare, rdma_contenders, standard_contenders
 from nccl_failover import failover
-from nccl_rig import OPS, ROOT, BenchError, Environment, Rig, existing, weft_library
-from nccl_verify import CASES, verify
+from nccl_options import common_options, exit_with, extra_settings, items, positive, settings
+from nccl_rig import OPS, ROOT, Environment, Rig, RigError, existing, weft_library
 
 RESULTS = ROOT / "target/benches/results.jsonl"
 TRACE = ROOT / "target/benches/failover.json"
 SWEEP = [8 << shift for shift in range(0, 27, 2)]
-
-
-def items(text: str) -> list[str]:
-    if found := [item.strip() for item in text.split(",") if item.strip()]:
-        return found
-    raise argparse.ArgumentTypeError("the list is empty")
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number above zero")
-    return int(text)
 
 
 def rates(text: str) -> list[float]:
@@ -57,13 +41,6 @@ def operations(text: str) -> list[str]:
     return items(text)
 
 
-def settings(text: str) -> Environment:
-    words = shlex.split(text)
-    if not all(re.match(r"\w+=", word) for word in words):
-        raise argparse.ArgumentTypeError(f"{text} is not NAME=VALUE pairs between spaces")
-    return dict(word.split("=", 1) for word in words)
-
-
 def contender(text: str) -> tuple[str, Environment]:
     if not (parts := re.fullmatch(r"([\w.+-]+):(.*)", text)):
         raise argparse.ArgumentTypeError(f"{text} is not 'LABEL:NAME=VALUE NAME=VALUE'")
@@ -71,31 +48,9 @@ def contender(text: str) -> tuple[str, Environment]:
 
 
 def parser() -> argparse.ArgumentParser:
-    common = argparse.ArgumentParser(add_help=False)
-    add = common.add_argument
-    add("--dist", type=Path, default=ROOT / "dist", help="what make built")
-    add("--nccl", type=Path, help="libnccl.so.2 (default: PyTorch's, else the system's)")
-    add("--timeout", type=positive, default=120, help="seconds for one run (default: 120)")
-    add(
-        "--env",
-        type=settings,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="set in every run; NCCL_ and WEFT_ variables are not inherited",
-    )
+    common = common_options()
     top = argparse.ArgumentParser(description=__doc__)
     parts = top.add_subparsers(dest="part", required=True)
-
-    jobs = max(len(os.sched_getaffinity(0)) // 3, 1)
-    for part, cases, summary in (
-        ("verify", CASES, "check results"),
-        ("rdma", nccl_rdma.CASES, "check results over verbs, on the software NIC"),
-    ):
-        add = parts.add_parser(part, parents=[common], help=summary).add_argument
-        add("--cases", type=items, default=["*"], help=f"patterns for: {', '.join(cases)}")
-        add("--jobs", type=positive, default=jobs, help="runs at once (a third of the cores)")
-    add("--also-nccl", type=Path, action="append", default=[], help="repeat under this NCCL")
 
     add = parts.add_parser("compare", parents=[common], help="measure beside peers").add_argument
     add("--ops", type=operations, default="allreduce,alltoall", help=f"from {','.join(OPS)}")
@@ -131,12 +86,12 @@ def choose_contenders(options: argparse.Namespace) -> dict[str, Environment]:
     contenders = rdma_contenders(library) if options.ports else standard_contenders(library)
     for label, own in options.contender:
         if label in contenders:
-            raise BenchError(f"the label {label} is taken")
+            raise RigError(f"the label {label} is taken")
         if "/" in (plugin := own.get("NCCL_NET_PLUGIN", "")):
             own["NCCL_NET_PLUGIN"] = str(existing(Path(plugin), f"check the path of {label}"))
         contenders[label] = own if "NCCL_NET" in own else contenders["weft"] | own
     if unknown := set(options.only or []) - contenders.keys():
-        raise BenchError(f"there is no contender {min(unknown)}: choose from {list(contenders)}")
+        raise RigError(f"there is no contender {min(unknown)}: choose from {list(contenders)}")
     return {name: contenders[name] for name in options.only or contenders}
 
 
@@ -145,23 +100,16 @@ def main() -> bool:
     if options.part == "table":
         print(nccl_results.table(nccl_results.read(existing(options.results, "run compare"))))
         return True
-    extra = {name: value for group in options.env for name, value in group.items()}
-    if options.part == "verify":
-        library = weft_library(options.dist)
-        return verify(library, options.nccl, options.cases, extra, options.jobs, options.timeout)
-    if options.part == "rdma":
-        rigs = [Rig.build(nccl) for nccl in (options.nccl, *options.also_nccl)]
-        library, limits = weft_library(options.dist), (options.jobs, options.timeout)
-        return nccl_rdma.verify(library, rigs, options.cases, extra, *limits)
+    extra = extra_settings(options)
     if options.part == "failover":
         library = weft_library(options.dist)
         return failover(library, options.nccl, options.rate, extra, options.trace, options.timeout)
     contenders = choose_contenders(options)
     cores = len(os.sched_getaffinity(0))
     if options.ranks < 2:
-        raise BenchError("--ranks must be at least 2")
+        raise RigError("--ranks must be at least 2")
     if options.ranks * (options.cores or 0) > cores:
-        raise BenchError(f"{cores} cores cannot give {options.ranks} ranks {options.cores} each")
+        raise RigError(f"{cores} cores cannot give {options.ranks} ranks {options.cores} each")
     return compare(
         Rig.build(options.nccl),
         Setup(options.ranks, options.rails, options.cores, extra, options.ports),
@@ -176,13 +124,4 @@ def main() -> bool:
 
 
 if __name__ == "__main__":
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
-    # Being told to stop removes the namespaces and ends the rig, as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sys.exit(0 if main() else 1)
-    except (BenchError, OSError) as error:
-        sys.exit(f"nccl_bench: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    exit_with(main)

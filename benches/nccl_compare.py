@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import nccl_results
+import rig_path  # noqa: F401
 from nccl_nic import DELAY_US, software_nic
 from nccl_results import DEFAULT_IB, DEFAULT_SOCKET, TUNED_SOCKETS, Row
 from nccl_rig import Environment, Outcome, Rig, hosts, start, tool, workload

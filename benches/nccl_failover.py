@@ -17,8 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import rig_path  # noqa: F401
 from nccl_compare import describe_machine
-from nccl_rig import BENCHES, Environment, Rig, Started, enter_host, hosts, start, tool
+from nccl_rig import RIG_DIR, Environment, Rig, Started, enter_host, hosts, start, tool
 
 FORMAT = 1
 RAILS = ("rail0", "rail1")
@@ -193,7 +194,7 @@ def failover(
             )
 
         # PyTorch loads while the rig compiles.
-        ddp = launch("ddp", [sys.executable, BENCHES / "torch_ranks.py", "2"], r"weights \w+")
+        ddp = launch("ddp", [sys.executable, RIG_DIR / "torch_ranks.py", "2"], r"weights \w+")
         rig = Rig.build(nccl)
         command = rig.command(2, ["allreduce"], [ALLREDUCE_BYTES])
         workloads = [launch("allreduce", command, "all results correct"), ddp]

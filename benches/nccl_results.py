@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from nccl_rig import BenchError
+import rig_path  # noqa: F401
+from nccl_rig import RigError
 
 FORMAT = 1
 DEFAULT_SOCKET = "socket"
@@ -42,15 +43,15 @@ def read(path: Path) -> list[Row]:
             fields = json.loads(line)
         except json.JSONDecodeError:
             if line and not line.startswith("{"):
-                raise BenchError(f"{path}:{number}: this is not a results file") from None
+                raise RigError(f"{path}:{number}: this is not a results file") from None
             print(f"{path}:{number}: skipping a row that was cut short", file=sys.stderr)
             continue
         try:
             if (found := fields.pop("format")) != FORMAT:
-                raise BenchError(f"{path}:{number}: format {found} is not {FORMAT}; use a new file")
+                raise RigError(f"{path}:{number}: format {found} is not {FORMAT}; use a new file")
             rows.append(Row(**fields))
         except (AttributeError, KeyError, TypeError):
-            raise BenchError(f"{path}:{number}: this is not a row of results") from None
+            raise RigError(f"{path}:{number}: this is not a row of results") from None
     return rows
 
 

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import matplotlib
 import nccl_results
+import rig_path  # noqa: F401
 from matplotlib.figure import Figure
 from nccl_results import DEFAULT_SOCKET, TUNED_SOCKETS, Row, size_text
-from nccl_rig import BenchError
+from nccl_rig import RigError
 
 TWO, FOUR = "2 ranks, rails: unshaped", "4 ranks, rails: unshaped"
 CONFINED = f"{TWO}, 3 cores a rank"
@@ -30,7 +31,7 @@ class Case:
     def __init__(self, rows: Sequence[Row], setup: str, size: int, op: str = "allreduce") -> None:
         matching = [row for row in rows if (row.setup, row.op, row.bytes) == (setup, op, size)]
         if not matching:
-            raise BenchError(f"{setup} has no {op} of {size_text(size)}: run benches/speed")
+            raise RigError(f"{setup} has no {op} of {size_text(size)}: run benches/speed")
         self.size = size
         self.rows = nccl_results.latest([row for row in matching if row.boot == matching[-1].boot])
 
@@ -133,7 +134,7 @@ def report(results: Path, page: Path, picture: Path) -> None:
     before, start, rest = page.read_text().partition(START)
     _, end, after = rest.partition(END)
     if not (start and end):
-        raise BenchError(f"{page} has no place for the table: add {START} and {END}")
+        raise RigError(f"{page} has no place for the table: add {START} and {END}")
     page.write_text(f"{before}{START}\n{table(rows)}{END}{after}")
     plot(rows, picture)
 
@@ -145,5 +146,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     try:
         report(options.results, options.page, options.picture)
-    except (BenchError, OSError) as error:
+    except (RigError, OSError) as error:
         sys.exit(f"speed_report: {error}")

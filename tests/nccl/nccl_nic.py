@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nccl_rig import ROOT, BenchError, Environment, tool
+from nccl_rig import BUILT, ROOT, Environment, RigError, tool
 
 CARD = "soft"
 DELAY_US = 2
@@ -56,7 +56,7 @@ class SoftwareNic:
         with contextlib.suppress(FileExistsError):
             (CLASSES / "infiniband").symlink_to(folder / "sys")
         settings = {
-            "LD_LIBRARY_PATH": str(ROOT / "target/benches/nic/verbs"),
+            "LD_LIBRARY_PATH": str(BUILT / "nic/verbs"),
             "STAND_IN_SYSFS": str(folder / "sys"),
             "STAND_IN_FABRIC": str(folder),
             "NCCL_SOCKET_IFNAME": "lo",
@@ -70,7 +70,7 @@ def make_classes_writable(folder: Path) -> None:
     """Gives this thread, and what it starts, a /sys/class of its own that has no `infiniband`."""
     if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNS):
         cause = os.strerror(ctypes.get_errno())
-        raise BenchError(f"the software NIC needs root, for a mount namespace: {cause}")
+        raise RigError(f"the software NIC needs root, for a mount namespace: {cause}")
     tool("mount", "--make-rprivate", "/")
     tool("mount", "-t", "tmpfs", "classes", folder)
     for real in CLASSES.iterdir():
@@ -82,7 +82,7 @@ def make_classes_writable(folder: Path) -> None:
 
 @contextlib.contextmanager
 def software_nic() -> Iterator[SoftwareNic]:
-    tool(ROOT / "tests/nic/build", ROOT / "target/benches/nic")
+    tool(ROOT / "tests/nic/build", BUILT / "nic")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
         classes = Path(name, "class")
         classes.mkdir()

@@ -2,7 +2,7 @@
 //
 // Each rank is a thread with its own private copy of libnccl and its own NCCL_HOSTID. The ranks share
 // one CUDA context, so their kernels run side by side; separate processes would be time-sliced.
-// Every result is checked, element by element, before and after it is timed. nccl_bench.py builds
+// Every result is checked, element by element, before and after it is timed. nccl_rig.py builds
 // and runs this; by hand:
 //
 //   nvcc -std=c++17 -O3 -o nccl_ranks nccl_ranks.cpp -ldl
@@ -14,7 +14,7 @@
 // RANK_CORES=n confines each rank, with every thread that it starts, to n cores of its own.
 // RANK_UNTIMED=1 only checks.
 // RANK_TURNS=1 loads and then waits. Each line of input, "OPS SIZES", runs on a new communicator.
-// RANK_LOOP=folder checks one operation over and over, as nccl_failover.py directs through that folder.
+// RANK_LOOP=folder checks one operation over and over, as benches/nccl_failover.py directs.
 #include <cuda_runtime.h>
 #include <fcntl.h>
 #include <pthread.h>

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
-from nccl_rig import BENCHES, OPS, ROOT, BenchError, Environment, Outcome, Rig, run, tool
+from nccl_rig import OPS, RIG_DIR, ROOT, Environment, Outcome, Rig, RigError, run, tool
 
 SIZES = [8, 1000, 65536, (1 << 20) + 48, 16 << 20]
 PROTOCOLS = {
@@ -44,14 +44,14 @@ class Job:
 
 
 def training(name: str, settings: Environment, twin: str | None = None) -> Job:
-    train = [sys.executable, str(BENCHES / "torch_ranks.py"), "2"]
+    train = [sys.executable, str(RIG_DIR / "torch_ranks.py"), "2"]
     return Job(name, train, settings, r"weights \w+", twin=twin)
 
 
 def select(cases: Sequence[str], patterns: Sequence[str]) -> list[str]:
     for pattern in patterns:
         if not fnmatch.filter(cases, pattern):
-            raise BenchError(f"no case matches {pattern}: choose from {', '.join(cases)}")
+            raise RigError(f"no case matches {pattern}: choose from {', '.join(cases)}")
     return [case for case in cases if any(fnmatch.fnmatch(case, p) for p in patterns)]
 
 
@@ -59,7 +59,7 @@ def export_only(version: int, library: Path, folder: Path) -> Path:
     wrapper = folder / f"libnccl-net-v{version}.so"
     flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-I{ROOT / 'include'}"]
     defines = [f"-DVERSION={version}", f'-DPLUGIN="{library}"']
-    tool("cc", *flags, *defines, "-o", wrapper, BENCHES / "one_table.c", "-ldl")
+    tool("cc", *flags, *defines, "-o", wrapper, RIG_DIR / "one_table.c", "-ldl")
     return wrapper
 
 

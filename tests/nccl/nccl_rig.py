@@ -14,15 +14,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-BENCHES = Path(__file__).resolve().parent
-ROOT = BENCHES.parent
+RIG_DIR = Path(__file__).resolve().parent
+ROOT = RIG_DIR.parents[1]
+BUILT = ROOT / "target/nccl"
 
 OPS = ["allreduce", "allgather", "reducescatter", "broadcast", "sendrecv", "alltoall"]
 
 Environment = dict[str, str]
 
 
-class BenchError(Exception):
+class RigError(Exception):
     """Something that the user has to put right."""
 
 
@@ -113,16 +114,16 @@ def run(command: Sequence[str | Path], settings: Environment, timeout: float) ->
 def tool(*command: str | Path) -> str:
     """The output of a helper program, which must work."""
     if not shutil.which(command[0]):
-        raise BenchError(f"{command[0]} is not on PATH")
+        raise RigError(f"{command[0]} is not on PATH")
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        raise BenchError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+        raise RigError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
     return done.stdout.strip()
 
 
 def existing(path: Path, remedy: str) -> Path:
     if not path.is_file():
-        raise BenchError(f"{path} is missing: {remedy}")
+        raise RigError(f"{path} is missing: {remedy}")
     return path.resolve()
 
 
@@ -140,7 +141,7 @@ def find_nccl(given: Path | None) -> Path:
     for folder in [*folders, Path("/usr/lib64"), *Path("/usr/lib").glob("*-linux-gnu")]:
         if (folder / "libnccl.so.2").is_file():
             return (folder / "libnccl.so.2").resolve()
-    raise BenchError(f"libnccl.so.2 was not found: {remedy}")
+    raise RigError(f"libnccl.so.2 was not found: {remedy}")
 
 
 @dataclass(frozen=True)
@@ -153,8 +154,8 @@ class Rig:
     @staticmethod
     def build(nccl: Path | None) -> "Rig":
         library = find_nccl(nccl)
-        source, program = BENCHES / "nccl_ranks.cpp", ROOT / "target/benches/nccl_ranks"
-        edited = max(file.stat().st_mtime for file in (source, BENCHES / "nccl_operations.h"))
+        source, program = RIG_DIR / "nccl_ranks.cpp", BUILT / "nccl_ranks"
+        edited = max(file.stat().st_mtime for file in (source, RIG_DIR / "nccl_operations.h"))
         if not program.exists() or program.stat().st_mtime < edited:
             program.parent.mkdir(parents=True, exist_ok=True)
             tool("nvcc", "-std=c++17", "-O3", "-o", program, source, "-ldl")
@@ -177,13 +178,13 @@ def workload(ops: Sequence[str], sizes: Sequence[int]) -> list[str]:
 def hosts(count: int, rates: Sequence[str]) -> Iterator[Environment]:
     """Makes a host for each rank, and yields the settings that put the rig on them."""
     if os.geteuid() != 0:
-        raise BenchError("making network namespaces needs root; compare has --rails loopback")
+        raise RigError("making network namespaces needs root; compare has --rails loopback")
     prefix = f"weft-bench-{os.getpid()}-"
-    tool(BENCHES / "hosts", "up", prefix, str(count), *rates)
+    tool(RIG_DIR / "hosts", "up", prefix, str(count), *rates)
     try:
         yield {"RANK_NETNS": prefix, "NCCL_SOCKET_IFNAME": "rail"}
     finally:
-        tool(BENCHES / "hosts", "down", prefix, str(count))
+        tool(RIG_DIR / "hosts", "down", prefix, str(count))
 
 
 def enter_host(name: str) -> None:
