@@ -222,7 +222,7 @@ mod tests {
     /// `name` must be that of a `T`.
     unsafe fn table<T>(name: &std::ffi::CStr) -> &'static T {
         let path = std::ffi::CString::new(weft_testing::library().to_str().unwrap()).unwrap();
-        // SAFETY: the caller's promise. The library is ours, and is never unloaded.
+        // SAFETY: the symbol is a `T`, in a library that is ours and is never unloaded.
         unsafe { &*libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), name.as_ptr()).cast() }
     }
 

@@ -50,21 +50,21 @@ pub fn describe(status: ExitStatus) -> String {
 
 /// A line on the stdout of a supervised child.
 #[derive(Serialize, Deserialize)]
-pub enum Line<T> {
+pub enum ChildMessage<T> {
     /// What it does next, in words that follow "while".
     Step(String),
     Answer(T),
 }
 
-impl<T: Serialize> Line<T> {
+impl<T: Serialize> ChildMessage<T> {
     pub fn encode(&self) -> String {
         serde_json::to_string(self).expect("answers are plain data") + "\n"
     }
 }
 
 /// Ends a child without running the destructors of a plugin that was left half-way.
-pub fn answer_and_vanish(answer: impl Serialize, output: &mut Output) -> Result<Status> {
-    output.write(&Line::Answer(answer).encode())?;
+pub fn answer_and_exit(answer: impl Serialize, output: &mut Output) -> Result<Status> {
+    output.write(&ChildMessage::Answer(answer).encode())?;
     // SAFETY: `_exit` has no precondition.
     unsafe { libc::_exit(0) }
 }
@@ -72,12 +72,12 @@ pub fn answer_and_vanish(answer: impl Serialize, output: &mut Output) -> Result<
 pub struct Supervised<T> {
     pub answer: Option<T>,
     /// How it crashed or hung, before its answer or after.
-    pub accident: Option<String>,
+    pub abnormal_end: Option<String>,
     /// The last lines of its stderr.
     pub log: Vec<String>,
 }
 
-/// Runs a child that prints [`Line`]s, and kills it when it prints none for `patience`.
+/// Runs a child that prints [`ChildMessage`]s, and kills it when it prints none for `patience`.
 pub fn supervise<T: DeserializeOwned + Send + 'static>(
     command: &mut Command,
     patience: Duration,
@@ -93,7 +93,7 @@ pub fn supervise<T: DeserializeOwned + Send + 'static>(
     let (line_sender, lines) = mpsc::channel();
     let stdout = BufReader::new(child.stdout.take().expect("it is piped"));
     thread::spawn(move || {
-        let parse = |line: String| serde_json::from_str::<Line<T>>(&line).ok();
+        let parse = |line: String| serde_json::from_str::<ChildMessage<T>>(&line).ok();
         stdout
             .lines()
             .map_while(io::Result::ok)
@@ -106,13 +106,13 @@ pub fn supervise<T: DeserializeOwned + Send + 'static>(
 
     let (mut step, mut answer, mut ended) = ("starting".to_owned(), None, None);
     let mut deadline = Instant::now() + patience;
-    let accident = loop {
+    let abnormal_end = loop {
         let drained = match lines.recv_timeout(Duration::from_millis(100)) {
             Ok(line) => {
                 deadline = Instant::now() + patience;
                 match line {
-                    Line::Step(next) => step = next,
-                    Line::Answer(given) => (step, answer) = ("exiting".into(), Some(given)),
+                    ChildMessage::Step(next) => step = next,
+                    ChildMessage::Answer(given) => (step, answer) = ("exiting".into(), Some(given)),
                 }
                 continue;
             }
@@ -134,7 +134,7 @@ pub fn supervise<T: DeserializeOwned + Send + 'static>(
     };
     // A process that the plugin started may keep the pipe open.
     let log = log.recv_timeout(Duration::from_secs(1)).ok().flatten().unwrap_or_default();
-    Ok(Supervised { answer, accident, log })
+    Ok(Supervised { answer, abnormal_end, log })
 }
 
 fn tail(pipe: impl Read, count: usize) -> Vec<String> {

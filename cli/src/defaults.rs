@@ -38,9 +38,9 @@ fn probe() -> std::result::Result<Vec<(String, String)>, String> {
     let supervised = child::this_program().and_then(|mut command| {
         child::supervise(command.args(["run", "--probe-defaults"]), PATIENCE)
     });
-    let Supervised { answer, accident, .. } =
+    let Supervised { answer, abnormal_end, .. } =
         supervised.map_err(|failure| format!("failed: {}", failure.message))?;
-    answer.ok_or_else(|| accident.unwrap_or_default())
+    answer.ok_or_else(|| abnormal_end.unwrap_or_default())
 }
 
 /// The child's side of [`probe`].
@@ -50,5 +50,5 @@ pub fn answer_probe(output: &mut Output) -> Result<Status> {
     unsafe { Config::read_quietly().apply() };
     let missing = weft_bundle::missing_defaults(&Env::capture());
     let pairs: Vec<_> = missing.iter().map(|default| (default.name, default.value)).collect();
-    child::answer_and_vanish(pairs, output)
+    child::answer_and_exit(pairs, output)
 }

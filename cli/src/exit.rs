@@ -8,7 +8,7 @@ pub enum Status {
     Success = 0,
     /// What was measured or checked failed.
     Failed = 1,
-    /// Nothing was tested: the arguments are wrong, or the subject does not load.
+    /// Nothing was tested: the arguments are wrong, or the target does not load.
     Usage = 2,
     /// As in a shell: the command to run exists and cannot be executed.
     NotExecutable = 126,

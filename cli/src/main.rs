@@ -16,8 +16,8 @@ mod output;
 mod peer;
 mod report_file;
 mod run;
-mod subject;
 mod sweep;
+mod target;
 mod text;
 mod watchdog;
 

@@ -24,7 +24,7 @@ const PROTOCOL: u32 = 1;
 const MAX_LINE: u64 = 4 << 20;
 const MAX_HANDSHAKE: u64 = 4 << 10;
 /// How long an end that has failed waits to hear that the other failed first.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const CLOSE_GRACE: Duration = Duration::from_secs(2);
 
 /// Which end of a test between two hosts this is.
 #[derive(clap::Args)]
@@ -41,7 +41,7 @@ pub struct Role {
 }
 
 #[derive(Serialize, Deserialize, PartialEq)]
-struct Greeting {
+struct Handshake {
     weft: String,
     protocol: u32,
 }
@@ -64,7 +64,7 @@ impl Role {
     /// Meets the other end of `weft COMMAND`. On one machine, that is this program again with the
     /// same arguments. Each later read waits for at most `timeout`.
     pub fn meet(&self, command: &str, timeout: Duration) -> Result<Channel> {
-        let ours = Greeting { weft: command.into(), protocol: PROTOCOL };
+        let ours = Handshake { weft: command.into(), protocol: PROTOCOL };
         let (channel, theirs) = match (&self.listen, &self.connect) {
             (Some(place), _) => {
                 let (mut channel, theirs) = accept(listen(place)?, timeout)?;
@@ -77,7 +77,7 @@ impl Role {
                     None if self.follow => inherit(timeout)?,
                     None => spawn(timeout)?,
                 };
-                let theirs = channel.exchange::<Greeting>(&ours)?;
+                let theirs = channel.exchange::<Handshake>(&ours)?;
                 (channel, theirs)
             }
         };
@@ -149,17 +149,17 @@ impl Channel {
         let _ = self.write(&Err::<(), _>(&failure.message));
         // An end that gives up closes its connections before it says why, so their error can come
         // first. An end that was only told of our failure repeats it.
-        if let Some(reason) = self.last_words().filter(|it| !it.contains(&failure.message)) {
+        if let Some(reason) = self.read_peer_failure().filter(|it| !it.contains(&failure.message)) {
             failure.message += &format!("; the other end failed: {reason}");
         }
         failure
     }
 
-    fn last_words(&mut self) -> Option<String> {
+    fn read_peer_failure(&mut self) -> Option<String> {
         let socket = self.reader.get_ref();
         // This is what the peer's `check` looks for. It fails if the peer has gone.
         let _ = socket.shutdown(Shutdown::Write);
-        socket.set_read_timeout(Some(LAST_WORDS.min(self.timeout))).ok()?;
+        socket.set_read_timeout(Some(CLOSE_GRACE.min(self.timeout))).ok()?;
         let mut lines = self.reader.by_ref().take(MAX_LINE).lines().map_while(io::Result::ok);
         lines.find_map(|line| serde_json::from_str::<Result<IgnoredAny, _>>(&line).ok()?.err())
     }
@@ -275,7 +275,7 @@ impl Caller {
     }
 
     /// Reads what has arrived. `WouldBlock` means that more may follow.
-    fn read_handshake(&mut self) -> io::Result<Greeting> {
+    fn read_handshake(&mut self) -> io::Result<Handshake> {
         let room = MAX_HANDSHAKE - self.line.len() as u64;
         self.reader.by_ref().take(room).read_until(b'\n', &mut self.line)?;
         serde_json::from_slice::<Result<_, String>>(&self.line)?.map_err(io::Error::other)
@@ -288,7 +288,7 @@ impl Caller {
 }
 
 /// Waits for the first caller that sends a handshake. A silent caller delays nobody.
-fn accept(listener: TcpListener, timeout: Duration) -> Result<(Channel, Greeting)> {
+fn accept(listener: TcpListener, timeout: Duration) -> Result<(Channel, Handshake)> {
     const MAX_CALLERS: usize = 64;
     listener.set_nonblocking(true).map_err(broken)?;
     let mut callers = AcceptQueue::new(MAX_CALLERS, timeout);

@@ -3,7 +3,7 @@
 use crate::call::{Call, DataType, Operation};
 use crate::cuda::{Cuda, Gpu};
 use crate::device::{Device, Host};
-use crate::executor::{Site, Track};
+use crate::executor::{CallContext, Execution};
 use crate::job::{Launch, Member};
 use crate::mesh::{Mesh, Route};
 use crate::schedule::{Limits, Schedule};
@@ -17,10 +17,10 @@ use weft_core::{Context, Error, ErrorKind, Process, Result, error};
 
 /// Idle polls before the first yield: about the time that a small message takes.
 const SPINS: u32 = 16;
-/// After this long with no step finished, the rank is waiting for a straggler. It naps, and
-/// listens for news of a failure.
-const PATIENCE: Duration = Duration::from_millis(20);
-const NAP: Duration = Duration::from_micros(100);
+/// After this long with no step finished, the rank is waiting for a straggler. It then sleeps
+/// between polls, and checks whether the job has failed.
+const YIELD_TIME: Duration = Duration::from_millis(20);
+const SLEEP_TIME: Duration = Duration::from_micros(100);
 
 /// Where the buffers of a call live.
 #[derive(Clone, Copy)]
@@ -73,7 +73,7 @@ pub(crate) struct Core {
     /// Taken for the length of a call, so that even a panic ends all access to its buffers.
     mesh: Option<Box<Mesh>>,
     member: Member,
-    tracks: Box<[Track; 2]>,
+    executions: Box<[Execution; 2]>,
     failure: Option<Error>,
     route: Option<Route>,
     device_name: String,
@@ -94,7 +94,7 @@ impl Communicator {
         let host = Host::new(&limits)?;
         let (mut mesh, ours) = Mesh::listen(transport, rank, ranks)?;
         let (member, theirs) = Member::join(launch, name, ours)?;
-        mesh.introduce(rank, &theirs);
+        mesh.set_peer_handles(rank, &theirs);
         let core = Core {
             rank,
             ranks,
@@ -102,7 +102,7 @@ impl Communicator {
             device_name: mesh.device_name().to_owned(),
             mesh: Some(Box::new(mesh)),
             member,
-            tracks: Box::new([0, 1].map(Track::new)),
+            executions: Box::new([0, 1].map(Execution::new)),
             failure: None,
             route: None,
         };
@@ -151,19 +151,21 @@ impl Communicator {
         location: Location<'_>,
     ) -> Result<()> {
         self.process.check()?;
-        let lent = self.core.validate(&call, input, output)?;
+        let buffers = self.core.validate(&call, input, output)?;
         let Location::Cuda(gpu, stream) = location else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.core.run(call, lent, &mut self.host) };
+            // SAFETY: the caller keeps both host buffers valid and otherwise unused until this
+            // returns. `self.host` is dropped after `self.core`.
+            return unsafe { self.core.run(call, buffers, &mut self.host) };
         };
         let cuda = match &mut self.cuda {
             Some(cuda) => Ok(cuda),
             empty => Cuda::new(gpu, &self.core.limits).map(|cuda| empty.insert(cuda)),
         };
-        // SAFETY: the caller's promise. The session outlasts its work.
+        // SAFETY: the caller keeps both GPU buffers and the stream valid until this returns. The
+        // session outlasts its work.
         unsafe {
-            match cuda.and_then(|cuda| cuda.begin(gpu, stream, &lent, call.datatype)) {
-                Ok(mut session) => self.core.run(call, lent, &mut session),
+            match cuda.and_then(|cuda| cuda.begin(gpu, stream, &buffers, call.datatype)) {
+                Ok(mut session) => self.core.run(call, buffers, &mut session),
                 Err(cause) if cause.kind() == ErrorKind::Argument => Err(cause),
                 // The others are in this call, and would pair it with this rank's next.
                 Err(cause) => Err(self.core.end(&call, cause)),
@@ -173,10 +175,15 @@ impl Communicator {
 }
 
 /// The addresses of a call's input and output.
-pub(crate) type Lent = [Range<usize>; 2];
+pub(crate) type UserBuffers = [Range<usize>; 2];
 
 impl Core {
-    pub(crate) fn validate(&self, call: &Call, input: *const u8, output: *mut u8) -> Result<Lent> {
+    pub(crate) fn validate(
+        &self,
+        call: &Call,
+        input: *const u8,
+        output: *mut u8,
+    ) -> Result<UserBuffers> {
         let (input_len, output_len) = call.lens(self.rank, self.ranks)?;
         let extent = |name: &str, start: usize, len: usize| match start.checked_add(len) {
             Some(end) if start != 0 || len == 0 => Ok(start..end),
@@ -217,7 +224,7 @@ impl Core {
     pub(crate) unsafe fn run<D: Device>(
         &mut self,
         call: Call,
-        [input, output]: Lent,
+        [input, output]: UserBuffers,
         device: &mut D,
     ) -> Result<()> {
         let Some(mut mesh) = self.mesh.take() else {
@@ -231,11 +238,19 @@ impl Core {
         let (scratch, staging) =
             (scratch..scratch + limits.scratch(), staging..staging + limits.staging());
         let extents = [input, output, scratch, staging];
-        let mut site =
-            Site { rank, ranks, limits: &limits, mesh: &mut mesh, device, extents, route: None };
-        // SAFETY: the caller's promise, and the mesh is released or dropped before this returns.
-        let driven = unsafe { self.drive(&mut site, collective) };
-        self.route = site.route;
+        let mut context = CallContext {
+            rank,
+            ranks,
+            limits: &limits,
+            mesh: &mut mesh,
+            device,
+            extents,
+            route: None,
+        };
+        // SAFETY: the caller keeps its buffers and the device's workspace valid, and the mesh is
+        // released or dropped before this returns.
+        let driven = unsafe { self.drive(&mut context, collective) };
+        self.route = context.route;
         if let Err(cause) = driven.and_then(|()| mesh.release()) {
             return Err(self.end(&call, cause));
         }
@@ -254,9 +269,10 @@ impl Core {
 
     fn begin(&mut self, call: Call, in_place: bool) {
         let (rank, ranks, limits) = (self.rank, self.ranks, self.limits);
-        let mut begin = |track: usize, operation, count, (rank, ranks)| {
+        let mut begin = |execution: usize, operation, count, (rank, ranks)| {
             let call = Call { operation, count, ..call };
-            self.tracks[track].begin(call, Schedule::new(&call, rank, ranks, in_place, limits));
+            self.executions[execution]
+                .begin(call, Schedule::new(&call, rank, ranks, in_place, limits));
         };
         match call.operation {
             // A message to oneself is a copy, which is what a job of one rank does.
@@ -273,16 +289,21 @@ impl Core {
     }
 
     /// # Safety
-    /// As for [`Track::advance`].
-    unsafe fn drive<D: Device>(&mut self, site: &mut Site<'_, D>, collective: bool) -> Result<()> {
+    /// As for [`Execution::advance`].
+    unsafe fn drive<D: Device>(
+        &mut self,
+        context: &mut CallContext<'_, D>,
+        collective: bool,
+    ) -> Result<()> {
         let (mut idle_polls, mut idle_since) = (0u32, None);
         loop {
             let mut moved = false;
-            for track in &mut *self.tracks {
-                // SAFETY: the caller's promise.
-                moved |= unsafe { track.advance(site) }?;
+            for execution in &mut *self.executions {
+                // SAFETY: the context's extents fit the call, and stay reserved for it until it
+                // ends.
+                moved |= unsafe { execution.advance(context) }?;
             }
-            if self.tracks.iter().all(Track::is_done) {
+            if self.executions.iter().all(Execution::is_done) {
                 return Ok(());
             }
             if moved {
@@ -294,14 +315,15 @@ impl Core {
                 continue;
             }
             let idle = idle_since.get_or_insert_with(Instant::now).elapsed();
-            if idle < PATIENCE {
+            if idle < YIELD_TIME {
                 // Ranks may outnumber cores.
                 thread::yield_now();
                 continue;
             }
-            let awaited = || self.tracks.iter().find_map(Track::awaited).unwrap_or_default();
+            let awaited =
+                || self.executions.iter().find_map(Execution::awaited).unwrap_or_default();
             self.member.check(collective, idle, awaited)?;
-            thread::sleep(NAP);
+            thread::sleep(SLEEP_TIME);
         }
     }
 }

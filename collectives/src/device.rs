@@ -99,7 +99,8 @@ impl Device for Host {
 
     #[inline]
     unsafe fn start(&mut self, _: usize, work: Work) -> Result<bool> {
-        // SAFETY: the caller's promise. A schedule's places are equal or apart.
+        // SAFETY: each place is valid for `len` bytes, with no conflicting access. A schedule's
+        // places are equal or apart.
         unsafe {
             match work {
                 Work::Copy { to, from, len } => ptr::copy(pointer(from.at), pointer(to.at), len),

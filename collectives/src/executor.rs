@@ -2,11 +2,11 @@
 //!
 //! A message whose memory the network cannot reach becomes two steps: the message itself, in a
 //! staging slot, and a copy. The window then overlaps copies, messages and reductions like any
-//! other steps. The peer sees the same messages either way.
+//! other steps. The peer sees the same messages in both cases.
 
 use crate::call::{Call, Label, Operator};
 use crate::device::{Device, STAGING_SLOTS, Work, pointer};
-use crate::mesh::{Mesh, Route, Way};
+use crate::mesh::{Direction, Mesh, Route};
 use crate::reduce::Reduction;
 use crate::schedule::{Limits, Message, Place, Schedule, Space, Step};
 use crate::window::{SLOTS, Window};
@@ -14,8 +14,8 @@ use std::ops::Range;
 use weft_core::transport::{Buffer, MAX_GROUP, Request};
 use weft_core::{Context, MemoryKind, Result, error};
 
-/// What the tracks of one call share.
-pub struct Site<'a, D> {
+/// What the executions of one call share.
+pub struct CallContext<'a, D> {
     pub rank: usize,
     pub ranks: usize,
     pub limits: &'a Limits,
@@ -23,28 +23,33 @@ pub struct Site<'a, D> {
     pub device: &'a mut D,
     /// The addresses of each [`Space`].
     pub extents: [Range<usize>; 4],
-    /// The least direct way that any data has gone.
+    /// The least direct route that any data has taken.
     pub route: Option<Route>,
 }
 
-impl<D: Device> Site<'_, D> {
+impl<D: Device> CallContext<'_, D> {
     /// The registration of `space` with an open connection.
-    fn region(&mut self, way: Way, space: Space) -> Result<(weft_core::transport::Region, Route)> {
+    fn region(
+        &mut self,
+        direction: Direction,
+        space: Space,
+    ) -> Result<(weft_core::transport::Region, Route)> {
         let extent = self.extents[space as usize].clone();
-        // SAFETY: whoever advances a track keeps the extents mapped.
-        unsafe { self.mesh.region(way, (space, extent), self.device) }
+        // SAFETY: whoever advances an execution keeps the extents mapped.
+        unsafe { self.mesh.region(direction, (space, extent), self.device) }
     }
 
     /// A connection that is still opening cannot register anything, so its first messages are
     /// staged. Labels are always written and read by the processor.
-    fn route(&mut self, way: Way, message: &Message) -> Result<Route> {
-        let reachable = !message.labelled && self.mesh.reaches(D::KIND) && self.mesh.open(way)?;
-        let direct = reachable.then(|| self.region(way, message.place.space).ok()).flatten();
+    fn route(&mut self, direction: Direction, message: &Message) -> Result<Route> {
+        let reachable =
+            !message.labelled && self.mesh.reaches(D::KIND) && self.mesh.open(direction)?;
+        let direct = reachable.then(|| self.region(direction, message.place.space).ok()).flatten();
         Ok(direct.map_or(Route::Staged, |(_, route)| route))
     }
 
-    fn buffer(&mut self, way: Way, message: &Message, len: usize) -> Result<Buffer> {
-        let (region, _) = self.region(way, message.place.space)?;
+    fn buffer(&mut self, direction: Direction, message: &Message, len: usize) -> Result<Buffer> {
+        let (region, _) = self.region(direction, message.place.space)?;
         Ok(Buffer { address: pointer(message.place.at), len, tag: 0, region: Some(region) })
     }
 }
@@ -58,7 +63,7 @@ enum Progress {
 }
 
 /// One schedule in progress. It keeps its allocations from call to call.
-pub struct Track {
+pub struct Execution {
     task: Option<(Call, Schedule, Label)>,
     next_stage: usize,
     /// The rest of the current stage, last step first.
@@ -70,8 +75,8 @@ pub struct Track {
     first_ticket: usize,
 }
 
-impl Track {
-    /// Tracks that run together need different numbers, and must not both send or both receive.
+impl Execution {
+    /// Executions that run together need different numbers, and must not both send or both receive.
     pub fn new(number: usize) -> Self {
         Self {
             task: None,
@@ -108,22 +113,22 @@ impl Track {
     /// Does what can be done now, and says whether that was anything.
     ///
     /// # Safety
-    /// The site's extents must fit the call, and be lent to it until it is done or the mesh and the
-    /// device have stopped.
-    pub unsafe fn advance<D: Device>(&mut self, site: &mut Site<'_, D>) -> Result<bool> {
+    /// The context's extents must fit the call, and nothing else may use them until it is done or
+    /// the mesh and the device have stopped.
+    pub unsafe fn advance<D: Device>(&mut self, context: &mut CallContext<'_, D>) -> Result<bool> {
         let Some((call, schedule, label)) = self.task else { return Ok(false) };
-        let exhausted = self.admit(&schedule, site)?;
+        let exhausted = self.admit(&schedule, context)?;
         let mut moved = false;
         for slot in self.window.slots() {
-            let is_long = self.window.step(slot).len() > site.limits.small;
-            // SAFETY: the caller's promise.
+            let is_long = self.window.step(slot).len() > context.limits.small;
+            // SAFETY: the context's extents are reserved for this call, as both functions require.
             unsafe {
                 if is_long && self.window.may_start(slot) {
-                    moved |= self.post_receives(&call, &label, site)?;
+                    moved |= self.post_receives(&call, &label, context)?;
                 }
-                moved |= self.try_start(slot, &call, &label, site)?;
+                moved |= self.try_start(slot, &call, &label, context)?;
             }
-            moved |= self.try_finish(slot, &label, site)?;
+            moved |= self.try_finish(slot, &label, context)?;
         }
         if exhausted && self.window.len() == 0 {
             self.task = None;
@@ -140,14 +145,14 @@ impl Track {
         &mut self,
         call: &Call,
         label: &Label,
-        site: &mut Site<'_, D>,
+        context: &mut CallContext<'_, D>,
     ) -> Result<bool> {
         let mut moved = false;
         for slot in self.window.slots() {
             moved |= match self.window.step(slot) {
-                Step::Send(_) => self.try_finish(slot, label, site)?,
-                // SAFETY: the caller's promise.
-                Step::Receive(_) => unsafe { self.try_start(slot, call, label, site) }?,
+                Step::Send(_) => self.try_finish(slot, label, context)?,
+                // SAFETY: the context's extents are reserved for this call.
+                Step::Receive(_) => unsafe { self.try_start(slot, call, label, context) }?,
                 _ => false,
             };
         }
@@ -161,14 +166,15 @@ impl Track {
         slot: usize,
         call: &Call,
         label: &Label,
-        site: &mut Site<'_, D>,
+        context: &mut CallContext<'_, D>,
     ) -> Result<bool> {
         if !self.window.may_start(slot) {
             return Ok(false);
         }
-        // SAFETY: the caller's promise, and the window keeps conflicting steps apart.
-        let started = unsafe { self.start(slot, call, label, site) };
-        let started = started.context(|| attempt(site.rank, &self.window.step(slot)))?;
+        // SAFETY: the context's extents are reserved for this call, and the window keeps
+        // conflicting steps apart.
+        let started = unsafe { self.start(slot, call, label, context) };
+        let started = started.context(|| attempt(context.rank, &self.window.step(slot)))?;
         let Some(progress) = started else { return Ok(false) };
         self.progress[slot] = progress;
         self.window.start(slot);
@@ -179,9 +185,9 @@ impl Track {
         &mut self,
         slot: usize,
         label: &Label,
-        site: &mut Site<'_, D>,
+        context: &mut CallContext<'_, D>,
     ) -> Result<bool> {
-        let finished = self.window.may_finish(slot) && self.poll(slot, label, site)?;
+        let finished = self.window.may_finish(slot) && self.poll(slot, label, context)?;
         if finished {
             self.window.finish(slot);
         }
@@ -189,13 +195,17 @@ impl Track {
     }
 
     /// Fills the window, and says whether the schedule has run out.
-    fn admit<D: Device>(&mut self, schedule: &Schedule, site: &mut Site<'_, D>) -> Result<bool> {
+    fn admit<D: Device>(
+        &mut self,
+        schedule: &Schedule,
+        context: &mut CallContext<'_, D>,
+    ) -> Result<bool> {
         while self.window.len() + 2 <= SLOTS {
             let Some(step) = self.steps.pop() else {
                 if self.next_stage == schedule.stages() {
                     return Ok(true);
                 }
-                // No data may move before the opening is over, so nothing must delay that.
+                // Later stages must wait for the opening, and preparing them would only delay it.
                 if self.next_stage == 1 && self.window.len() > 0 {
                     break;
                 }
@@ -204,21 +214,22 @@ impl Track {
                 self.next_stage += 1;
                 continue;
             };
-            let Some(step) = step.locate(|space| site.extents[space as usize].start) else {
+            let Some(step) = step.locate(|space| context.extents[space as usize].start) else {
                 continue;
             };
-            let (way, message) = match step {
-                Step::Send(message) => (Way::To(message.peer), message),
-                Step::Receive(message) => (Way::From(message.peer), message),
+            let (direction, message) = match step {
+                Step::Send(message) => (Direction::To(message.peer), message),
+                Step::Receive(message) => (Direction::From(message.peer), message),
                 local => {
                     self.window.push(local);
                     continue;
                 }
             };
-            let route = site.route(way, &message).context(|| attempt(site.rank, &step))?;
-            site.route = site.route.max((message.len > 0).then_some(route));
+            let route =
+                context.route(direction, &message).context(|| attempt(context.rank, &step))?;
+            context.route = context.route.max((message.len > 0).then_some(route));
             match route {
-                Route::Staged => self.stage(way, message, site),
+                Route::Staged => self.stage(direction, message, context),
                 _ => self.window.push(step),
             }
         }
@@ -226,18 +237,20 @@ impl Track {
     }
 
     /// From here on, the place and length of a labelled message include its label.
-    fn stage<D>(&mut self, way: Way, message: Message, site: &Site<'_, D>) {
-        let direction = usize::from(matches!(way, Way::From(_)));
-        let slot = direction * STAGING_SLOTS + self.staged[direction] % STAGING_SLOTS;
-        self.staged[direction] += 1;
-        let staging = site.extents[Space::Staging as usize].start;
-        let place = Space::Staging.at(staging + slot * site.limits.staging_slot());
+    fn stage<D>(&mut self, direction: Direction, message: Message, context: &CallContext<'_, D>) {
+        let half = usize::from(matches!(direction, Direction::From(_)));
+        let slot = half * STAGING_SLOTS + self.staged[half] % STAGING_SLOTS;
+        self.staged[half] += 1;
+        let staging = context.extents[Space::Staging as usize].start;
+        let place = Space::Staging.at(staging + slot * context.limits.staging_slot());
         let (label, len) = (if message.labelled { Label::LEN } else { 0 }, message.len);
         let staged = Message { place, len: label + len, ..message };
         let copy = |to: Place, from: Place| (len > 0).then_some(Step::Copy { to, from, len });
-        let steps = match way {
-            Way::To(_) => [copy(place.plus(label), message.place), Some(Step::Send(staged))],
-            Way::From(_) => [Some(Step::Receive(staged)), copy(message.place, place.plus(label))],
+        let steps = match direction {
+            Direction::To(_) => [copy(place.plus(label), message.place), Some(Step::Send(staged))],
+            Direction::From(_) => {
+                [Some(Step::Receive(staged)), copy(message.place, place.plus(label))]
+            }
         };
         steps.into_iter().flatten().for_each(|step| self.window.push(step));
     }
@@ -251,36 +264,38 @@ impl Track {
         slot: usize,
         call: &Call,
         label: &Label,
-        site: &mut Site<'_, D>,
+        context: &mut CallContext<'_, D>,
     ) -> Result<Option<Progress>> {
         let work = match self.window.step(slot) {
             Step::Send(message) => {
-                let way = Way::To(message.peer);
-                if !site.mesh.open(way)? {
+                let direction = Direction::To(message.peer);
+                if !context.mesh.open(direction)? {
                     return Ok(None);
                 }
-                let buffer = site.buffer(way, &message, message.len)?;
-                // SAFETY: the caller's promise. A labelled message is staged, so it is host memory.
+                let buffer = context.buffer(direction, &message, message.len)?;
+                // SAFETY: the buffer stays valid and unwritten until the step finishes. A labelled
+                // message is staged, so it is host memory.
                 let request = unsafe {
                     if message.labelled {
                         buffer.address.cast::<[u8; Label::LEN]>().write(label.0);
                     }
-                    site.mesh.sender(message.peer).send(&buffer)?
+                    context.mesh.sender(message.peer).send(&buffer)?
                 };
                 return Ok(request.map(Progress::Moving));
             }
             Step::Receive(message) => {
-                let way = Way::From(message.peer);
-                if !site.mesh.open(way)? {
+                let direction = Direction::From(message.peer);
+                if !context.mesh.open(direction)? {
                     return Ok(None);
                 }
                 // A peer that disagrees may send more, and its label must still get here.
                 let room =
-                    if message.labelled { Label::LEN + site.limits.small } else { message.len };
-                let buffer = site.buffer(way, &message, room)?;
-                // SAFETY: the caller's promise. The extra room lies within the staging slot, and
-                // only a peer that disagrees fills it, which fails the call.
-                let request = unsafe { site.mesh.receiver(message.peer).receive(&[buffer]) }?;
+                    if message.labelled { Label::LEN + context.limits.small } else { message.len };
+                let buffer = context.buffer(direction, &message, room)?;
+                // SAFETY: the buffer stays valid and unused until the step finishes. The extra room
+                // lies within the staging slot, and only a peer that disagrees fills it, which
+                // fails the call.
+                let request = unsafe { context.mesh.receiver(message.peer).receive(&[buffer]) }?;
                 return Ok(request.map(Progress::Moving));
             }
             Step::Copy { to, from, len } => Work::Copy { to, from, len },
@@ -289,12 +304,13 @@ impl Track {
                     Operator::Average if !last => Operator::Sum,
                     operator => operator,
                 };
-                let how = Reduction { datatype: call.datatype, operator, ranks: site.ranks as u32 };
+                let how =
+                    Reduction { datatype: call.datatype, operator, ranks: context.ranks as u32 };
                 Work::Reduce { how, to, left, right, len }
             }
         };
-        // SAFETY: the caller's promise.
-        let finished = unsafe { site.device.start(self.first_ticket + slot, work) }?;
+        // SAFETY: the step's memory stays valid and free of conflicting access until it finishes.
+        let finished = unsafe { context.device.start(self.first_ticket + slot, work) }?;
         Ok(Some(if finished { Progress::Finished } else { Progress::Working }))
     }
 
@@ -303,19 +319,21 @@ impl Track {
         &mut self,
         slot: usize,
         label: &Label,
-        site: &mut Site<'_, D>,
+        context: &mut CallContext<'_, D>,
     ) -> Result<bool> {
-        let (step, rank, mut sizes) = (self.window.step(slot), site.rank, [0; MAX_GROUP]);
+        let (step, rank, mut sizes) = (self.window.step(slot), context.rank, [0; MAX_GROUP]);
         let tested = match (self.progress[slot], step) {
             (Progress::Finished, _) => return Ok(true),
-            (Progress::Moving(request), Step::Send(message)) => {
-                site.mesh.sender(message.peer).test(request, &mut sizes).map(|done| done.is_some())
-            }
+            (Progress::Moving(request), Step::Send(message)) => context
+                .mesh
+                .sender(message.peer)
+                .test(request, &mut sizes)
+                .map(|done| done.is_some()),
             (Progress::Moving(request) | Progress::Flushing(request), Step::Receive(message)) => {
-                let receiver = site.mesh.receiver(message.peer);
+                let receiver = context.mesh.receiver(message.peer);
                 receiver.test(request, &mut sizes).map(|done| done.is_some())
             }
-            _ => site.device.has_finished(self.first_ticket + slot),
+            _ => context.device.has_finished(self.first_ticket + slot),
         };
         let done = tested.context(|| attempt(rank, &step))?;
         let (true, Progress::Moving(_), Step::Receive(message)) = (done, self.progress[slot], step)
@@ -326,9 +344,9 @@ impl Track {
         if D::KIND == MemoryKind::Host || message.place.space == Space::Staging {
             return Ok(true);
         }
-        let buffer = site.buffer(Way::From(message.peer), &message, message.len)?;
+        let buffer = context.buffer(Direction::From(message.peer), &message, message.len)?;
         // SAFETY: the step holds its memory until the flush is over too.
-        let flush = unsafe { site.mesh.receiver(message.peer).flush(&[buffer]) };
+        let flush = unsafe { context.mesh.receiver(message.peer).flush(&[buffer]) };
         let flush = flush.context(|| attempt(rank, &step))?;
         self.progress[slot] = flush.map_or(Progress::Finished, Progress::Flushing);
         Ok(flush.is_none())

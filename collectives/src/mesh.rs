@@ -25,13 +25,14 @@ pub enum Route {
     Staged,
 }
 
+/// One of the two connections that this rank has with a peer.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
+pub enum Direction {
     To(usize),
     From(usize),
 }
 
-enum End {
+enum LinkState {
     Dialling(Box<Handle>),
     Listening(Box<dyn Listener>),
     Sending(Box<dyn Sender>),
@@ -46,16 +47,16 @@ struct Registration {
 }
 
 struct Link {
-    end: End,
+    end: LinkState,
     registrations: Vec<Registration>,
 }
 
 impl Link {
     fn connection(&self) -> Option<&dyn Connection> {
         match &self.end {
-            End::Sending(sender) => Some(&**sender),
-            End::Receiving(receiver) => Some(&**receiver),
-            End::Dialling(_) | End::Listening(_) => None,
+            LinkState::Sending(sender) => Some(&**sender),
+            LinkState::Receiving(receiver) => Some(&**receiver),
+            LinkState::Dialling(_) | LinkState::Listening(_) => None,
         }
     }
 
@@ -82,7 +83,7 @@ pub struct Mesh {
     /// Those to each rank, then those from each. A rank's own are `None`.
     links: Vec<Option<Link>>,
     /// The links on which the caller's buffers are registered.
-    borrowers: Vec<Way>,
+    with_user_buffers: Vec<Direction>,
     device: DeviceId,
     properties: weft_core::Device,
     transport: Box<dyn Transport>,
@@ -102,23 +103,25 @@ impl Mesh {
         let properties =
             properties.ok_or_else(|| error!(System, "{} has no device", transport.name()))?;
         let links = (0..2 * ranks).map(|_| None).collect();
-        let mut mesh = Self { links, borrowers: Vec::new(), device, properties, transport };
+        let mut mesh = Self { links, with_user_buffers: Vec::new(), device, properties, transport };
         let mut handles = vec![[0; _]; ranks];
         for peer in (0..ranks).filter(|&peer| peer != rank) {
             let listener;
             (listener, handles[peer]) =
                 mesh.transport.listen(device).context(|| "cannot listen")?;
             mesh.links[ranks + peer] =
-                Some(Link { end: End::Listening(listener), registrations: Vec::new() });
+                Some(Link { end: LinkState::Listening(listener), registrations: Vec::new() });
         }
         Ok((mesh, handles))
     }
 
     /// Takes the handle that each rank made for this one.
-    pub fn introduce(&mut self, rank: usize, handles: &[Handle]) {
+    pub fn set_peer_handles(&mut self, rank: usize, handles: &[Handle]) {
         for (peer, handle) in handles.iter().enumerate().filter(|&(peer, _)| peer != rank) {
-            self.links[peer] =
-                Some(Link { end: End::Dialling(Box::new(*handle)), registrations: Vec::new() });
+            self.links[peer] = Some(Link {
+                end: LinkState::Dialling(Box::new(*handle)),
+                registrations: Vec::new(),
+            });
         }
     }
 
@@ -126,41 +129,45 @@ impl Mesh {
         &self.properties.name
     }
 
-    fn index(&self, way: Way) -> usize {
-        match way {
-            Way::To(peer) => peer,
-            Way::From(peer) => self.links.len() / 2 + peer,
+    fn index(&self, direction: Direction) -> usize {
+        match direction {
+            Direction::To(peer) => peer,
+            Direction::From(peer) => self.links.len() / 2 + peer,
         }
     }
 
-    fn end(&self, way: Way) -> Option<&End> {
-        self.links[self.index(way)].as_ref().map(|link| &link.end)
+    fn end(&self, direction: Direction) -> Option<&LinkState> {
+        self.links[self.index(direction)].as_ref().map(|link| &link.end)
     }
 
     /// Advances a connection that is not yet open, and says whether it is now.
     #[inline]
-    pub fn open(&mut self, way: Way) -> Result<bool> {
-        let index = self.index(way);
+    pub fn open(&mut self, direction: Direction) -> Result<bool> {
+        let index = self.index(direction);
         let link = self.links[index].as_mut().expect("no schedule sends to its own rank");
         let opened = match &mut link.end {
-            End::Sending(_) | End::Receiving(_) => return Ok(true),
-            End::Dialling(handle) => {
-                self.transport.connect(self.device, handle, Qos::default())?.map(End::Sending)
+            LinkState::Sending(_) | LinkState::Receiving(_) => return Ok(true),
+            LinkState::Dialling(handle) => {
+                self.transport.connect(self.device, handle, Qos::default())?.map(LinkState::Sending)
             }
-            End::Listening(listener) => listener.accept()?.map(End::Receiving),
+            LinkState::Listening(listener) => listener.accept()?.map(LinkState::Receiving),
         };
         Ok(opened.map(|end| link.end = end).is_some())
     }
 
     /// The connection must be open.
     pub fn sender(&self, peer: usize) -> &dyn Sender {
-        let Some(End::Sending(sender)) = self.end(Way::To(peer)) else { unreachable!("not open") };
+        let Some(LinkState::Sending(sender)) = self.end(Direction::To(peer)) else {
+            unreachable!("not open")
+        };
         &**sender
     }
 
     /// The connection must be open.
     pub fn receiver(&self, peer: usize) -> &dyn Receiver {
-        let Some(End::Receiving(end)) = self.end(Way::From(peer)) else { unreachable!("not open") };
+        let Some(LinkState::Receiving(end)) = self.end(Direction::From(peer)) else {
+            unreachable!("not open")
+        };
         &**end
     }
 
@@ -177,11 +184,11 @@ impl Mesh {
     #[inline]
     pub unsafe fn region<D: Device>(
         &mut self,
-        way: Way,
+        direction: Direction,
         (space, extent): (Space, Range<usize>),
         device: &D,
     ) -> Result<(Region, Route)> {
-        let index = self.index(way);
+        let index = self.index(direction);
         let link = self.links[index].as_mut().expect("no schedule sends to its own rank");
         let start = extent.start;
         let mut known = link.registrations.iter();
@@ -190,20 +197,20 @@ impl Mesh {
         }
         let connection = link.connection().expect("the connection is open");
         let kind = if space == Space::Staging { MemoryKind::Host } else { D::KIND };
-        // SAFETY: the caller's promise.
+        // SAFETY: the extent stays mapped until `release` or the mesh's end, which deregister it.
         let outcome = unsafe { register(connection, &self.properties, kind, extent, device) };
         link.registrations.push(Registration { space, start, outcome: outcome.clone() });
-        if is_lent(space) {
-            self.borrowers.push(way);
+        if is_user_buffer(space) {
+            self.with_user_buffers.push(direction);
         }
         outcome
     }
 
     /// Deregisters the caller's buffers, which may be unmapped as soon as the call returns.
     pub fn release(&mut self) -> Result<()> {
-        while let Some(way) = self.borrowers.pop() {
-            let index = self.index(way);
-            self.links[index].as_mut().map_or(Ok(()), |link| link.deregister(is_lent))?;
+        while let Some(direction) = self.with_user_buffers.pop() {
+            let index = self.index(direction);
+            self.links[index].as_mut().map_or(Ok(()), |link| link.deregister(is_user_buffer))?;
         }
         Ok(())
     }
@@ -216,7 +223,7 @@ impl Drop for Mesh {
     }
 }
 
-fn is_lent(space: Space) -> bool {
+fn is_user_buffer(space: Space) -> bool {
     matches!(space, Space::Input | Space::Output)
 }
 
@@ -239,7 +246,7 @@ unsafe fn register(
         if let Some(fd) = device.export(pages.clone()) {
             let memory =
                 Memory { dmabuf: Some(DmaBuf { fd: fd.as_fd(), offset: 0 }), ..memory(pages) };
-            // SAFETY: the caller's promise, and memory is mapped in whole pages.
+            // SAFETY: the extent outlives the registration, and memory is mapped in whole pages.
             if let Ok(region) = unsafe { connection.register(memory) } {
                 return Ok((region, Route::DmaBuf));
             }
@@ -248,6 +255,6 @@ unsafe fn register(
     if kind == MemoryKind::Cuda && !nic.cuda {
         return Err(error!(System, "{} cannot register this GPU memory", nic.name));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the extent stays mapped until it is deregistered.
     Ok((unsafe { connection.register(memory(extent)) }?, Route::Direct))
 }

@@ -21,10 +21,11 @@ pub unsafe fn reduce(how: Reduction, to: *mut u8, left: *const u8, right: *const
     let buffers = Buffers { to, left, right, len };
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
-        // SAFETY: the caller's promise, and the processor has the feature.
+        // SAFETY: the buffers are valid for `len` bytes, and equal or apart. The processor has
+        // AVX2.
         return unsafe { with_avx2(how, buffers) };
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
     unsafe { by_type(how, buffers) }
 }
 
@@ -40,13 +41,13 @@ struct Buffers {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn with_avx2(how: Reduction, buffers: Buffers) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
     unsafe { by_type(how, buffers) }
 }
 
 #[inline(always)]
 unsafe fn by_type(how: Reduction, buffers: Buffers) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
     unsafe {
         match how.datatype {
             DataType::I8 => by_operator::<i8>(how, buffers),
@@ -55,17 +56,17 @@ unsafe fn by_type(how: Reduction, buffers: Buffers) {
             DataType::U32 => by_operator::<u32>(how, buffers),
             DataType::I64 => by_operator::<i64>(how, buffers),
             DataType::U64 => by_operator::<u64>(how, buffers),
-            DataType::F16 => by_operator::<Half>(how, buffers),
+            DataType::F16 => by_operator::<F16>(how, buffers),
             DataType::F32 => by_operator::<f32>(how, buffers),
             DataType::F64 => by_operator::<f64>(how, buffers),
-            DataType::Bf16 => by_operator::<Brain>(how, buffers),
+            DataType::Bf16 => by_operator::<Bf16>(how, buffers),
         }
     }
 }
 
 #[inline(always)]
 unsafe fn by_operator<T: Number>(how: Reduction, buffers: Buffers) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
     unsafe {
         match how.operator {
             Operator::Sum => each(buffers, T::sum),
@@ -183,7 +184,7 @@ macro_rules! floats {
         }
     )*};
 }
-floats!(Half: f32, Brain: f32, f32: f32, f64: f64);
+floats!(F16: f32, Bf16: f32, f32: f32, f64: f64);
 
 macro_rules! native_floats {
     ($($float:ty: $bits:ty),*) => {$(
@@ -208,9 +209,9 @@ const NAN_16: u16 = u16::MAX >> 1;
 
 /// A `bf16`. The `half` crate converts with branches and calls, which stop vectorisation.
 #[derive(Clone, Copy)]
-struct Brain(u16);
+struct Bf16(u16);
 
-impl Float for Brain {
+impl Float for Bf16 {
     type Wide = f32;
 
     #[inline(always)]
@@ -228,16 +229,16 @@ impl Float for Brain {
 
 /// An `f16`.
 #[derive(Clone, Copy)]
-struct Half(u16);
+struct F16(u16);
 
-impl Half {
+impl F16 {
     /// The difference between the exponent biases of `f32` and `f16`, in place.
     const REBIAS: u32 = (127 - 15) << 23;
     /// In an `f32` of this size, the last bit is worth as much as that of a subnormal `f16`.
     const SUBNORMAL_SCALE: f32 = 0.5;
 }
 
-impl Float for Half {
+impl Float for F16 {
     type Wide = f32;
 
     #[inline(always)]
@@ -272,8 +273,8 @@ mod tests {
     fn every_short_float_widens_as_in_the_half_crate() {
         let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
         for bits in 0..=u16::MAX {
-            assert!(same(Float::widen(Half(bits)), f16::from_bits(bits).to_f32()), "{bits:#x}");
-            assert!(same(Float::widen(Brain(bits)), bf16::from_bits(bits).to_f32()), "{bits:#x}");
+            assert!(same(Float::widen(F16(bits)), f16::from_bits(bits).to_f32()), "{bits:#x}");
+            assert!(same(Float::widen(Bf16(bits)), bf16::from_bits(bits).to_f32()), "{bits:#x}");
         }
     }
 
@@ -286,7 +287,7 @@ mod tests {
                 true => (NAN_16, NAN_16),
                 false => (f16::from_f32(wide).to_bits(), bf16::from_f32(wide).to_bits()),
             };
-            assert_eq!((Half::narrow(wide).0, Brain::narrow(wide).0), expected, "{bits:#x}");
+            assert_eq!((F16::narrow(wide).0, Bf16::narrow(wide).0), expected, "{bits:#x}");
         }
     }
 }

@@ -231,7 +231,7 @@ fn strangers_on_the_port_and_at_the_door_do_not_stop_a_job() {
 }
 
 #[test]
-fn a_hub_that_moved_is_found_after_the_first_port_is_free_again() {
+fn a_server_that_moved_is_found_after_the_first_port_is_free_again() {
     isolated(|| {
         let neighbour = TcpListener::bind("127.0.0.1:4000").unwrap();
         let meet = |rank| join(Launch::new(rank, 2, "127.0.0.1", 4000).unwrap())?.barrier();

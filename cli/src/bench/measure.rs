@@ -1,4 +1,4 @@
-//! One subject's connections for one round, and the loops that are timed on them.
+//! One target's connections for one round, and the loops that are timed on them.
 
 use super::plan::{Plan, Traffic};
 use super::ring::Ring;
@@ -41,18 +41,18 @@ pub struct Session<'a> {
     timeout: Duration,
     /// Counts the measurements, so that no two have the same contents.
     series: usize,
-    trips: Trips,
+    trips: RoundTrips,
     /// The time to open one lane.
     pub connect_time: Duration,
 }
 
 #[derive(Default)]
-struct Trips {
+struct RoundTrips {
     nanoseconds: Vec<f32>,
     longest: f32,
 }
 
-impl Trips {
+impl RoundTrips {
     fn add(&mut self, trip: Duration) {
         let trip = trip.as_nanos() as u64 as f32;
         self.longest = self.longest.max(trip);
@@ -70,14 +70,14 @@ impl Trips {
 }
 
 /// Yields the CPU when a pass moved nothing, as NCCL's proxy does, and notices a stall.
-struct Idler<'a> {
+struct IdleWaiter<'a> {
     channel: &'a mut Channel,
     timeout: Duration,
     passes: u32,
     since: Option<Instant>,
 }
 
-impl<'a> Idler<'a> {
+impl<'a> IdleWaiter<'a> {
     fn new(channel: &'a mut Channel, timeout: Duration) -> Self {
         Self { channel, timeout, passes: 0, since: None }
     }
@@ -138,7 +138,7 @@ impl<'a> Session<'a> {
         let start = Instant::now();
         let mut ends: ManuallyDrop<Vec<_>> =
             ManuallyDrop::new((0..count).map(|_| (None, None)).collect());
-        let mut idler = Idler::new(channel, timeout);
+        let mut idler = IdleWaiter::new(channel, timeout);
         let mut open = 0;
         while open < 2 * count {
             let before = open;
@@ -170,7 +170,7 @@ impl<'a> Session<'a> {
                 incoming: Ring::new(receiver, len)?,
             });
         }
-        Ok(Self { plan, lanes, timeout, series: 0, trips: Trips::default(), connect_time })
+        Ok(Self { plan, lanes, timeout, series: 0, trips: RoundTrips::default(), connect_time })
     }
 
     pub fn close(self, channel: &mut Channel) -> Result<()> {
@@ -211,7 +211,7 @@ impl<'a> Session<'a> {
                 sample.seconds += seconds;
                 sample.cpu_seconds += cpu_seconds;
             } else {
-                self.trips = Trips::default();
+                self.trips = RoundTrips::default();
                 warm = seconds > (wanted / 16.0).min(0.05);
             }
             let next =
@@ -238,7 +238,7 @@ impl<'a> Session<'a> {
             .reserve((count as usize).min(MAX_TRIPS) * usize::from(traffic == Traffic::PingPong));
         channel.exchange(&())?;
         let (start, cpu_start, leads) = (Instant::now(), cpu_seconds(), channel.leads());
-        let (lanes, mut idler) = (&mut self.lanes[..lanes], Idler::new(channel, self.timeout));
+        let (lanes, mut idler) = (&mut self.lanes[..lanes], IdleWaiter::new(channel, self.timeout));
         match traffic {
             Traffic::PingPong => {
                 ping_pong(&mut lanes[0], count, leads, &mut self.trips, &mut idler)?
@@ -260,8 +260,8 @@ fn ping_pong(
     lane: &mut Lane,
     count: u64,
     leads: bool,
-    trips: &mut Trips,
-    idler: &mut Idler<'_>,
+    trips: &mut RoundTrips,
+    idler: &mut IdleWaiter<'_>,
 ) -> Result<()> {
     let Lane { outgoing, incoming } = lane;
     let goal = incoming.done.saturating_add(count);
@@ -287,7 +287,7 @@ fn stream(
     lanes: &mut [Lane],
     count: u64,
     (sends, receives): (bool, bool),
-    idler: &mut Idler<'_>,
+    idler: &mut IdleWaiter<'_>,
 ) -> Result<()> {
     let send_goal = lanes[0].outgoing.done.saturating_add(if sends { count } else { 0 });
     let receive_goal = lanes[0].incoming.done.saturating_add(if receives { count } else { 0 });

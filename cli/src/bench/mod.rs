@@ -11,8 +11,8 @@ use crate::exit::{Failure, Result, Status};
 use crate::output::{self, Output};
 use crate::peer::{Channel, Role};
 use crate::report_file::ReportFile;
-use crate::subject::{self, Choice, Identity};
 use crate::sweep::{MAX_BYTES, Sweep, count, value};
+use crate::target::{self, Identity, TargetArgs};
 use crate::{text, watchdog};
 use measure::Session;
 use plan::{MAX_CONNECTIONS, MAX_ROUNDS, Plan, Traffic};
@@ -36,7 +36,7 @@ Examples:
   weft bench --pattern one-way -b 1M -e 1M --time 5s --rounds 1")]
 pub struct Args {
     #[command(flatten)]
-    choice: Choice,
+    target: TargetArgs,
     #[command(flatten)]
     role: Role,
     #[command(flatten)]
@@ -96,7 +96,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     output.reserve_stdout();
     if args.role.is_local() {
         // SAFETY: nothing has started a thread yet.
-        unsafe { subject::default_to_loopback() };
+        unsafe { target::default_to_loopback() };
     }
     let plan = args.plan()?;
     if args.role.is_child() {
@@ -106,7 +106,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     if csv.as_ref().zip(html.as_ref()).is_some_and(|(csv, html)| csv.is_same_as(html)) {
         return Err(Failure::usage("--csv and --html name the same file; give each its own"));
     }
-    args.choice.all().iter().try_for_each(|subject| subject.survives_loading(args.timeout))?;
+    args.target.all().iter().try_for_each(|target| target.survives_loading(args.timeout))?;
     // A stall, or a silent peer, is noticed sooner and explained better.
     let report = watchdog::guard(2 * args.timeout, move || run(&args, plan))?;
     // One that cannot be written must not cost the others.
@@ -126,7 +126,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
 type Opened = (Box<dyn Transport>, Identity);
 
 fn run(args: &Args, plan: Plan) -> Result<Report> {
-    let open = || args.choice.all().iter().map(subject::Subject::open).collect::<Result<Vec<_>>>();
+    let open = || args.target.all().iter().map(target::Target::open).collect::<Result<Vec<_>>>();
     // Someone at a terminal hears of a loading error before any wait for a peer.
     let early = (!args.role.is_child()).then(open).transpose()?;
     if let Some(device) = args.peer_device.filter(|_| args.role.is_local()) {
@@ -134,11 +134,11 @@ fn run(args: &Args, plan: Plan) -> Result<Report> {
     }
     let mut channel = args.role.meet("bench", args.timeout)?;
     watchdog::feed();
-    let result = early.map_or_else(open, Ok).and_then(|subjects| {
-        let report = compare(args, plan, &subjects, &mut channel);
+    let result = early.map_or_else(open, Ok).and_then(|targets| {
+        let report = compare(args, plan, &targets, &mut channel);
         if report.is_err() {
             // Closing after a failure could hang, and hide it.
-            std::mem::forget(subjects);
+            std::mem::forget(targets);
         }
         report
     });
@@ -147,19 +147,19 @@ fn run(args: &Args, plan: Plan) -> Result<Report> {
     channel.finish().map(|()| report)
 }
 
-fn compare(args: &Args, plan: Plan, subjects: &[Opened], channel: &mut Channel) -> Result<Report> {
+fn compare(args: &Args, plan: Plan, targets: &[Opened], channel: &mut Channel) -> Result<Report> {
     let (plan, offered) = channel.agree((plan, args.peer_device.or(args.device)))?;
     plan.validate()?;
     let own = args.device.filter(|_| !args.role.is_child());
     let device = own.or(offered.filter(|_| !args.role.leads())).unwrap_or(0);
-    let mut tally = Tally::new(plan.clone(), subjects, device, channel)?;
+    let mut tally = Tally::new(plan.clone(), targets, device, channel)?;
 
-    let steps = plan.rounds * subjects.len() * plan.sizes.len();
+    let steps = plan.rounds * targets.len() * plan.sizes.len();
     let bar = (!args.role.is_child()).then(|| output::progress(steps));
     for round in 0..plan.rounds {
-        // Each round starts with another subject, so that none always runs first.
-        for index in (0..subjects.len()).map(|turn| (turn + round) % subjects.len()) {
-            let (transport, Identity { label, .. }) = &subjects[index];
+        // Each round starts with another target, so that none always runs first.
+        for index in (0..targets.len()).map(|turn| (turn + round) % targets.len()) {
+            let (transport, Identity { label, .. }) = &targets[index];
             let within = |what: String| {
                 move |failure: Failure| {
                     Failure::failed(format!("{label}, {what}: {}", failure.message))
@@ -180,7 +180,7 @@ fn compare(args: &Args, plan: Plan, subjects: &[Opened], channel: &mut Channel) 
                 }
             }
             session.close(channel).map_err(within("closing".into()))?;
-            // Threads that spin for one subject must not take time from the next.
+            // Threads that spin for one target must not take time from the next.
             transport.settle();
         }
     }

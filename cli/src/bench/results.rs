@@ -5,7 +5,7 @@ use super::measure::Sample;
 use super::plan::{Plan, Traffic};
 use crate::exit::{Failure, Result};
 use crate::peer::Channel;
-use crate::subject::Identity;
+use crate::target::Identity;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fs;

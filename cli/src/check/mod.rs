@@ -2,12 +2,12 @@
 
 mod report;
 
-use crate::child::{self, Line, Supervised, answer_and_vanish};
+use crate::child::{self, ChildMessage, Supervised, answer_and_exit};
 use crate::exit::{Result, Status};
 use crate::output::{self, Output};
 use crate::report_file::ReportFile;
-use crate::subject::{self, Choice, Subject};
 use crate::sweep::{MAX_BYTES, value};
+use crate::target::{self, Target, TargetArgs};
 use crate::text::{printable, quoted};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use report::{Report, Row, Verdict};
@@ -32,7 +32,7 @@ Examples:
   weft check --transport verbs --device 0 --peer-device 1 --timeout 60s --max-bytes 1M")]
 pub struct Args {
     #[command(flatten)]
-    choice: Choice,
+    target: TargetArgs,
     /// Run only these cases
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = case_names())]
     #[arg(hide_possible_values = true)]
@@ -58,7 +58,7 @@ pub struct Args {
     /// Also write the results as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
-    /// Run the one case in this process; with none, only load the subject
+    /// Run the one case in this process; with none, only load the target
     #[arg(long, hide = true)]
     child: bool,
 }
@@ -78,7 +78,7 @@ impl Args {
     }
 
     /// The arguments that run `case` alone in the same way.
-    fn repeat(&self, subject: &Subject, case: Option<&Case>) -> Vec<OsString> {
+    fn repeat(&self, target: &Target, case: Option<&Case>) -> Vec<OsString> {
         let flags = [
             ("--device", self.device.map(|device| device.to_string())),
             ("--peer-device", self.peer_device.map(|device| device.to_string())),
@@ -89,12 +89,12 @@ impl Args {
         let given =
             flags.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?.into()]));
         let given = given.flatten().chain(self.strict.then(|| "--strict".into()));
-        [vec!["check".into()], subject.arguments(), given.collect()].concat()
+        [vec!["check".into()], target.arguments(), given.collect()].concat()
     }
 
-    fn child(&self, subject: &Subject, case: Option<&Case>) -> Result<Command> {
+    fn child(&self, target: &Target, case: Option<&Case>) -> Result<Command> {
         let mut command = child::this_program()?;
-        command.args(self.repeat(subject, case)).arg("--child");
+        command.args(self.repeat(target, case)).arg("--child");
         Ok(command)
     }
 
@@ -111,17 +111,17 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     if args.list {
         return report::list(&chosen, output).map(|()| Status::Success);
     }
-    let subject = args.choice.one()?;
+    let target = args.target.one()?;
     let junit = ReportFile::prepare(args.junit.as_deref(), output)?;
     output.reserve_stdout();
     // SAFETY: nothing has started a thread yet.
-    unsafe { subject::default_to_loopback() };
+    unsafe { target::default_to_loopback() };
     if args.child {
         let case = chosen.first().filter(|_| !args.case.is_empty());
-        return run_here(&subject, case.copied(), &args.options(), output);
+        return run_here(&target, case.copied(), &args.options(), output);
     }
 
-    let identity = subject::probe(&mut args.child(&subject, None)?, args.patience())?;
+    let identity = target::probe(&mut args.child(&target, None)?, args.patience())?;
     let options = args.options();
     let (from, to) =
         (identity.device(options.send_device)?, identity.device(options.receive_device)?);
@@ -133,7 +133,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
         bar.set_message(case.name);
         let row = match broken {
             Some(name) => Row::new(case, Verdict::Skip, Some(format!("{name} failed"))),
-            None => run_case(&args, &subject, case)?,
+            None => run_case(&args, &target, case)?,
         };
         if case.is_foundation && row.result == Verdict::Fail {
             broken = Some(case.name);
@@ -152,19 +152,19 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     Ok(Status::passed(report.passed))
 }
 
-fn run_case(args: &Args, subject: &Subject, case: &Case) -> Result<Row> {
+fn run_case(args: &Args, target: &Target, case: &Case) -> Result<Row> {
     let start = Instant::now();
-    let Supervised { answer, accident, log } =
-        child::supervise(&mut args.child(subject, Some(case))?, args.patience())?;
-    let (verdict, reason) = match (answer, accident) {
+    let Supervised { answer, abnormal_end, log } =
+        child::supervise(&mut args.child(target, Some(case))?, args.patience())?;
+    let (verdict, reason) = match (answer, abnormal_end) {
         (Some((Verdict::Fail, reason)), _) => (Verdict::Fail, reason),
         (Some(answer), None) => answer,
-        (_, accident) => (Verdict::Fail, accident),
+        (_, abnormal_end) => (Verdict::Fail, abnormal_end),
     };
     let mut row = Row::new(case, verdict, reason);
     row.seconds = start.elapsed().as_secs_f64();
     if verdict == Verdict::Fail {
-        let words = args.repeat(subject, Some(case));
+        let words = args.repeat(target, Some(case));
         let words: Vec<_> = words.iter().map(|word| quoted(&word.to_string_lossy())).collect();
         row.rerun = Some(format!("weft {}", words.join(" ")));
         row.consequence = Some(case.consequence);
@@ -175,7 +175,7 @@ fn run_case(args: &Args, subject: &Subject, case: &Case) -> Result<Row> {
 
 /// The child's part.
 fn run_here(
-    subject: &Subject,
+    target: &Target,
     case: Option<&Case>,
     options: &Options,
     output: &mut Output,
@@ -183,30 +183,30 @@ fn run_here(
     let output = RefCell::new(output);
     let on_step = |step: &str| {
         // If the parent has gone, the kernel is about to end this process.
-        let _ = output.borrow_mut().write(&Line::<()>::Step(step.into()).encode());
+        let _ = output.borrow_mut().write(&ChildMessage::<()>::Step(step.into()).encode());
     };
     let Some(case) = case else {
-        return subject.answer_probe(output.into_inner());
+        return target.answer_probe(output.into_inner());
     };
     let open;
-    let suite_subject = match subject {
-        Subject::Plugin { name, abi } => {
+    let suite_subject = match target {
+        Target::Plugin { name, abi } => {
             // SAFETY: running the plugin that the user named is what this process is for.
             unsafe { weft_conformance::Subject::plugin(name.as_os_str(), *abi) }
         }
-        Subject::Linked(name) => {
-            open = || subject::open_linked(name.as_deref());
+        Target::Linked(name) => {
+            open = || target::open_linked(name.as_deref());
             weft_conformance::Subject::linked(&open)
         }
     };
     let outcome = case.run(&suite_subject, options, &on_step);
     let output = output.into_inner();
     match outcome {
-        Outcome::Failed(fault) => answer_and_vanish((Verdict::Fail, Some(fault)), output),
-        Outcome::Skipped(reason) => answer_and_vanish((Verdict::Skip, Some(reason)), output),
+        Outcome::Failed(fault) => answer_and_exit((Verdict::Fail, Some(fault)), output),
+        Outcome::Skipped(reason) => answer_and_exit((Verdict::Skip, Some(reason)), output),
         // A normal exit runs the plugin's destructors, which are part of the test.
         Outcome::Passed => {
-            output.write(&Line::Answer((Verdict::Pass, None::<String>)).encode())?;
+            output.write(&ChildMessage::Answer((Verdict::Pass, None::<String>)).encode())?;
             Ok(Status::Success)
         }
     }

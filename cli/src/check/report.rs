@@ -2,7 +2,7 @@
 
 use crate::exit::Result;
 use crate::output::Output;
-use crate::subject::Identity;
+use crate::target::Identity;
 use crate::text::{self, markup, printable};
 use serde::{Deserialize, Serialize};
 use weft_conformance::{Case, Grade};

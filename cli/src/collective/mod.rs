@@ -7,8 +7,8 @@ mod report;
 
 use crate::exit::{Failure, Result, Status};
 use crate::output::Output;
-use crate::subject::{self, Choice};
 use crate::sweep::{Sweep, count, host_memory, value};
+use crate::target::{self, TargetArgs};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use measure::Bench;
@@ -73,7 +73,7 @@ pub struct Args {
     #[arg(value_parser = count::<0, MAX_ITERATIONS>)]
     warmup: usize,
     #[command(flatten)]
-    choice: Choice,
+    target: TargetArgs,
     /// Give up when a rank is missing for this long [default: WEFT_TIMEOUT, or 60s]
     #[arg(long, value_name = "TIME", value_parser = value::<Duration>)]
     timeout: Option<Duration>,
@@ -131,7 +131,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
         let ranks = args.ranks.unwrap_or(2);
         // SAFETY: nothing has started a thread yet.
         unsafe {
-            subject::default_to_loopback();
+            target::default_to_loopback();
             // Transports share out the cores by it.
             std::env::set_var("LOCAL_WORLD_SIZE", ranks.to_string());
         }
@@ -163,11 +163,11 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let open_gpu = || Gpu::new(launch.local_rank() % Gpu::count()?);
     let gpu = (args.device == Device::Cuda).then(open_gpu).transpose();
     let gpu = gpu.map_err(|cause| Failure::usage(format!("{cause}; use --device cpu")))?;
-    let subject = args.choice.one()?;
+    let target = args.target.one()?;
     if !args.follow {
-        subject.survives_loading(args.timeout.unwrap_or(LOADING_TIMEOUT))?;
+        target.survives_loading(args.timeout.unwrap_or(LOADING_TIMEOUT))?;
     }
-    let (transport, identity) = subject.open()?;
+    let (transport, identity) = target.open()?;
 
     let followers = leads.then(|| Followers::start(&launch)).transpose()?;
     let result = Communicator::new(transport, launch).map_err(Failure::from).and_then(|job| {

@@ -33,7 +33,7 @@ impl Followers {
     /// Waits for them to exit, and adds to rank 0's `result` what only their parent can see.
     pub fn finish(mut self, result: Result<Status>) -> Result<Status> {
         let patience = Duration::from_secs(if result.is_ok() { 60 } else { 1 });
-        let (start, mut accident) = (Instant::now(), None);
+        let (start, mut abnormal_end) = (Instant::now(), None);
         for (rank, follower) in (1..).zip(&mut self.0) {
             while start.elapsed() < patience && matches!(follower.try_wait(), Ok(None)) {
                 thread::sleep(Duration::from_millis(1));
@@ -47,13 +47,15 @@ impl Followers {
                 None if result.is_ok() => "did not exit".into(),
                 _ => continue,
             };
-            accident.get_or_insert(format!("rank {rank} {what}"));
+            abnormal_end.get_or_insert(format!("rank {rank} {what}"));
         }
-        match (result, accident) {
+        match (result, abnormal_end) {
             (result, None) => result,
-            (Ok(_), Some(accident)) => Err(Failure::failed(format!("{accident} at the end"))),
-            (Err(cause), Some(accident)) => {
-                Err(Failure::failed(format!("{accident}: {}", cause.message)))
+            (Ok(_), Some(abnormal_end)) => {
+                Err(Failure::failed(format!("{abnormal_end} at the end")))
+            }
+            (Err(cause), Some(abnormal_end)) => {
+                Err(Failure::failed(format!("{abnormal_end}: {}", cause.message)))
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The results, as JSON and in the columns of nccl-tests.
 
 use super::{Args, Collective, Device};
-use crate::subject::Identity;
+use crate::target::Identity;
 use crate::text::printable;
 use clap::ValueEnum;
 use serde::{Serialize, Serializer};

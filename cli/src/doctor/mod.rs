@@ -14,8 +14,8 @@ pub use config::Config;
 use crate::exit::{Result, Status};
 use crate::output::Output;
 use crate::peer::Role;
-use crate::subject::{Identity, Subject};
 use crate::sweep::value;
+use crate::target::{Identity, Target};
 use crate::text;
 use config::Setting;
 use findings::{Findings, Topic};
@@ -62,7 +62,7 @@ struct Report {
 pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     output.reserve_stdout();
     if let Some(name) = args.probe {
-        return Subject::Plugin { name, abi: None }.answer_probe(output);
+        return Target::Plugin { name, abi: None }.answer_probe(output);
     }
     let mut findings = Findings::default();
     let config = Config::read(&mut findings);

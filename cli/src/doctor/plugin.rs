@@ -2,7 +2,7 @@
 
 use super::config::Config;
 use super::findings::{Findings, Level, Topic::Plugin};
-use crate::subject::{self, Identity};
+use crate::target::{self, Identity};
 use crate::{child, run};
 use std::env;
 use std::ffi::OsStr;
@@ -22,7 +22,7 @@ pub fn examine(config: &Config, patience: Duration, findings: &mut Findings) -> 
         }
         let mut command = child::this_program().map_err(|failure| failure.message)?;
         command.args(["doctor", "--probe"]).arg(name);
-        subject::probe(&mut command, patience).map_err(|failure| failure.message)
+        target::probe(&mut command, patience).map_err(|failure| failure.message)
     };
     let (list, filter) = (config.raw("NCCL_NET_PLUGIN"), config.raw("NCCL_NET"));
     let subject =

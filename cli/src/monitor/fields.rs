@@ -1,6 +1,6 @@
 //! Each published value, declared once for Prometheus and for JSON.
 
-use super::{Census, Engine, directions};
+use super::{Engine, HostSnapshot, directions};
 use crate::text::printable;
 use serde_json::{Map, Value, json};
 use weft_metrics::{Cause, Flow, Peer, Rail, Source};
@@ -14,16 +14,13 @@ enum Kind {
 /// A name, a kind, a line of help, and how to read the number from a `T`.
 struct Field<T>(&'static str, Kind, &'static str, fn(&T) -> Value);
 
-const HOST: &[Field<Census>] = &[
-    Field("engines", Kind::Gauge, "Engines whose counters were read.", |census| {
-        census.engines.len().into()
+const HOST: &[Field<HostSnapshot>] = &[
+    Field("engines", Kind::Gauge, "Engines whose counters were read.", |host| {
+        host.engines.len().into()
     }),
-    Field(
-        "unreadable_engines",
-        Kind::Gauge,
-        "Engines whose counters could not be read.",
-        |census| census.problems.len().into(),
-    ),
+    Field("unreadable_engines", Kind::Gauge, "Engines whose counters could not be read.", |host| {
+        host.problems.len().into()
+    }),
 ];
 
 const ENGINE: &[Field<Engine>] = &[Field(
@@ -89,13 +86,13 @@ const RAIL: &[Field<Rail>] = &[
     }),
 ];
 
-/// The census in Prometheus's text format.
+/// The host's counters in Prometheus's text format.
 ///
 /// The `prometheus` crate would merge series whose label values differ only in where one ends and
 /// the next begins, as adjacent numbers can.
-pub fn exposition(census: &Census) -> String {
+pub fn exposition(host: &HostSnapshot) -> String {
     let (mut engines, mut flows, mut rails) = (Vec::new(), Vec::new(), Vec::new());
-    for engine in &census.engines {
+    for engine in &host.engines {
         let Engine { source: Source { pid, descriptor }, snapshot, .. } = engine;
         let rank = snapshot.rank.map(|rank| format!(r#",rank="{rank}""#)).unwrap_or_default();
         let transport = escaped(&snapshot.transport);
@@ -110,7 +107,7 @@ pub fn exposition(census: &Census) -> String {
         engines.push((format!("{{{own}}}"), engine));
     }
     let mut text = String::new();
-    write_families(&mut text, "weft", HOST, &[(String::new(), census)]);
+    write_families(&mut text, "weft", HOST, &[(String::new(), host)]);
     write_families(&mut text, "weft", ENGINE, &engines);
     write_families(&mut text, "weft", FLOW, &flows);
     write_families(&mut text, "weft_rail", RAIL, &rails);
@@ -138,8 +135,8 @@ fn escaped(name: &str) -> String {
     printable(&name.replace('\\', r"\\")).replace('\\', r"\\").replace('"', r#"\""#)
 }
 
-/// The census as a JSON document.
-pub fn document(census: &Census) -> Value {
+/// The host's counters as a JSON document.
+pub fn document(host: &HostSnapshot) -> Value {
     let engine = |engine: &Engine| {
         let Engine { source, snapshot, .. } = engine;
         let others = [
@@ -151,8 +148,8 @@ pub fn document(census: &Census) -> Value {
         ];
         object(ENGINE, engine, others)
     };
-    let engines: Value = census.engines.iter().map(engine).collect();
-    json!({ "engines": engines, "problems": census.problems })
+    let engines: Value = host.engines.iter().map(engine).collect();
+    json!({ "engines": engines, "problems": host.problems })
 }
 
 fn peer(peer: &Peer) -> Value {

@@ -1,6 +1,6 @@
 //! `weft metrics`: prints or serves the counters for Prometheus.
 
-use super::{Census, fields, server};
+use super::{HostSnapshot, fields, server};
 use crate::exit::{Failure, Result, Status};
 use crate::output::{Output, note};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -37,16 +37,16 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let url = format!("http://{address}/metrics");
     note(&format!("serving {url}"));
     output.document(&serde_json::json!({ "url": url }))?;
-    server::serve(&socket, || Census::take().map(|census| fields::exposition(&census)))
+    server::serve(&socket, || HostSnapshot::take().map(|host| fields::exposition(&host)))
 }
 
 /// Prints one snapshot.
 pub fn print(output: &mut Output) -> Result<Status> {
-    let census = Census::take()?;
-    census.explain();
+    let host = HostSnapshot::take()?;
+    host.explain();
     match output.json {
-        true => output.document(&fields::document(&census))?,
-        false => output.text(&fields::exposition(&census))?,
+        true => output.document(&fields::document(&host))?,
+        false => output.text(&fields::exposition(&host))?,
     }
-    Ok(Status::passed(census.problems.is_empty()))
+    Ok(Status::passed(host.problems.is_empty()))
 }

@@ -25,32 +25,32 @@ struct Engine {
 
 /// One look at the host.
 #[derive(Default)]
-struct Census {
+struct HostSnapshot {
     /// In the order of their ranks.
     engines: Vec<Engine>,
     /// Why others could not be read.
     problems: Vec<String>,
 }
 
-impl Census {
+impl HostSnapshot {
     fn take() -> Result<Self> {
         Ok(Self::of(&Source::all()?))
     }
 
     fn of(sources: &[Source]) -> Self {
-        let mut census = Self::default();
+        let mut host = Self::default();
         for &source in sources {
             match source.read() {
                 Ok(Some(snapshot)) => {
                     let age = snapshot.time.elapsed().unwrap_or_default();
-                    census.engines.push(Engine { source, snapshot, age });
+                    host.engines.push(Engine { source, snapshot, age });
                 }
                 Ok(None) => {}
-                Err(error) => census.problems.push(error.to_string()),
+                Err(error) => host.problems.push(error.to_string()),
             }
         }
-        census.engines.sort_by_key(|e| (e.snapshot.rank.unwrap_or(u32::MAX), e.source));
-        census
+        host.engines.sort_by_key(|e| (e.snapshot.rank.unwrap_or(u32::MAX), e.source));
+        host
     }
 
     /// Says on stderr why an answer is empty or incomplete.

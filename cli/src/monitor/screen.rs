@@ -1,7 +1,7 @@
 //! Draws `weft top`.
 
 use super::NOBODY;
-use super::summary::{Health, Line, RAIL_COLUMNS, RANK_COLUMNS, Summary, WAIT_COLUMNS};
+use super::summary::{Health, RAIL_COLUMNS, RANK_COLUMNS, Summary, TableRow, WAIT_COLUMNS};
 use crate::text::printable;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
@@ -16,7 +16,8 @@ const WIDEST_COLUMN: usize = 32;
 pub fn draw(frame: &mut Frame<'_>, summary: &Summary, scroll: &mut usize) {
     let Summary { ranks, rails, waits, problems } = summary;
     let third = usize::from(frame.area().height) / 3;
-    let height = |lines: &[Line]| Constraint::Length((HEADING + lines.len().min(third) + 1) as u16);
+    let height =
+        |lines: &[TableRow]| Constraint::Length((HEADING + lines.len().min(third) + 1) as u16);
     let [top, middle, bottom, trouble, keys] = frame.area().layout(&Layout::vertical([
         height(ranks),
         Constraint::Fill(1),
@@ -53,7 +54,7 @@ fn table(
     area: Rect,
     title: &str,
     columns: &[&'static str],
-    lines: &[Line],
+    lines: &[TableRow],
     first: usize,
 ) {
     let shown = &lines[first..lines.len().min(first + room(area))];
@@ -69,7 +70,7 @@ fn table(
         let width = widths.fold(least, usize::max).min(WIDEST_COLUMN) as u16;
         if at + 1 == columns.len() { Constraint::Min(least as u16) } else { Constraint::Max(width) }
     };
-    let row = |line: &Line| {
+    let row = |line: &TableRow| {
         Row::new(line.cells.iter().map(|cell| printable(cell))).style(match line.health {
             Health::Fine => Style::new(),
             Health::Notable => Style::new().yellow(),

@@ -1,6 +1,6 @@
 //! The rows of `weft top`, from two looks at the host.
 
-use super::{Census, Engine, directions};
+use super::{Engine, HostSnapshot, directions};
 use crate::text::figure;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -27,26 +27,26 @@ pub enum Health {
     Bad,
 }
 
-pub struct Line {
+pub struct TableRow {
     pub health: Health,
     pub cells: Vec<String>,
 }
 
 #[derive(Default)]
 pub struct Summary {
-    pub ranks: Vec<Line>,
+    pub ranks: Vec<TableRow>,
     /// The worst come first.
-    pub rails: Vec<Line>,
+    pub rails: Vec<TableRow>,
     /// The oldest come first.
-    pub waits: Vec<Line>,
+    pub waits: Vec<TableRow>,
     pub problems: Vec<String>,
 }
 
 impl Summary {
-    pub fn new(census: &Census, before: &Census) -> Self {
-        let mut summary = Self { problems: census.problems.clone(), ..Self::default() };
+    pub fn new(host: &HostSnapshot, before: &HostSnapshot) -> Self {
+        let mut summary = Self { problems: host.problems.clone(), ..Self::default() };
         let mut waits = Vec::new();
-        for engine in &census.engines {
+        for engine in &host.engines {
             let before = before.engines.iter().find(|earlier| earlier.source == engine.source);
             let change = Change { engine, before: before.map(|engine| &engine.snapshot) };
             summary.ranks.push(change.rank());
@@ -79,7 +79,7 @@ impl Change<'_> {
         Some(if seconds > 0.0 { (total(now) - total(before)).max(0.0) / seconds } else { 0.0 })
     }
 
-    fn rank(&self) -> Line {
+    fn rank(&self) -> TableRow {
         let Engine { source, snapshot, age } = self.engine;
         let connections: f64 = flows(snapshot).map(|flow| flow.connections as f64).sum();
         let rate = |of: fn(&Peer) -> f64| self.rate(|snapshot| snapshot.peers.iter().map(of).sum());
@@ -113,10 +113,10 @@ impl Change<'_> {
                 .map_or("-".into(), |share| format!("{:.0}%", 100.0 * share)),
             state,
         ];
-        Line { health, cells }
+        TableRow { health, cells }
     }
 
-    fn rails(&self) -> Vec<Line> {
+    fn rails(&self) -> Vec<TableRow> {
         let mut by_device = BTreeMap::<&str, Vec<&str>>::new();
         for peer in &self.engine.snapshot.peers {
             for (device, rail) in &peer.rails {
@@ -127,7 +127,7 @@ impl Change<'_> {
         by_device.into_iter().map(|(device, cut_off)| self.rail(device, &cut_off)).collect()
     }
 
-    fn rail(&self, device: &str, cut_off: &[&str]) -> Line {
+    fn rail(&self, device: &str, cut_off: &[&str]) -> TableRow {
         let sum = |snapshot: &Snapshot, of: fn(&Rail) -> u64| -> f64 {
             let rails = snapshot.peers.iter().flat_map(|peer| &peer.rails);
             rails.filter(|(name, _)| name == device).map(|(_, rail)| of(rail) as f64).sum()
@@ -151,10 +151,10 @@ impl Change<'_> {
             total(|rail| rail.reconnects).to_string(),
             state,
         ];
-        Line { health, cells }
+        TableRow { health, cells }
     }
 
-    fn waits(&self) -> impl Iterator<Item = (Duration, Line)> {
+    fn waits(&self) -> impl Iterator<Item = (Duration, TableRow)> {
         let peers = self.engine.snapshot.peers.iter();
         let flows = peers.flat_map(|peer| directions(peer).map(|(verb, flow)| (peer, verb, flow)));
         flows.filter_map(|(peer, verb, flow)| {
@@ -174,7 +174,7 @@ impl Change<'_> {
                 bytes(flow.pending_bytes as f64),
                 cause.into(),
             ];
-            Some((wait.time, Line { health, cells }))
+            Some((wait.time, TableRow { health, cells }))
         })
     }
 }

@@ -1,7 +1,7 @@
 //! `weft top`: a live view of this host's ranks.
 
 use super::summary::Summary;
-use super::{Census, metrics, screen};
+use super::{HostSnapshot, metrics, screen};
 use crate::exit::{Failure, Result, Status};
 use crate::output::Output;
 use ratatui::DefaultTerminal;
@@ -55,13 +55,13 @@ pub fn main(Args {}: Args, output: &mut Output) -> Result<Status> {
 }
 
 fn watch(terminal: &mut DefaultTerminal) -> io::Result<()> {
-    let (mut sources, mut before, mut scroll) = (Vec::new(), Census::default(), 0);
+    let (mut sources, mut before, mut scroll) = (Vec::new(), HostSnapshot::default(), 0);
     for refresh in 0.. {
         if refresh % SEARCH_EVERY == 0 || before.engines.is_empty() {
             sources = Source::all().map_err(io::Error::other)?;
         }
-        let (census, start) = (Census::of(&sources), Instant::now());
-        let summary = Summary::new(&census, &before);
+        let (host, start) = (HostSnapshot::of(&sources), Instant::now());
+        let summary = Summary::new(&host, &before);
         while let Some(left) = REFRESH.checked_sub(start.elapsed()) {
             terminal.draw(|frame| screen::draw(frame, &summary, &mut scroll))?;
             let event = event::poll(left)?.then(event::read).transpose()?;
@@ -79,7 +79,7 @@ fn watch(terminal: &mut DefaultTerminal) -> io::Result<()> {
                 _ => scroll,
             };
         }
-        before = census;
+        before = host;
     }
     Ok(())
 }

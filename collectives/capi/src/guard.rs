@@ -1,4 +1,4 @@
-//! The one doorway from C: it checks arguments, stops panics and keeps the last error.
+//! What every C entry point shares: it checks arguments, stops panics and keeps the last error.
 
 use crate::types::*;
 use std::cell::RefCell;
@@ -33,7 +33,7 @@ pub fn last_error() -> *const c_char {
 /// # Safety
 /// The pointer must be null or valid for `'a`.
 pub unsafe fn required<'a, T>(name: &str, pointer: *mut T) -> Result<&'a mut T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is null, which `as_mut` handles, or valid for `'a`.
     unsafe { pointer.as_mut() }.ok_or_else(|| error!(Argument, "{name} is null"))
 }
 
@@ -59,7 +59,7 @@ pub unsafe fn create(
     launch: impl FnOnce(&Env) -> Result<Launch>,
 ) -> weftResult_t {
     guarded(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `comm` is null or writable.
         let comm = unsafe { required("comm", comm) }?;
         *comm = std::ptr::null_mut();
         let env = Env::capture();
@@ -75,7 +75,8 @@ pub unsafe fn create(
 }
 
 /// # Safety
-/// As the header says.
+/// `comm` must be null or a live communicator that no other thread is using. The buffers and the
+/// stream must meet the terms of [`Communicator::run`].
 pub unsafe fn run(
     operation: impl FnOnce() -> Result<Operation>,
     (input, output): (*const c_void, *mut c_void),
@@ -85,7 +86,8 @@ pub unsafe fn run(
     guarded(|| {
         let datatype = numbered("weftDataType_t", DataType::ALL, datatype)?;
         let call = Call { operation: operation()?, datatype, count };
-        // SAFETY: the caller's promise.
+        // SAFETY: `comm` is null or live and used by this thread alone. The buffers hold what the
+        // call needs, in the communicator's kind of memory, and the stream is live.
         unsafe {
             let weftComm { communicator, gpu } = required("comm", comm)?;
             let location = gpu.as_ref().map_or(Location::Host, |gpu| Location::Cuda(gpu, stream));

@@ -21,7 +21,7 @@ pub unsafe extern "C" fn weftCommInitFromEnv(
     comm: *mut weftComm_t,
     memory: weftMemory_t,
 ) -> weftResult_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires `comm` to be null or writable.
     unsafe { create(comm, memory, Launch::from_env) }
 }
 
@@ -36,14 +36,14 @@ pub unsafe extern "C" fn weftCommInitRank(
     memory: weftMemory_t,
 ) -> weftResult_t {
     let launch = |env: &_| {
-        // SAFETY: the header's contract.
+        // SAFETY: `weft.h` requires a `host` that is not null to be a C string.
         let host = (!host.is_null()).then(|| unsafe { CStr::from_ptr(host) }.to_string_lossy());
         let host = host.ok_or_else(|| error!(Argument, "host is null"))?;
         let port = u16::try_from(port).map_err(|_| error!(Argument, "{port} is not a port"))?;
         Launch::new(natural("rank", rank)?, natural("nranks", nranks)?, &host, port)?
             .with_timeout_from(env)
     };
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires `comm` to be null or writable.
     unsafe { create(comm, memory, launch) }
 }
 
@@ -52,7 +52,8 @@ pub unsafe extern "C" fn weftCommInitRank(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftCommDestroy(comm: weftComm_t) -> weftResult_t {
     guarded(|| {
-        // SAFETY: the header's contract, so this is a box that `create` made.
+        // SAFETY: a `comm` that is not null is a box that `create` made, and is destroyed only
+        // once.
         drop((!comm.is_null()).then(|| unsafe { Box::from_raw(comm) }));
         Ok(())
     })
@@ -62,7 +63,7 @@ pub unsafe extern "C" fn weftCommDestroy(comm: weftComm_t) -> weftResult_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftCommCount(comm: weftComm_t, count: *mut c_int) -> weftResult_t {
     guarded(|| {
-        // SAFETY: the header's contract.
+        // SAFETY: `weft.h` requires each pointer to be null or valid, and not in use elsewhere.
         unsafe {
             *required("count", count)? = required("comm", comm)?.communicator.ranks() as c_int
         };
@@ -74,7 +75,7 @@ pub unsafe extern "C" fn weftCommCount(comm: weftComm_t, count: *mut c_int) -> w
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftCommUserRank(comm: weftComm_t, rank: *mut c_int) -> weftResult_t {
     guarded(|| {
-        // SAFETY: the header's contract.
+        // SAFETY: `weft.h` requires each pointer to be null or valid, and not in use elsewhere.
         unsafe { *required("rank", rank)? = required("comm", comm)?.communicator.rank() as c_int };
         Ok(())
     })
@@ -89,7 +90,7 @@ pub extern "C" fn weftGetLastError() -> *const c_char {
 /// Returns once every rank has called it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftBarrier(comm: weftComm_t) -> weftResult_t {
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires `comm` to be null or live, and used by one thread at a time.
     guarded(|| unsafe { required("comm", comm) }?.communicator.barrier())
 }
 
@@ -106,7 +107,7 @@ pub unsafe extern "C" fn weftAllReduce(
     stream: weftStream_t,
 ) -> weftResult_t {
     let operation = || operator(op).map(Operation::AllReduce);
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires a live `comm`, and sole use of two buffers of `count` elements.
     unsafe { run(operation, (sendbuff, recvbuff), (count, datatype), (comm, stream)) }
 }
 
@@ -122,7 +123,8 @@ pub unsafe extern "C" fn weftAllGather(
     stream: weftStream_t,
 ) -> weftResult_t {
     let operation = || Ok(Operation::AllGather);
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires a live `comm`, and sole use of buffers of one block and of `nranks`
+    // blocks.
     unsafe { run(operation, (sendbuff, recvbuff), (sendcount, datatype), (comm, stream)) }
 }
 
@@ -139,7 +141,8 @@ pub unsafe extern "C" fn weftReduceScatter(
     stream: weftStream_t,
 ) -> weftResult_t {
     let operation = || operator(op).map(Operation::ReduceScatter);
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires a live `comm`, and sole use of buffers of `nranks` blocks and of
+    // one block.
     unsafe { run(operation, (sendbuff, recvbuff), (recvcount, datatype), (comm, stream)) }
 }
 
@@ -156,7 +159,8 @@ pub unsafe extern "C" fn weftBroadcast(
     stream: weftStream_t,
 ) -> weftResult_t {
     let operation = || Ok(Operation::Broadcast { root: natural("root", root)? });
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires a live `comm`, and sole use of `count` elements in each buffer
+    // used.
     unsafe { run(operation, (sendbuff, recvbuff), (count, datatype), (comm, stream)) }
 }
 
@@ -175,7 +179,8 @@ pub unsafe extern "C" fn weftReduce(
 ) -> weftResult_t {
     let operation =
         || Ok(Operation::Reduce { operator: operator(op)?, root: natural("root", root)? });
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires a live `comm`, and sole use of `count` elements in each buffer
+    // used.
     unsafe { run(operation, (sendbuff, recvbuff), (count, datatype), (comm, stream)) }
 }
 
@@ -191,7 +196,7 @@ pub unsafe extern "C" fn weftAlltoAll(
     stream: weftStream_t,
 ) -> weftResult_t {
     let operation = || Ok(Operation::AllToAll);
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires a live `comm`, and sole use of two buffers of `nranks` blocks.
     unsafe { run(operation, (sendbuff, recvbuff), (count, datatype), (comm, stream)) }
 }
 
@@ -206,7 +211,7 @@ pub unsafe extern "C" fn weftSend(
     stream: weftStream_t,
 ) -> weftResult_t {
     let operation = || Ok(Operation::Send { to: natural("peer", peer)? });
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires a live `comm`, and sole use of `count` elements at `sendbuff`.
     unsafe { run(operation, (sendbuff, null_mut()), (count, datatype), (comm, stream)) }
 }
 
@@ -221,7 +226,7 @@ pub unsafe extern "C" fn weftRecv(
     stream: weftStream_t,
 ) -> weftResult_t {
     let operation = || Ok(Operation::Receive { from: natural("peer", peer)? });
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires a live `comm`, and sole use of `count` elements at `recvbuff`.
     unsafe { run(operation, (null(), recvbuff), (count, datatype), (comm, stream)) }
 }
 
@@ -246,6 +251,7 @@ pub unsafe extern "C" fn weftSendRecv(
             received: recvcount,
         })
     };
-    // SAFETY: the header's contract.
+    // SAFETY: `weft.h` requires a live `comm`, and sole use of `sendcount` and `recvcount`
+    // elements.
     unsafe { run(operation, (sendbuff, recvbuff), (sendcount, datatype), (comm, stream)) }
 }

@@ -7,7 +7,7 @@
 use super::kernels::Kernels;
 use super::{Entered, Gpu, GpuBuffer, driver, sys};
 use crate::call::DataType;
-use crate::communicator::Lent;
+use crate::communicator::UserBuffers;
 use crate::device::{Device, TICKETS, Work};
 use crate::schedule::{Limits, Space};
 use std::ffi::c_void;
@@ -64,7 +64,7 @@ impl Cuda {
         &'a mut self,
         gpu: &'a Gpu,
         stream: *mut c_void,
-        lent: &Lent,
+        buffers: &UserBuffers,
         datatype: DataType,
     ) -> Result<Session<'a>> {
         if gpu != self.scratch.gpu() {
@@ -74,11 +74,11 @@ impl Cuda {
             ));
         }
         let entered = gpu.enter()?;
-        for extent in lent.iter().filter(|extent| !extent.is_empty()) {
+        for extent in buffers.iter().filter(|extent| !extent.is_empty()) {
             check_buffer(extent, datatype)?;
         }
         let (kernels, stream) = (gpu.kernels()?, stream.cast());
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is null or live, and the GPU's context is current.
         unsafe { driver!(cuStreamSynchronize(stream)) }?;
         Ok(Session { cuda: self, kernels, stream, unfinished: 0, _entered: entered })
     }
@@ -145,7 +145,8 @@ impl Device for Session<'_> {
             _ => self.stream,
         };
         self.unfinished += 1;
-        // SAFETY: the caller's promise. `begin` checked the alignment, which schedules keep.
+        // SAFETY: the caller keeps the work's memory valid and free of conflicting access until it
+        // finishes. `begin` checked the alignment, which schedules keep.
         unsafe {
             match work {
                 Work::Copy { to, from, len } => {

@@ -68,7 +68,8 @@ impl Kernels {
         ];
         let blocks = len.div_ceil(THREADS * BYTES_PER_THREAD).clamp(1, i32::MAX as usize) as u32;
         let (threads, arguments) = (THREADS as u32, arguments.as_mut_ptr());
-        // SAFETY: the caller's promise, and the arguments are those of every kernel.
+        // SAFETY: the stream is live, and the addresses are aligned and valid for `len` bytes until
+        // the kernel is done. Every kernel takes these five arguments.
         unsafe {
             driver!(cuLaunchKernel(
                 function,

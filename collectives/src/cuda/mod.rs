@@ -36,7 +36,7 @@ struct Shared {
 
 // SAFETY: contexts, modules and functions may be used from any thread, by several at once.
 unsafe impl Send for Shared {}
-// SAFETY: as for `Send`.
+// SAFETY: the driver lets several threads use a context, module or function at once.
 unsafe impl Sync for Shared {}
 
 fn probe() -> Result<Driver> {

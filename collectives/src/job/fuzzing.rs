@@ -1,7 +1,7 @@
-//! An entry point for `fuzz/`. It panics if the hub or a parser misbehaves.
+//! An entry point for `fuzz/`. It panics if the server or a parser misbehaves.
 
-use super::hub::Hub;
-use super::line::{Line, Message};
+use super::control::{Connection, Message};
+use super::server::RendezvousServer;
 use crate::call::Label;
 use socket2::{Domain, Socket, Type};
 use std::net::{Ipv4Addr, TcpListener};
@@ -12,7 +12,7 @@ use weft_core::CloseOnFork;
 const RANKS: usize = 3;
 const CALLERS: usize = 4;
 
-/// A hub needs one, although its callers here come by other means.
+/// A server needs one, although its callers here come by other means.
 static LISTENER: LazyLock<TcpListener> =
     LazyLock::new(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
 
@@ -20,22 +20,24 @@ fn pair() -> (Socket, Socket) {
     Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap()
 }
 
-/// Has the hub of job 0 hear `writes`: each names a caller, says whether its bytes get a true
+/// Has the server of job 0 read `writes`: each names a caller, says whether its bytes get a true
 /// length before them, and hangs up if there are none. The bytes are read as a label too.
 pub fn rendezvous(writes: &[(u8, bool, &[u8])]) {
-    let line = |socket: Socket| Line::open(|| Ok(socket)).unwrap();
-    let (own, hubs) = pair();
-    let (mut own, listener) = (line(own), CloseOnFork::open(|| LISTENER.try_clone()).unwrap());
-    let mut hub = Hub::new(0, RANKS, listener, line(hubs), Duration::ZERO);
+    let connection = |socket: Socket| Connection::open(|| Ok(socket)).unwrap();
+    let (own, server_end) = pair();
+    let (mut own, listener) =
+        (connection(own), CloseOnFork::open(|| LISTENER.try_clone()).unwrap());
+    let mut server =
+        RendezvousServer::new(0, RANKS, listener, connection(server_end), Duration::ZERO);
     let (ranks, handles) = (RANKS as u32, vec![[0; _]; RANKS]);
     own.send(&Message::Join { job: 0, rank: 0, ranks, transport: String::new(), handles });
     let mut callers = [const { None }; CALLERS];
     for &(caller, framed, bytes) in writes {
         bytes.first_chunk().inspect(|&&label| assert!(!Label(label).to_string().is_empty()));
-        let (caller, mut new_line) = (&mut callers[usize::from(caller) % CALLERS], None);
+        let (caller, mut new_connection) = (&mut callers[usize::from(caller) % CALLERS], None);
         let socket = caller.get_or_insert_with(|| {
             let (near, far) = pair();
-            new_line = Some(line(far));
+            new_connection = Some(connection(far));
             near
         });
         // Zeros complete the handles of a join, which a fuzzer would be slow to spell out.
@@ -44,14 +46,14 @@ pub fn rendezvous(writes: &[(u8, bool, &[u8])]) {
             body.resize(body.len().max(17 + RANKS * 128), 0);
         }
         let len = (body.len() as u32).to_le_bytes();
-        // The hub may have hung up.
+        // The server may have hung up.
         let _ = socket.send_with_flags(
             &[if framed { &len[..] } else { &[] }, &body].concat(),
             libc::MSG_NOSIGNAL,
         );
         caller.take_if(|_| bytes.is_empty());
-        hub.hear_once(new_line);
-        while let Some(message) = own.receive().ok().expect("rank 0 can read the hub") {
+        server.poll_once(new_connection);
+        while let Some(message) = own.receive().ok().expect("rank 0 can read the server") {
             if let Message::Welcome(handles) = message {
                 assert_eq!(handles.len(), RANKS);
             }

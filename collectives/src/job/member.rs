@@ -1,8 +1,8 @@
-//! A rank's side of its line to the hub.
+//! A rank's side of its connection to the server.
 
-use super::hub::{self, Hub};
-use super::line::{self, Ending, Line, Message, VERSION};
-use super::{Launch, inquest};
+use super::control::{self, Connection, Disconnect, Message, VERSION};
+use super::server::{self, RendezvousServer};
+use super::{Launch, diagnosis_time};
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
@@ -11,27 +11,27 @@ use std::time::{Duration, Instant};
 use weft_core::transport::Handle;
 use weft_core::{CloseOnFork, Context, Error, Result, error};
 
-/// How long a port may take to show the hub's banner, before the next one is tried as well.
-const BANNER_TIME: Duration = Duration::from_millis(500);
+/// How long a port may take to show the server's hello, before the next one is tried as well.
+const HELLO_TIME: Duration = Duration::from_millis(500);
 /// How long one call may go unanswered, before the host's next address is tried.
 const DIAL_TIME: Duration = Duration::from_secs(3);
 const REDIAL: Duration = Duration::from_millis(20);
 /// How often the next port is tried although the first is free.
-const EXPLORE: Duration = Duration::from_secs(1);
+const NEXT_PORT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Member {
     rank: usize,
     timeout: Duration,
-    /// `None` once the hub has gone.
-    line: Option<Line>,
-    hub: Option<JoinHandle<()>>,
+    /// `None` once the server has gone.
+    connection: Option<Connection>,
+    server: Option<JoinHandle<()>>,
     /// The collectives that this rank has finished.
     pub collectives: u64,
     /// Of the ranks that have left, the fewest collectives that one finished, and that rank.
     departure: Option<(u64, u32)>,
-    hub_has_left: bool,
+    server_has_left: bool,
     welcome: Option<Vec<Handle>>,
-    verdict: Option<Error>,
+    failure: Option<Error>,
 }
 
 impl Member {
@@ -46,36 +46,37 @@ impl Member {
         let mut member = Self {
             rank,
             timeout,
-            line: None,
-            hub: None,
+            connection: None,
+            server: None,
             collectives: 0,
             departure: None,
-            hub_has_left: false,
+            server_has_left: false,
             welcome: None,
-            verdict: None,
+            failure: None,
         };
         if ranks == 1 {
             return Ok((member, handles));
         }
-        let line = if rank == 0 {
+        let connection = if rank == 0 {
             let listener = launch.listen()?;
             let listener = CloseOnFork::open(|| Ok(listener))?;
             listener.set_nonblocking(true)?;
-            let (ours, theirs) = Line::pair().context(|| "cannot open a socket")?;
-            let hub = Hub::new(job, ranks, listener, theirs, inquest(timeout) / 2);
-            member.hub = Some(weft_core::spawn("weft-hub", || hub.serve())?);
+            let (ours, theirs) = Connection::pair().context(|| "cannot open a socket")?;
+            let server =
+                RendezvousServer::new(job, ranks, listener, theirs, diagnosis_time(timeout) / 2);
+            member.server = Some(weft_core::spawn("weft-hub", || server.serve())?);
             ours
         } else {
             dial(&launch, start)?
         };
-        line.send(&Message::Join {
+        connection.send(&Message::Join {
             job,
             rank: rank as u32,
             ranks: ranks as u32,
             transport,
             handles,
         });
-        member.line = Some(line);
+        member.connection = Some(connection);
         loop {
             let checked = member.check(false, start.elapsed(), || "the job to gather".into());
             match member.welcome.take() {
@@ -93,31 +94,31 @@ impl Member {
         idle: Duration,
         awaited: impl FnOnce() -> String,
     ) -> Result<()> {
-        self.hear();
-        if let Some(verdict) = &self.verdict {
-            return Err(verdict.clone());
+        self.poll();
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
         }
-        self.desertion(in_collective).map_or(Ok(()), Err)?;
-        if idle < self.timeout - inquest(self.timeout) {
+        self.early_exit(in_collective).map_or(Ok(()), Err)?;
+        if idle < self.timeout - diagnosis_time(self.timeout) {
             return Ok(());
         }
-        let complaint = format!("rank {} waited {idle:.1?} for {}", self.rank, awaited());
+        let stall = format!("rank {} waited {idle:.1?} for {}", self.rank, awaited());
         let unanswered =
-            error!(Remote, "{complaint}, and rank 0 does not answer; see the output of both");
-        self.report(&Message::Stalled(complaint));
-        Err(self.verdict.get_or_insert(unanswered).clone())
+            error!(Remote, "{stall}, and rank 0 does not answer; see the output of both");
+        self.report(&Message::Stalled(stall));
+        Err(self.failure.get_or_insert(unanswered).clone())
     }
 
     /// Ends the job, and returns the first cause that any rank gave: often not this one.
     pub fn fail(&mut self, in_collective: bool, cause: Error) -> Error {
         self.report(&Message::Failed(cause.clone()));
-        // If rank 0 has left there is no verdict, and `cause` may be a peer's reaction to that.
-        let cause = self.desertion(in_collective).unwrap_or(cause);
-        self.verdict.get_or_insert(cause).clone()
+        // If rank 0 has left, nobody names the first failure, and `cause` may be a peer's reaction to that.
+        let cause = self.early_exit(in_collective).unwrap_or(cause);
+        self.failure.get_or_insert(cause).clone()
     }
 
     /// The error, if a rank has left without joining the collective that this one is in.
-    fn desertion(&self, in_collective: bool) -> Option<Error> {
+    fn early_exit(&self, in_collective: bool) -> Option<Error> {
         let (finished, rank) = self.departure?;
         (in_collective && finished <= self.collectives).then(|| {
             error!(
@@ -128,38 +129,38 @@ impl Member {
         })
     }
 
-    /// Tells the hub, and waits a little for its verdict.
+    /// Tells the server, and waits a little to learn the job's first failure.
     fn report(&mut self, message: &Message) {
-        let (start, limit) = (Instant::now(), inquest(self.timeout));
-        self.line.iter().for_each(|line| line.send(message));
-        while self.verdict.is_none() && self.line.is_some() && start.elapsed() < limit {
+        let (start, limit) = (Instant::now(), diagnosis_time(self.timeout));
+        self.connection.iter().for_each(|connection| connection.send(message));
+        while self.failure.is_none() && self.connection.is_some() && start.elapsed() < limit {
             self.wait(limit.saturating_sub(start.elapsed()));
-            self.hear();
+            self.poll();
         }
     }
 
     fn wait(&self, limit: Duration) {
-        line::wait(self.line.as_ref().map(Line::as_raw_fd), Some(limit));
+        control::wait(self.connection.as_ref().map(Connection::as_raw_fd), Some(limit));
     }
 
-    fn hear(&mut self) {
-        while let Some(line) = &mut self.line {
-            match line.receive() {
+    fn poll(&mut self) {
+        while let Some(connection) = &mut self.connection {
+            match connection.receive() {
                 Ok(None) => return,
                 Ok(Some(Message::Welcome(handles))) => self.welcome = Some(handles),
-                Ok(Some(Message::RollCall)) => line.send(&Message::Present),
-                Ok(Some(Message::Failed(cause))) => drop(self.verdict.get_or_insert(cause)),
+                Ok(Some(Message::Ping)) => connection.send(&Message::Pong),
+                Ok(Some(Message::Failed(cause))) => drop(self.failure.get_or_insert(cause)),
                 Ok(Some(Message::Left { rank, collectives })) => {
-                    self.hub_has_left |= rank == 0;
+                    self.server_has_left |= rank == 0;
                     if self.departure.is_none_or(|(fewest, _)| collectives < fewest) {
                         self.departure = Some((collectives, rank));
                     }
                 }
                 Ok(Some(_)) => {}
-                Err(ending) => {
-                    self.line = None;
-                    if ending == Ending::Closed && !self.hub_has_left {
-                        self.verdict.get_or_insert_with(|| hub::died(0));
+                Err(cause) => {
+                    self.connection = None;
+                    if cause == Disconnect::Closed && !self.server_has_left {
+                        self.failure.get_or_insert_with(|| server::died(0));
                     }
                 }
             }
@@ -169,54 +170,55 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        if let Some(line) = self.line.take() {
-            line.send(&Message::Left { rank: self.rank as u32, collectives: self.collectives });
-            line.hang_up();
+        if let Some(connection) = self.connection.take() {
+            connection
+                .send(&Message::Left { rank: self.rank as u32, collectives: self.collectives });
+            connection.shutdown();
         }
-        // A hub that panicked has closed its lines, which every member has noticed.
-        let _ = self.hub.take().map(JoinHandle::join);
+        // A server that panicked has closed its connections, which every member has noticed.
+        let _ = self.server.take().map(JoinHandle::join);
     }
 }
 
 /// Keeps calling until rank 0 answers. The later port may be a neighbour's, so it is left alone
 /// unless a stranger holds the earlier, or may have held it when rank 0 started.
-fn dial(launch: &Launch, start: Instant) -> Result<Line> {
-    let mut obstacle = error!(Remote, "no time to try");
-    // A call that has had no banner yet stays open: the hub may only be slow.
-    let mut calls: Vec<(SocketAddr, Line, Instant)> = Vec::new();
-    let mut explored = start;
+fn dial(launch: &Launch, start: Instant) -> Result<Connection> {
+    let mut last_error = error!(Remote, "no time to try");
+    // A call that has had no hello yet stays open: the server may only be slow.
+    let mut calls: Vec<(SocketAddr, Connection, Instant)> = Vec::new();
+    let mut next_port_tried = start;
     while let Some(left) = launch.timeout.checked_sub(start.elapsed()) {
-        let explores = explored.elapsed() > EXPLORE;
-        if explores {
-            explored = Instant::now();
+        let tries_next_port = next_port_tried.elapsed() > NEXT_PORT_INTERVAL;
+        if tries_next_port {
+            next_port_tried = Instant::now();
         }
         // In a cluster that is still starting, even the name may come late.
-        let hosts = launch.resolve().map_err(|cause| obstacle = cause).unwrap_or_default();
+        let hosts = launch.resolve().map_err(|cause| last_error = cause).unwrap_or_default();
         for host in hosts {
             for address in launch.ports().map(|port| SocketAddr::new(host, port)) {
                 let open = calls.iter().position(|(called, ..)| *called == address);
-                let (_, mut line, since) = match open {
+                let (_, mut connection, since) = match open {
                     Some(open) => calls.swap_remove(open),
-                    None => match Line::connect(address, left.clamp(REDIAL, DIAL_TIME)) {
-                        Ok(line) => (address, line, Instant::now()),
+                    None => match Connection::connect(address, left.clamp(REDIAL, DIAL_TIME)) {
+                        Ok(connection) => (address, connection, Instant::now()),
                         Err(cause) => {
                             let refused = cause.kind() == ErrorKind::ConnectionRefused;
-                            obstacle = cause.into();
-                            if refused && (explores || !calls.is_empty()) {
+                            last_error = cause.into();
+                            if refused && (tries_next_port || !calls.is_empty()) {
                                 continue;
                             }
                             break;
                         }
                     },
                 };
-                obstacle = error!(Remote, "something else holds port {}", address.port());
-                match line.receive() {
-                    Ok(Some(Message::Banner { job, version })) if job == launch.job => {
-                        return same_version(launch.rank, version).map(|()| line);
+                last_error = error!(Remote, "something else holds port {}", address.port());
+                match connection.receive() {
+                    Ok(Some(Message::Hello { job, version })) if job == launch.job => {
+                        return same_version(launch.rank, version).map(|()| connection);
                     }
                     Ok(None) => {
-                        calls.push((address, line, since));
-                        if since.elapsed() < BANNER_TIME {
+                        calls.push((address, connection, since));
+                        if since.elapsed() < HELLO_TIME {
                             break;
                         }
                     }
@@ -224,14 +226,14 @@ fn dial(launch: &Launch, start: Instant) -> Result<Line> {
                 }
             }
         }
-        line::wait(calls.iter().map(|(_, line, _)| line.as_raw_fd()), Some(REDIAL));
+        control::wait(calls.iter().map(|(_, connection, _)| connection.as_raw_fd()), Some(REDIAL));
         if calls.is_empty() {
             thread::sleep(REDIAL);
         }
     }
     Err(error!(
         Remote,
-        "rank 0 never arrived: rank {} called {} for {:?} ({obstacle}); check that rank 0 starts, \
+        "rank 0 never arrived: rank {} called {} for {:?} ({last_error}); check that rank 0 starts, \
          and that MASTER_ADDR is its host",
         launch.rank,
         launch.place(),

@@ -98,9 +98,9 @@ fn on_stand_in(ranks: usize, cases: &[Case], nic: &Device, exports: bool) -> Vec
             case.check(communicator.rank(), ranks, |memory, input, output| {
                 let (start, core) = (device.disguise(memory.as_mut_ptr()), &mut communicator.core);
                 let (input, output) = (start.wrapping_add(input), start.wrapping_add(output));
-                let lent = core.validate(&case.call, input, output).unwrap();
+                let buffers = core.validate(&case.call, input, output).unwrap();
                 // SAFETY: `check` made room for both buffers.
-                unsafe { core.run(case.call, lent, &mut device) }.unwrap();
+                unsafe { core.run(case.call, buffers, &mut device) }.unwrap();
                 assert!(device.is_idle());
             });
         }

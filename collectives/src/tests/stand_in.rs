@@ -63,7 +63,8 @@ impl Device for StandIn {
         if !self.rng.one_in(6) {
             return Ok(false);
         }
-        // SAFETY: the promise that was made to `start`.
+        // SAFETY: the caller of `start` keeps the work's memory valid until it has finished, which
+        // is now.
         unsafe { self.host.start(ticket, self.queued.remove(&ticket).unwrap()) }
     }
 

@@ -110,7 +110,7 @@ pub struct Library {
 
 // SAFETY: the handle is only passed to the dynamic loader, which is thread-safe.
 unsafe impl Send for Library {}
-// SAFETY: as above.
+// SAFETY: shared use only reads the fields and calls the thread-safe dynamic loader.
 unsafe impl Sync for Library {}
 
 impl Library {

@@ -43,7 +43,7 @@ impl Owned {
 impl Drop for Owned {
     fn drop(&mut self) {
         if let Some(release) = self.release {
-            // SAFETY: `new` was promised this.
+            // SAFETY: `new` requires that `release` frees this pointer and that nothing else does.
             unsafe { release(self.pointer) }
         }
     }
@@ -58,7 +58,7 @@ impl Link {
     /// # Safety
     /// `pointer` must be a link that `table` made, and that nothing else closes.
     pub unsafe fn new(pointer: *mut c_void, table: &'static table::Fabric) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `table` made the link, so its `close_link` frees it, and nothing else does.
         Self { object: unsafe { Owned::new(pointer, table.close_link) }, table }
     }
 

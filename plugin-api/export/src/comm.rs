@@ -188,7 +188,8 @@ pub unsafe extern "C" fn isend_v10(
     _phandle: *mut c_void,
     request: *mut *mut c_void,
 ) -> Code {
-    // SAFETY: the same contract.
+    // SAFETY: NCCL passes a live comm, a buffer that lasts until the request is done, and a place
+    // for the request.
     unsafe { isend(comm, data, size, tag, mhandle, request) }
 }
 
@@ -223,7 +224,8 @@ pub unsafe extern "C" fn irecv_v10(
     _phandles: *mut *mut c_void,
     request: *mut *mut c_void,
 ) -> Code {
-    // SAFETY: the same contract.
+    // SAFETY: NCCL passes a live comm, arrays of `count` entries whose buffers last until the
+    // request is done, and a place for the request.
     unsafe { irecv(comm, count, data, sizes, tags, mhandles, request) }
 }
 
@@ -235,7 +237,7 @@ pub unsafe extern "C" fn iflush(
     mhandles: *mut *mut c_void,
     request: *mut *mut c_void,
 ) -> Code {
-    // SAFETY: as for `irecv`.
+    // SAFETY: NCCL passes a live comm, arrays of `count` entries, and a place for the request.
     unsafe {
         call(comm, request, |comm| {
             let mut room = [MaybeUninit::uninit(); MAX_GROUP];
@@ -281,7 +283,8 @@ pub unsafe extern "C" fn reg_mr<L: Length>(
     kind: c_int,
     mhandle: *mut *mut c_void,
 ) -> Code {
-    // SAFETY: the same contract.
+    // SAFETY: NCCL passes a live comm, memory that outlives its registration, and a place for the
+    // handle.
     unsafe { register(comm, address, len, kind, None, mhandle) }
 }
 
@@ -294,7 +297,8 @@ pub unsafe extern "C" fn reg_mr_dma_buf<L: Length>(
     fd: c_int,
     mhandle: *mut *mut c_void,
 ) -> Code {
-    // SAFETY: the same contract.
+    // SAFETY: NCCL passes a live comm, memory that outlives its registration, a descriptor that is
+    // open during the call, and a place for the handle.
     unsafe { register(comm, address, len, kind, Some((fd, offset)), mhandle) }
 }
 

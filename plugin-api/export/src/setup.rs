@@ -171,7 +171,8 @@ pub unsafe extern "C" fn listen_v6(
     handle: *mut c_void,
     listener: *mut *mut c_void,
 ) -> Code {
-    // SAFETY: the same contract, and a null context names none.
+    // SAFETY: NCCL passes room for a handle, and a place for the listener. A null context is
+    // allowed.
     unsafe { listen_v11(null_mut(), device, handle, listener) }
 }
 
@@ -219,7 +220,7 @@ pub unsafe extern "C" fn connect_v6(
     handle: *mut c_void,
     comm: *mut *mut c_void,
 ) -> Code {
-    // SAFETY: the same contract.
+    // SAFETY: NCCL passes a whole handle, and a place for the comm.
     guarded(|| unsafe { connect(Key::NONE, device, Qos::default(), handle, comm) })
 }
 
@@ -229,7 +230,7 @@ pub unsafe extern "C" fn connect_v7(
     comm: *mut *mut c_void,
     _: *mut *mut DeviceHandle,
 ) -> Code {
-    // SAFETY: the same contract.
+    // SAFETY: NCCL passes a whole handle, and a place for the comm.
     unsafe { connect_v6(device, handle, comm) }
 }
 
@@ -253,7 +254,7 @@ pub unsafe extern "C" fn connect_v11(
 ) -> Code {
     guarded(|| {
         let qos = plugin::with(|state| Ok(state.qos(Key::of(context)))).unwrap_or_default();
-        // SAFETY: the same contract.
+        // SAFETY: NCCL passes a whole handle, and a place for the comm.
         unsafe { connect(Key::of(context), device, qos, handle, comm) }
     })
 }
@@ -308,6 +309,6 @@ pub unsafe extern "C" fn accept_v7(
     comm: *mut *mut c_void,
     _: *mut *mut DeviceHandle,
 ) -> Code {
-    // SAFETY: the same contract.
+    // SAFETY: NCCL passes a live listener, and a place for the comm.
     unsafe { accept_v6(listener, comm) }
 }

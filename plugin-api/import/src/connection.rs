@@ -35,7 +35,7 @@ pub struct End<const SENDS: bool> {
 
 // SAFETY: NCCL, too, registers on one thread while another moves data.
 unsafe impl<const SENDS: bool> Send for End<SENDS> {}
-// SAFETY: as for `Send`.
+// SAFETY: plugins allow registration on one thread while another moves data on the same comm.
 unsafe impl<const SENDS: bool> Sync for End<SENDS> {}
 
 impl<const SENDS: bool> End<SENDS> {
@@ -68,7 +68,7 @@ impl<const SENDS: bool> End<SENDS> {
     }
 
     fn request_slot(&self) -> Raw {
-        if self.session.manner.dirty_outputs { STALE_REQUEST } else { null_mut() }
+        if self.session.quirks.dirty_outputs { STALE_REQUEST } else { null_mut() }
     }
 }
 
@@ -130,10 +130,10 @@ impl<const SENDS: bool> Connection for End<SENDS> {
             return Err(error!(Argument, "{request:?} is not in flight"));
         };
         let (raw, messages) = (slot.request.load(Relaxed), slot.messages.load(Relaxed));
-        let manner = self.session.manner;
-        let mut done = if manner.dirty_outputs { UNWRITTEN } else { 0 };
+        let quirks = self.session.quirks;
+        let mut done = if quirks.dirty_outputs { UNWRITTEN } else { 0 };
         let mut stored = [UNWRITTEN; 2 * MAX_GROUP];
-        let wanted = messages > 0 && !manner.null_sizes;
+        let wanted = messages > 0 && !quirks.null_sizes;
         let output = if wanted { stored.as_mut_ptr() } else { null_mut() };
         // SAFETY: the request is in flight, and the pointers are to locals.
         unsafe { call!("test", slot!(&self.session.table, test), raw, &mut done, output) }?;
@@ -144,7 +144,7 @@ impl<const SENDS: bool> Connection for End<SENDS> {
             return Ok(None);
         }
         slot.request.store(null_mut(), Relaxed);
-        if SENDS && manner.dirty_outputs && stored[1..].iter().any(|&size| size != UNWRITTEN) {
+        if SENDS && quirks.dirty_outputs && stored[1..].iter().any(|&size| size != UNWRITTEN) {
             return Err(error!(Internal, "test stored several sizes for a send, which has one"));
         }
         for (size, &stored) in sizes.iter_mut().zip(&stored[..messages]) {
@@ -170,9 +170,9 @@ impl Sender for End<true> {
 impl Receiver for End<false> {
     unsafe fn receive(&self, group: &[Buffer]) -> Result<Option<Request>> {
         let Some(index) = self.free_slot() else { return Ok(None) };
-        let Session { table, version, manner, .. } = &*self.session;
+        let Session { table, version, quirks, .. } = &*self.session;
         let mut raw = self.request_slot();
-        if manner.optional_completion && *version >= 9 && group.len() == 1 {
+        if quirks.optional_completion && *version >= 9 && group.len() == 1 {
             raw = without_provenance_mut(abi::OPTIONAL_RECV_COMPLETION);
         }
         let mut arrays = Group::default();

@@ -21,4 +21,4 @@ mod properties;
 mod table;
 
 pub use library::{ABI_VERSIONS, Library};
-pub use plugin::{Foreign, Manner};
+pub use plugin::{CallQuirks, Foreign};

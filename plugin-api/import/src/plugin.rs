@@ -15,7 +15,7 @@ use weft_core::{Context, Device, DeviceId, Error, Qos, Result, error, lock};
 /// The ways in which NCCL's calls vary. The default is the easiest on a plugin.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
-pub struct Manner {
+pub struct CallQuirks {
     /// Leaves rubbish in the outputs of `isend`, `irecv` and `test`, as NCCL does, and fails a
     /// call that does not overwrite it or that stores too many sizes.
     pub dirty_outputs: bool,
@@ -29,14 +29,14 @@ pub struct Manner {
 pub struct Session {
     pub table: Table,
     pub version: u32,
-    pub manner: Manner,
+    pub quirks: CallQuirks,
     context: Raw,
     close_failure: Arc<Mutex<Option<Error>>>,
 }
 
 // SAFETY: NCCL uses a context from several threads.
 unsafe impl Send for Session {}
-// SAFETY: as for `Send`.
+// SAFETY: plugins allow calls on one context from several threads at once.
 unsafe impl Sync for Session {}
 
 impl Session {
@@ -72,14 +72,18 @@ impl Foreign {
     /// The plugin's code runs in this process, and must keep to NCCL's interface.
     pub unsafe fn load(name: impl AsRef<OsStr>, version: Option<u32>) -> Result<Self> {
         // SAFETY: the caller trusts the plugin.
-        unsafe { Self::start(&Library::open(name)?, version, Manner::default()) }
+        unsafe { Self::start(&Library::open(name)?, version, CallQuirks::default()) }
     }
 
     /// Calls `init` in an open library.
     ///
     /// # Safety
     /// As for [`load`](Self::load).
-    pub unsafe fn start(library: &Library, version: Option<u32>, manner: Manner) -> Result<Self> {
+    pub unsafe fn start(
+        library: &Library,
+        version: Option<u32>,
+        quirks: CallQuirks,
+    ) -> Result<Self> {
         let (path, versions) = (library.path().to_owned(), library.versions());
         let version = version.or(versions.last().copied()).unwrap_or_default();
         let Some(address) = library.table(version).filter(|_| versions.contains(&version)) else {
@@ -97,7 +101,7 @@ impl Foreign {
             // Some plugins fill in their table during `init`.
             let table = Table::read(address, version);
             let session =
-                Session { table, version, manner, context, close_failure: Arc::default() };
+                Session { table, version, quirks, context, close_failure: Arc::default() };
             let devices = Mutex::new(Devices::read(&table, version).context(attempt)?);
             Ok(Self { session: Arc::new(session), name, path, devices })
         }

@@ -27,7 +27,8 @@ impl Devices {
         }
         let mut devices = Self::default();
         for index in 0..count {
-            // SAFETY: as above, and the strings are the plugin's.
+            // SAFETY: the plugin is initialised, `index` is below its count, and it keeps its
+            // strings valid.
             unsafe { devices.add(&table.properties(index)?, version) }?;
         }
         Ok(devices)

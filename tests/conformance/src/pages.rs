@@ -14,7 +14,7 @@ pub struct Pages {
 
 // SAFETY: this only owns the mapping; all access to it is through raw pointers.
 unsafe impl Send for Pages {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared reference only reads the address and length; access to the bytes is `unsafe`.
 unsafe impl Sync for Pages {}
 
 impl Pages {

@@ -13,7 +13,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 use weft_core::transport::{Handle, Listener, Receiver, Sender, Transport};
 use weft_core::{Device, DeviceId, Error, Qos, error};
-use weft_foreign::{Foreign, Library, Manner};
+use weft_foreign::{CallQuirks, Foreign, Library};
 
 /// Why a case ends early.
 pub enum Stop {
@@ -88,7 +88,7 @@ pub fn close<T>(end: ManuallyDrop<T>) {
 }
 
 /// A connection being set up.
-pub struct Meeting {
+pub struct PendingPair {
     listener: Option<ManuallyDrop<Box<dyn Listener>>>,
     /// Boxed because retries of `connect` get the same address, and offset because it can be odd.
     handle: Box<(u8, Handle)>,
@@ -96,7 +96,7 @@ pub struct Meeting {
     pub receiver: Option<ManuallyDrop<Box<dyn Receiver>>>,
 }
 
-impl Meeting {
+impl PendingPair {
     fn new((listener, handle): (Box<dyn Listener>, Handle)) -> Self {
         let listener = Some(ManuallyDrop::new(listener));
         Self { listener, handle: Box::new((0, handle)), sender: None, receiver: None }
@@ -203,7 +203,7 @@ impl<'a> Rig<'a> {
 
     pub fn open(&self) -> Checked<Net> {
         let Source::Linked(open) = self.source else {
-            return self.start(&self.library()?, Manner::default());
+            return self.start(&self.library()?, CallQuirks::default());
         };
         self.step("opening the transport");
         Ok(Net::Linked(ManuallyDrop::new(open()?)))
@@ -219,11 +219,11 @@ impl<'a> Rig<'a> {
         Ok(unsafe { Library::open(name) }?)
     }
 
-    pub fn start(&self, library: &Library, manner: Manner) -> Checked<Net> {
+    pub fn start(&self, library: &Library, quirks: CallQuirks) -> Checked<Net> {
         let abi = if let Source::Plugin { abi, .. } = self.source { *abi } else { None };
         self.step("calling init and getProperties");
-        // SAFETY: as in `library`.
-        Ok(Net::Plugin(ManuallyDrop::new(unsafe { Foreign::start(library, abi, manner) }?)))
+        // SAFETY: `Subject::plugin` requires that the plugin's code may run in this process.
+        Ok(Net::Plugin(ManuallyDrop::new(unsafe { Foreign::start(library, abi, quirks) }?)))
     }
 
     /// Closes the subject, and fails if any close before it did.
@@ -243,26 +243,26 @@ impl<'a> Rig<'a> {
         Ok(device.ok_or_else(|| error!(Argument, "there is no device {index}"))?)
     }
 
-    pub fn listen(&self, net: &Net) -> Checked<Meeting> {
+    pub fn listen(&self, net: &Net) -> Checked<PendingPair> {
         self.step("calling listen");
-        Ok(Meeting::new(net.listen(self.options.receive_device)?))
+        Ok(PendingPair::new(net.listen(self.options.receive_device)?))
     }
 
-    /// Finishes all the `meetings` together, accepting them in the opposite order.
-    pub fn meet(&self, net: &Net, mut meetings: Vec<Meeting>) -> Checked<Vec<Pair>> {
+    /// Finishes all of `pending_pairs` together, accepting them in the opposite order.
+    pub fn meet(&self, net: &Net, mut pending_pairs: Vec<PendingPair>) -> Checked<Vec<Pair>> {
         self.step("calling connect and accept in turn");
-        self.until(2 * meetings.len(), || {
-            meetings.iter_mut().try_for_each(|meeting| meeting.connect(self, net))?;
-            meetings.iter_mut().rev().try_for_each(Meeting::accept)?;
-            Ok(meetings.iter().map(Meeting::ends).sum())
+        self.until(2 * pending_pairs.len(), || {
+            pending_pairs.iter_mut().try_for_each(|pending| pending.connect(self, net))?;
+            pending_pairs.iter_mut().rev().try_for_each(PendingPair::accept)?;
+            Ok(pending_pairs.iter().map(PendingPair::ends).sum())
         })?;
-        let pair = |met: Meeting| Some(Pair { sender: met.sender?, receiver: met.receiver? });
-        Ok(meetings.into_iter().filter_map(pair).collect())
+        let pair = |met: PendingPair| Some(Pair { sender: met.sender?, receiver: met.receiver? });
+        Ok(pending_pairs.into_iter().filter_map(pair).collect())
     }
 
     pub fn pairs(&self, net: &Net, count: usize) -> Checked<Vec<Pair>> {
-        let meetings = (0..count).map(|_| self.listen(net)).collect::<Checked<_>>()?;
-        self.meet(net, meetings)
+        let pending_pairs = (0..count).map(|_| self.listen(net)).collect::<Checked<_>>()?;
+        self.meet(net, pending_pairs)
     }
 
     pub fn pair(&self, net: &Net) -> Checked<Pair> {
@@ -278,8 +278,8 @@ impl<'a> Rig<'a> {
         let (listens, device) = (other.as_ref().unwrap_or(net), self.options.receive_device);
         self.step("calling listen");
         let listening = thread::scope(|scope| scope.spawn(|| listens.listen(device)).join());
-        let meeting = Meeting::new(listening.unwrap_or_else(|panic| resume_unwind(panic))?);
-        Ok((self.meet(net, vec![meeting])?.remove(0), other))
+        let pending = PendingPair::new(listening.unwrap_or_else(|panic| resume_unwind(panic))?);
+        Ok((self.meet(net, vec![pending])?.remove(0), other))
     }
 
     pub fn close(&self, pair: Pair) {

@@ -2,7 +2,7 @@
 
 use super::{Case, required, robust};
 use crate::flow::exercise;
-use crate::rig::{Checked, Meeting, Net, Rig, Stop, ensure};
+use crate::rig::{Checked, Net, PendingPair, Rig, Stop, ensure};
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 use weft_core::Device;
@@ -92,13 +92,13 @@ fn unique_names(rig: &Rig<'_>) -> Checked {
 }
 
 fn connect_nonblocking(rig: &Rig<'_>) -> Checked {
-    returns_at_once(rig, "connect", "accept", |net, meeting| meeting.connect(rig, net))
+    returns_at_once(rig, "connect", "accept", |net, pending| pending.connect(rig, net))
 }
 
 fn accept_nonblocking(rig: &Rig<'_>) -> Checked {
-    returns_at_once(rig, "accept", "connect", |_, meeting| {
-        meeting.accept()?;
-        ensure!(meeting.receiver.is_none(), "accept returned a connection that nobody made");
+    returns_at_once(rig, "accept", "connect", |_, pending| {
+        pending.accept()?;
+        ensure!(pending.receiver.is_none(), "accept returned a connection that nobody made");
         Ok(())
     })
 }
@@ -109,24 +109,24 @@ fn returns_at_once(
     rig: &Rig<'_>,
     ours: &str,
     theirs: &str,
-    call: impl Fn(&Net, &mut Meeting) -> Checked,
+    call: impl Fn(&Net, &mut PendingPair) -> Checked,
 ) -> Checked {
     let net = rig.open()?;
     let mut longest = Duration::ZERO;
     // One slow call may be the scheduler's doing, or first-use work.
     for _attempt in 0..2 {
-        let mut meeting = rig.listen(&net)?;
+        let mut pending = rig.listen(&net)?;
         rig.step(format!("calling {ours} before the peer calls {theirs}"));
         longest = Duration::ZERO;
         rig.linger(|| {
             let start = Instant::now();
-            call(&net, &mut meeting)?;
+            call(&net, &mut pending)?;
             longest = longest.max(start.elapsed());
             Ok(())
         })?;
         if longest < rig.options.timeout / 10 {
             // An error from here on belongs to the later cases.
-            if let Ok(pairs) = rig.meet(&net, vec![meeting]) {
+            if let Ok(pairs) = rig.meet(&net, vec![pending]) {
                 pairs.into_iter().for_each(|pair| rig.close(pair));
                 let _ = rig.finish(net);
             }

@@ -5,7 +5,7 @@ use crate::flow::{Flow, exercise};
 use crate::rig::{Checked, Net, Rig, Stop, ensure};
 use crate::traffic::{DEPTH, Message};
 use weft_core::ErrorKind;
-use weft_foreign::Manner;
+use weft_foreign::CallQuirks;
 
 pub const CASES: &[Case] = &[
     required(
@@ -40,14 +40,14 @@ pub const CASES: &[Case] = &[
     ),
 ];
 
-fn start(rig: &Rig<'_>, adjust: impl FnOnce(&mut Manner)) -> Checked<Net> {
-    let mut manner = Manner::default();
-    adjust(&mut manner);
-    rig.start(&rig.library()?, manner)
+fn start(rig: &Rig<'_>, adjust: impl FnOnce(&mut CallQuirks)) -> Checked<Net> {
+    let mut quirks = CallQuirks::default();
+    adjust(&mut quirks);
+    rig.start(&rig.library()?, quirks)
 }
 
 fn outputs(rig: &Rig<'_>) -> Checked {
-    rig.on_pair(start(rig, |manner| manner.dirty_outputs = true)?, |_, pair| {
+    rig.on_pair(start(rig, |quirks| quirks.dirty_outputs = true)?, |_, pair| {
         let mut flow = Flow::new(rig, pair, &[Message::of(rig.size(100_000)); 2 * DEPTH])?;
         // With no receive, sends are declined or stay pending: the paths that forget an output.
         rig.step("offering sends before any receive");
@@ -58,11 +58,11 @@ fn outputs(rig: &Rig<'_>) -> Checked {
 }
 
 fn null_sizes(rig: &Rig<'_>) -> Checked {
-    rig.on_pair(start(rig, |manner| manner.null_sizes = true)?, |_, pair| exercise(rig, pair))
+    rig.on_pair(start(rig, |quirks| quirks.null_sizes = true)?, |_, pair| exercise(rig, pair))
 }
 
 fn optional_completion(rig: &Rig<'_>) -> Checked {
-    let net = start(rig, |manner| manner.optional_completion = true)?;
+    let net = start(rig, |quirks| quirks.optional_completion = true)?;
     if matches!(&net, Net::Plugin(plugin) if plugin.abi() < 9) {
         return Err(Stop::Skip("the mark exists from ABI v9"));
     }

@@ -6,7 +6,7 @@ use crate::rig::{Checked, Net, Rig, Stop, ensure};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 use weft_core::Context;
-use weft_foreign::Manner;
+use weft_foreign::CallQuirks;
 
 pub const CASES: &[Case] = &[
     required(
@@ -55,7 +55,7 @@ fn two_contexts(rig: &Rig<'_>) -> Checked {
 fn reload(rig: &Rig<'_>) -> Checked {
     for _round in 0..3 {
         let library = rig.library()?;
-        let net = rig.start(&library, Manner::default())?;
+        let net = rig.start(&library, CallQuirks::default())?;
         // Later releases unload too, but they bind the newest table.
         if let Net::Plugin(plugin) = &net
             && [6, 7, 10].contains(&plugin.abi())

@@ -156,7 +156,7 @@ impl Arena {
     /// # Safety
     /// `connection` must be the one that made it, and the arena is not posted or deregistered again.
     pub unsafe fn deregister(&self, connection: &dyn Connection) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `connection` made the region, which is not used again.
         unsafe { connection.deregister(self.region) }
     }
 
@@ -165,7 +165,7 @@ impl Arena {
     /// # Safety
     /// As for [`deregister`](Self::deregister).
     pub unsafe fn free(self, connection: &dyn Connection) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `connection` made the region, and `self` is consumed.
         unsafe { self.deregister(connection) }?;
         drop(ManuallyDrop::into_inner(self.pages));
         Ok(())
@@ -176,7 +176,7 @@ impl Arena {
     /// # Safety
     /// Every request on it must be done or abandoned.
     pub unsafe fn fill(&self, byte: u8) {
-        // SAFETY: the caller's promise.
+        // SAFETY: no request is pending, so the transport does not touch these bytes.
         unsafe { self.pages.bytes(0, self.pages.memory().len) }.fill(byte);
     }
 

@@ -162,7 +162,7 @@ impl Sink {
     /// The transport must have no right to write there.
     pub unsafe fn first_written(&self, range: Range<usize>) -> Option<usize> {
         const BLANKS: [u8; 4096] = [Pattern::BLANK; _];
-        // SAFETY: the caller's promise.
+        // SAFETY: the transport may not write to `range` while it is read.
         let bytes = unsafe { self.arena.pages.bytes(range.start, range.len()) };
         let run = bytes.chunks(BLANKS.len()).position(|run| *run != BLANKS[..run.len()])?;
         (run * BLANKS.len()..bytes.len()).find(|&at| bytes[at] != Pattern::BLANK)
@@ -192,7 +192,8 @@ impl Sink {
     /// The arena must be deregistered, or the receiver closed.
     pub unsafe fn abandon(&mut self) -> Result<(), Failure> {
         self.pending.clear();
-        // SAFETY: the caller's promise.
+        // SAFETY: the arena is deregistered or the receiver closed, so the transport cannot reach
+        // it.
         let bytes = unsafe { self.arena.pages.bytes(0, self.plan.bytes) };
         let holds_reused = bytes.contains(&Pattern::REUSED);
         bytes.fill(Pattern::BLANK);

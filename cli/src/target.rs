@@ -1,6 +1,6 @@
 //! The choice of what to test: plugin files, or the transports linked into this program.
 
-use crate::child::{self, Line, Supervised};
+use crate::child::{self, ChildMessage, Supervised};
 use crate::exit::{Failure, Result, Status};
 use crate::output::Output;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
@@ -13,7 +13,7 @@ use weft_core::{Device, DeviceId, Env, Report};
 use weft_foreign::{ABI_VERSIONS, Foreign};
 
 #[derive(clap::Args)]
-pub struct Choice {
+pub struct TargetArgs {
     /// A plugin's file, or a name as in NCCL_NET_PLUGIN [default: the Weft built into this program]
     #[arg(long, value_name = "PATH")]
     plugin: Vec<PathBuf>,
@@ -33,29 +33,30 @@ fn abi_version(text: &str) -> Result<u32, String> {
         .ok_or(format!("expected {first} to {last}"))
 }
 
-impl Choice {
+impl TargetArgs {
     /// The plugins, then the transports. There is at least one.
-    pub fn all(&self) -> Vec<Subject> {
-        let plugin = |name: &PathBuf| Subject::Plugin { name: name.clone(), abi: self.abi };
-        let linked = |name: &String| Subject::Linked(Some(name.clone()));
+    pub fn all(&self) -> Vec<Target> {
+        let plugin = |name: &PathBuf| Target::Plugin { name: name.clone(), abi: self.abi };
+        let linked = |name: &String| Target::Linked(Some(name.clone()));
         let mut all: Vec<_> = self.plugin.iter().map(plugin).collect();
         all.extend(self.transport.iter().map(linked));
-        if all.is_empty() { vec![Subject::Linked(None)] } else { all }
+        if all.is_empty() { vec![Target::Linked(None)] } else { all }
     }
 
-    pub fn one(&self) -> Result<Subject> {
-        let [subject] = self.all().try_into().map_err(|_| {
+    pub fn one(&self) -> Result<Target> {
+        let [target] = self.all().try_into().map_err(|_| {
             Failure::usage(
                 "give one --plugin or one --transport; WEFT_TRANSPORT picks the transport inside \
                  Weft's plugin",
             )
         })?;
-        Ok(subject)
+        Ok(target)
     }
 }
 
+/// What a command loads and tests. Reports call it the subject.
 #[derive(Clone)]
-pub enum Subject {
+pub enum Target {
     Plugin {
         name: PathBuf,
         abi: Option<u32>,
@@ -64,7 +65,7 @@ pub enum Subject {
     Linked(Option<String>),
 }
 
-/// What a subject turned out to be, as reports show it.
+/// What a target turned out to be, as reports show it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
     /// A short name for rows and legends.
@@ -100,7 +101,7 @@ impl std::fmt::Display for Identity {
     }
 }
 
-impl Subject {
+impl Target {
     /// Loads it into this process. A failure has the exit status of a loading error.
     pub fn open(&self) -> Result<(Box<dyn Transport>, Identity)> {
         let (transport, file): (Box<dyn Transport>, _) = match self {
@@ -133,8 +134,8 @@ impl Subject {
         // A large plugin takes a while to load, however short the user wants other waits.
         let patience = patience.max(Duration::from_secs(5));
         match child::supervise::<IgnoredAny>(&mut child, patience)? {
-            Supervised { answer: None, accident: Some(accident), .. } => {
-                Err(Failure::usage(format!("{} {accident}; run `weft check`", name.display())))
+            Supervised { answer: None, abnormal_end: Some(abnormal_end), .. } => {
+                Err(Failure::usage(format!("{} {abnormal_end}; run `weft check`", name.display())))
             }
             _ => Ok(()),
         }
@@ -142,10 +143,10 @@ impl Subject {
 
     /// The child's part of [`probe`].
     pub fn answer_probe(&self, output: &mut Output) -> Result<Status> {
-        output.write(&Line::<()>::Step("loading and calling init".into()).encode())?;
+        output.write(&ChildMessage::<()>::Step("loading and calling init".into()).encode())?;
         let opened = self.open();
         let answer = opened.as_ref().map(|(_, identity)| identity).map_err(|cause| &cause.message);
-        child::answer_and_vanish(answer, output)
+        child::answer_and_exit(answer, output)
     }
 
     /// The arguments that choose it again.
@@ -161,15 +162,15 @@ impl Subject {
     }
 }
 
-/// Loads a subject in a child that calls [`Subject::answer_probe`], since even that may crash.
+/// Loads a target in a child that calls [`Target::answer_probe`], since even that may crash.
 pub fn probe(child: &mut Command, patience: Duration) -> Result<Identity> {
-    let Supervised { answer, accident, log } = child::supervise(child, patience)?;
+    let Supervised { answer, abnormal_end, log } = child::supervise(child, patience)?;
     let no_answer = || {
-        let last_words = log.last().map(|line| format!(", after printing: {line}"));
+        let last_line = log.last().map(|line| format!(", after printing: {line}"));
         Err(format!(
             "the plugin {}{}",
-            accident.unwrap_or_default(),
-            last_words.unwrap_or_default()
+            abnormal_end.unwrap_or_default(),
+            last_line.unwrap_or_default()
         ))
     };
     answer.unwrap_or_else(no_answer).map_err(Failure::usage)

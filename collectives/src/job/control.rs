@@ -1,4 +1,5 @@
-//! The messages between a member and the hub. Each is a 32-bit length, a tag and its fields.
+//! The control connection between a member and the rendezvous server. Each message is a 32-bit
+//! length, a tag and its fields.
 
 use super::MAX_RANKS;
 use socket2::{Domain, Socket, Type};
@@ -18,12 +19,12 @@ const KINDS: [ErrorKind; 4] =
     [ErrorKind::Remote, ErrorKind::Usage, ErrorKind::System, ErrorKind::Internal];
 
 pub enum Message {
-    /// The hub speaks first, so that a member sends nothing to a stranger on its port.
-    Banner {
+    /// The server speaks first, so that a member sends nothing to a stranger on its port.
+    Hello {
         job: u64,
         version: u32,
     },
-    /// With the handle that this rank made for each.
+    /// With the handle that this rank made for each rank.
     Join {
         job: u64,
         rank: u32,
@@ -33,12 +34,13 @@ pub enum Message {
     },
     /// With the handle that each rank made for this one.
     Welcome(Vec<Handle>),
-    /// From a member, a report. From the hub, the cause that ends the job.
+    /// From a member, a report. From the server, the cause that ends the job.
     Failed(Error),
     /// A member has waited too long, as it describes.
     Stalled(String),
-    RollCall,
-    Present,
+    /// After a stall, the server asks which ranks still respond.
+    Ping,
+    Pong,
     Left {
         rank: u32,
         collectives: u64,
@@ -49,7 +51,7 @@ impl Message {
     fn encode(&self) -> Vec<u8> {
         let text = |text: &str| text.as_bytes()[..text.floor_char_boundary(MAX_TEXT)].to_vec();
         let body = match self {
-            Self::Banner { job, version } => {
+            Self::Hello { job, version } => {
                 [&[0][..], &job.to_le_bytes(), &version.to_le_bytes()].concat()
             }
             Self::Join { job, rank, ranks, transport, handles } => {
@@ -63,8 +65,8 @@ impl Message {
                 [vec![3, kind as u8], text(&error.to_string())].concat()
             }
             Self::Stalled(what) => [vec![4], text(what)].concat(),
-            Self::RollCall => vec![5],
-            Self::Present => vec![6],
+            Self::Ping => vec![5],
+            Self::Pong => vec![6],
             Self::Left { rank, collectives } => {
                 [&[7][..], &rank.to_le_bytes(), &collectives.to_le_bytes()].concat()
             }
@@ -76,7 +78,7 @@ impl Message {
         let mut fields = Reader::new(body);
         let text = |bytes| String::from_utf8_lossy(bytes).replace(char::is_control, " ");
         Ok(match fields.get::<u8>()? {
-            0 => Self::Banner { job: fields.get()?, version: fields.get()? },
+            0 => Self::Hello { job: fields.get()?, version: fields.get()? },
             1 => {
                 let (job, rank, ranks) = (fields.get()?, fields.get()?, fields.get()?);
                 let handles = (0..ranks).map(|_| fields.get()).collect::<Result<_>>()?;
@@ -88,56 +90,57 @@ impl Message {
                 Self::Failed(Error::new(*kind, text(fields.rest())))
             }
             4 => Self::Stalled(text(fields.rest())),
-            5 => Self::RollCall,
-            6 => Self::Present,
+            5 => Self::Ping,
+            6 => Self::Pong,
             7 => Self::Left { rank: fields.get()?, collectives: fields.get()? },
             tag => return Err(error!(Remote, "unknown message {tag}")),
         })
     }
 }
 
-/// Why a line has ended.
+/// Why a connection has ended.
 #[derive(PartialEq)]
-pub enum Ending {
+pub enum Disconnect {
     /// The other process closed it or died, or it is no part of this job.
     Closed,
     /// The path failed, which says nothing about the other process.
     Lost,
 }
 
-pub struct Line {
+pub struct Connection {
     socket: CloseOnFork<Socket>,
-    inbox: Vec<u8>,
+    received: Vec<u8>,
 }
 
-impl Line {
+impl Connection {
     /// Takes the socket that `open` returns, which must not block.
     pub fn open<S: Into<Socket>>(open: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
         let socket = CloseOnFork::open(|| open().map(S::into))?;
-        // Rank 0's own line has no such option, and neither is essential.
+        // Rank 0's own connection has no such option, and neither is essential.
         let _ = socket.set_tcp_nodelay(true);
         let _ = socket.set_write_timeout(Some(Duration::from_secs(5)));
-        Ok(Self { socket, inbox: Vec::new() })
+        Ok(Self { socket, received: Vec::new() })
     }
 
     /// Calls `address`, and waits up to `limit` for an answer.
     pub fn connect(address: SocketAddr, limit: Duration) -> io::Result<Self> {
-        let line = Self::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))?;
-        line.socket.connect_timeout(&address.into(), limit)?;
+        let connection =
+            Self::open(|| Socket::new(Domain::for_address(address), Type::STREAM, None))?;
+        connection.socket.connect_timeout(&address.into(), limit)?;
         // A call to a free port on one's own host can connect to itself.
-        if line.socket.local_addr()?.as_socket() == Some(address) {
+        if connection.socket.local_addr()?.as_socket() == Some(address) {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
-        Ok(line)
+        Ok(connection)
     }
 
-    /// Both ends of a line within this process.
+    /// Both ends of a connection within this process.
     pub fn pair() -> io::Result<(Self, Self)> {
         let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
         Ok((Self::open(|| Ok(near))?, Self::open(|| Ok(far))?))
     }
 
-    /// A failure shows when the line is next read.
+    /// A failure shows when the connection is next read.
     pub fn send(&self, message: &Message) {
         let bytes = message.encode();
         let mut rest = &bytes[..];
@@ -151,16 +154,16 @@ impl Line {
     }
 
     /// The next message, if all of it has come.
-    pub fn receive(&mut self) -> Result<Option<Message>, Ending> {
+    pub fn receive(&mut self) -> Result<Option<Message>, Disconnect> {
         loop {
-            if let Some((len, rest)) = self.inbox.split_first_chunk() {
+            if let Some((len, rest)) = self.received.split_first_chunk() {
                 let len = u32::from_le_bytes(*len) as usize;
                 if len > MAX_MESSAGE {
-                    return Err(Ending::Closed);
+                    return Err(Disconnect::Closed);
                 }
                 if let Some(body) = rest.get(..len) {
-                    let message = Message::decode(body).map_err(|_| Ending::Closed)?;
-                    self.inbox = self.inbox.split_off(size_of::<u32>() + len);
+                    let message = Message::decode(body).map_err(|_| Disconnect::Closed)?;
+                    self.received = self.received.split_off(size_of::<u32>() + len);
                     return Ok(Some(message));
                 }
             }
@@ -170,22 +173,22 @@ impl Line {
                 libc::recv(fd, bytes.as_mut_ptr().cast(), bytes.len(), libc::MSG_DONTWAIT)
             };
             match usize::try_from(read).map_err(|_| io::Error::last_os_error().kind()) {
-                Ok(0) | Err(io::ErrorKind::ConnectionReset) => return Err(Ending::Closed),
-                Ok(read) => self.inbox.extend(&bytes[..read]),
+                Ok(0) | Err(io::ErrorKind::ConnectionReset) => return Err(Disconnect::Closed),
+                Ok(read) => self.received.extend(&bytes[..read]),
                 Err(io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => return Ok(None),
-                Err(_) => return Err(Ending::Lost),
+                Err(_) => return Err(Disconnect::Lost),
             }
         }
     }
 
-    /// Ends the line after what has been sent.
-    pub fn hang_up(&self) {
-        // It fails only on a line that has ended already.
+    /// Ends the connection after what has been sent.
+    pub fn shutdown(&self) {
+        // It fails only on a connection that has ended already.
         let _ = self.socket.shutdown(std::net::Shutdown::Write);
     }
 }
 
-impl AsRawFd for Line {
+impl AsRawFd for Connection {
     fn as_raw_fd(&self) -> i32 {
         self.socket.as_raw_fd()
     }
