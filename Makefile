@@ -8,7 +8,8 @@ COLLECTIVES := dist/lib/libweft.so
 PROGRAM := dist/bin/weft
 
 # Tracked and new files alike, so that nothing escapes the linters before it is committed.
-SOURCES = $(wildcard $(shell git ls-files --cached --others --exclude-standard))
+# The old projects are test data that must never change.
+SOURCES = $(wildcard $(shell git ls-files --cached --others --exclude-standard ':!cli/tests/old-projects'))
 PYTHON_SOURCES = $(filter %.py,$(SOURCES))
 SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME } { nextfile }' $(SOURCES))
 
@@ -114,7 +115,10 @@ kernels:
 	collectives/kernels/compile
 
 # Real NCCL on one GPU. These use dist/ as it is, so they need no Rust. ARGS=--help lists the options.
-gpu-verify gpu-rdma gpu-compare gpu-failover: gpu-%:
+gpu-verify gpu-rdma: gpu-%:
+	python3 tests/nccl/nccl_check.py $* $(ARGS)
+
+gpu-compare gpu-failover: gpu-%:
 	python3 benches/nccl_bench.py $* $(ARGS)
 
 # The speed table and its plot: about 12 minutes. Delete benches/speed.jsonl to start afresh.
