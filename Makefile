@@ -43,7 +43,7 @@ include fuzz/fuzz.mk
 run: all
 	$(PROGRAM) bench --plugin $(LIBRARY)
 
-test: deps all
+test: deps all test-fuzz
 	$(CARGO) test --locked --workspace --no-fail-fast
 
 # The failover tests at full length and with no settings: about 25 minutes.
@@ -51,7 +51,8 @@ test-long: deps library
 	TEST_LONG=1 $(CARGO) test --locked --test network -- failover:: --test-threads 8
 
 simulate:
-	WEFT_SIMULATION_SEEDS=0..100000 $(CARGO) test --release --locked --package nccl-weft-engine --test simulation every_byte
+	WEFT_SIMULATION_SEEDS=0..100000 $(CARGO) test --release --locked --package nccl-weft-engine --test simulation every_byte_arrives_once_whatever
+	WEFT_SIMULATION_SEEDS=0..5000 $(CARGO) test --release --locked --package nccl-weft-engine --test simulation two_fabrics
 	WEFT_SIMULATION_SEEDS=0..20000 $(CARGO) test --release --locked --package nccl-weft-mux --test simulation
 
 # The fault suite's random mix for thirty minutes, on every transport at once.

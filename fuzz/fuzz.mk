@@ -6,7 +6,7 @@ CARGO_FUZZ := $(TARGET)/tools/bin/cargo-fuzz
 # The crates that open their parsers under `cfg(fuzzing)`.
 FUZZED_CRATES := $(addprefix --package nccl-weft-,collectives mux tcp verbs)
 
-.PHONY: fuzz lint-fuzz
+.PHONY: fuzz lint-fuzz test-fuzz
 
 $(CARGO_FUZZ):
 	$(CARGO) install --locked --debug --root $(TARGET)/tools cargo-fuzz@0.13.2
@@ -22,9 +22,14 @@ fuzz: $(CARGO_FUZZ)
 	    -dict=fuzz/dictionary -print_final_stats=1; \
 	done
 
-lint-fuzz: export RUSTFLAGS += --cfg fuzzing
-lint-fuzz: export CARGO_TARGET_DIR := $(FUZZ_DIR)
+lint-fuzz test-fuzz: export RUSTFLAGS += --cfg fuzzing
+lint-fuzz test-fuzz: export CARGO_TARGET_DIR := $(FUZZ_DIR)
 lint-fuzz:
 	$(CARGO) fmt --manifest-path fuzz/Cargo.toml --check
 	$(CARGO) clippy --locked $(FUZZED_CRATES) -- -D warnings
 	$(CARGO) clippy --manifest-path fuzz/Cargo.toml --no-default-features -- -D warnings
+	$(CARGO) clippy --manifest-path fuzz/Cargo.toml --no-default-features --lib --profile test -- -D warnings
+
+# Seeded scripts, which fail if the hostile peer no longer speaks the engine's wire format.
+test-fuzz:
+	$(CARGO) test --locked --manifest-path fuzz/Cargo.toml --no-default-features --lib

@@ -88,6 +88,13 @@ impl<F: Fabric> Acceptor<F> {
         self.router.add_peer(peer);
     }
 
+    pub fn has_receiving_peers(&self) -> bool {
+        let mut peers = self.router.peers.keys();
+        peers.any(|&(peer, role)| {
+            role == Role::Receiver && self.router.mailbox(peer, role).is_some()
+        })
+    }
+
     pub fn forget_ended_peers(&mut self) {
         self.router.peers.retain(|_, mailbox| mailbox.strong_count() > 0);
     }

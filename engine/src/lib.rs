@@ -22,6 +22,7 @@ mod exit;
 mod flow;
 mod host;
 mod ids;
+mod mixed;
 mod peer;
 mod poller;
 mod rails;
@@ -37,6 +38,7 @@ mod tokens;
 mod wakeups;
 mod wire;
 
+pub use mixed::{Either, Mixed};
 #[doc(hidden)]
 pub use {
     host::Simulation,
@@ -164,7 +166,7 @@ impl<F: Fabric> Transport for Engine<F> {
 
     fn listen(&self, device: DeviceId) -> Result<(Box<dyn Listener>, Handle)> {
         let info = self.service.listen(&self.members(device)?)?;
-        let listener = PendingAccept { service: Arc::clone(&self.service), token: info.token };
+        let listener = OpenListener { service: Arc::clone(&self.service), token: info.token };
         Ok((Box::new(listener), info.encode(self.name())))
     }
 
@@ -202,19 +204,19 @@ impl<F: Fabric> Drop for Engine<F> {
 }
 
 /// A listener, whose token opens one connection.
-struct PendingAccept<F: Fabric> {
+struct OpenListener<F: Fabric> {
     service: Arc<Service<F>>,
     token: Token,
 }
 
-impl<F: Fabric> Listener for PendingAccept<F> {
+impl<F: Fabric> Listener for OpenListener<F> {
     fn accept(&mut self) -> Result<Option<Box<dyn Receiver>>> {
         self.service.host.process.check()?;
         Ok(self.service.accept(self.token)?.map(|end| Box::new(end) as _))
     }
 }
 
-impl<F: Fabric> Drop for PendingAccept<F> {
+impl<F: Fabric> Drop for OpenListener<F> {
     fn drop(&mut self) {
         if !self.service.keep_if_inherited() {
             self.service.revoke(self.token);

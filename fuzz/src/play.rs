@@ -2,7 +2,8 @@
 
 use crate::caller::{Caller, End, tolerate};
 use crate::script::{
-    Act, Deed, Generations, Greeting, Introduction, Knowledge, Number, PREFACE, Record, Script,
+    Act, Call, FLOWS, FlowRecord, Generations, Handshake, Knowledge, LinkAct, Number, PREFACE,
+    PeerInfo, Record, Script,
 };
 use crate::stage::{Cue, DEVICES, Stage};
 use std::sync::Arc;
@@ -14,9 +15,9 @@ use weft_engine::{Engine, Simulation};
 
 /// In microseconds. The last is longer than `WEFT_TIMEOUT`.
 const PAUSES: [u64; 5] = [0, 20_000, 300_000, 4_000_000, 61_000_000];
-/// Where a handle has its token, and a hello its connection's id.
+/// Where a handle has its token, and a hello its peer's id.
 const TOKEN_AT: usize = 17;
-const CONNECTION_AT: usize = 22;
+const PEER_AT: usize = 22;
 
 /// The part that the peer plays.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,10 +31,10 @@ enum Opening {
     Connecting(Handle),
 }
 
-/// One engine and its one connection.
+/// One engine and its connections with the peer.
 pub struct Play {
-    opening: Option<Opening>,
-    caller: Option<Caller>,
+    openings: [Option<Opening>; FLOWS],
+    callers: [Option<Caller>; FLOWS],
     engine: Engine<Stage>,
     stage: Stage,
     clock: Arc<AtomicU64>,
@@ -53,17 +54,20 @@ impl Play {
     /// Runs `script` against the engine's other role.
     pub fn run(role: Role, script: &Script) {
         let mut play = Self::new(script.reaches_gpu);
-        play.opening = Some(match role {
-            Role::Sender => {
-                let (listener, handle) = play.engine.listen(0).expect("listening");
-                play.knowledge.token.copy_from_slice(&handle[TOKEN_AT..][..16]);
-                Opening::Listening(listener)
-            }
-            Role::Receiver => {
-                Opening::Connecting(handle_with(&[&[7; 16][..], &[1, 1, 1, 0]].concat()))
-            }
-        });
-        play.advance_opening();
+        for flow in 0..FLOWS {
+            play.openings[flow] = Some(match role {
+                Role::Sender => {
+                    let (listener, handle) = play.engine.listen(0).expect("listening");
+                    play.knowledge.tokens[flow].copy_from_slice(&handle[TOKEN_AT..][..16]);
+                    Opening::Listening(listener)
+                }
+                Role::Receiver => {
+                    let token = [[7; 8], [flow as u8; 8]].concat();
+                    Opening::Connecting(handle_with(&[&token[..], &[1, 1, 1, 0]].concat()))
+                }
+            });
+            play.advance_opening(flow);
+        }
         play.open_honestly(role, script.rails % (DEVICES as u8 + 1));
         script.acts.iter().for_each(|act| play.act(act));
         play.finish();
@@ -73,7 +77,7 @@ impl Play {
     pub fn connect_to(named: bool, bytes: &[u8]) {
         let handle = if named { handle_with(bytes) } else { padded(bytes) };
         let mut play = Self::new(false);
-        play.opening = Some(Opening::Connecting(handle));
+        play.openings[0] = Some(Opening::Connecting(handle));
         (0..PAUSES.len()).for_each(|pause| play.act(&Act::Wait(pause as u8)));
         play.finish();
     }
@@ -84,122 +88,160 @@ impl Play {
         let engine =
             Engine::simulated(stage.clone(), &Env::default(), simulation).expect("opening");
         let knowledge = Knowledge::default();
-        Self { opening: None, caller: None, engine, stage, clock, knowledge, reaches_gpu }
+        let (openings, callers) = Default::default();
+        Self { openings, callers, engine, stage, clock, knowledge, reaches_gpu }
     }
 
     /// Besides saving the fuzzer a search, this fails if the script's encoding has gone stale.
     fn open_honestly(&mut self, role: Role, rails: u8) {
-        let zero = Number::Zero;
+        if rails == 0 {
+            return;
+        }
         for rail in 0..rails {
             self.act(&match role {
                 Role::Sender => {
-                    let (epoch, generation, sender) = (zero, zero, Introduction::Honest);
-                    let greeting = Greeting::Hello { epoch, rail, generation, first: zero, sender };
-                    Act::Call { device: rail, greeting }
+                    let (generation, sender) = (Number::Zero, PeerInfo::Honest);
+                    Act::Call {
+                        device: rail,
+                        handshake: Handshake::Hello { rail, generation, sender },
+                    }
                 }
                 Role::Receiver => {
-                    let greeting =
-                        Greeting::Welcome { opened: rail == 0, host: Introduction::Honest };
-                    Act::On { wire: rail, deed: Deed::Greet(greeting) }
+                    let welcome = Handshake::Welcome { opened: rail == 0, info: PeerInfo::Honest };
+                    Act::On { wire: rail, act: LinkAct::Handshake(welcome) }
                 }
             });
             self.act(&Act::Wait(0));
         }
-        if rails > 0 {
-            let (epoch, live) = (Number::Small(rails - 1), (1 << rails) - 1);
+        let (epoch, live) = (Number::Small(rails - 1), (1 << rails) - 1);
+        self.tell(match role {
+            Role::Sender => Record::Recover { epoch, live, generations: Generations::FIRST },
+            Role::Receiver => Record::Recovered(epoch),
+        });
+        for flow in 0..FLOWS as u8 {
             let record = match role {
-                Role::Sender => Record::Recover { epoch, live, generations: Generations::FIRST },
-                Role::Receiver => Record::Recovered { epoch, base: zero },
+                Role::Sender => FlowRecord::Open { has_token: true },
+                Role::Receiver => FlowRecord::Resume(Number::Zero),
             };
-            self.act(&Act::On { wire: 0, deed: Deed::Tell(vec![record]) });
-            self.act(&Act::Wait(0));
-            let up = self.engine.status()[0].rails.iter().filter(|rail| rail.up).count();
-            assert!(self.caller.is_some() && up == rails.into(), "an honest opening failed");
+            self.tell(Record::Flow(flow, record));
         }
+        let up = self.engine.status()[0].rails.iter().filter(|rail| rail.up).count();
+        let are_open = self.callers.iter().all(Option::is_some);
+        assert!(are_open && up == rails.into(), "an honest opening failed");
     }
 
-    fn advance_opening(&mut self) {
-        let end = match &mut self.opening {
+    fn tell(&mut self, record: Record) {
+        self.act(&Act::On { wire: 0, act: LinkAct::Tell(vec![record]) });
+        self.act(&Act::Wait(0));
+    }
+
+    fn advance_opening(&mut self, flow: usize) {
+        let end = match &mut self.openings[flow] {
             None => return,
             Some(Opening::Listening(listener)) => {
                 listener.accept().map(|end| end.map(End::Receiver))
             }
             Some(Opening::Connecting(handle)) => {
                 let end = self.engine.connect(0, handle, Qos::default());
-                if let Some(hello) = &self.stage.state().greeting
-                    && let Some(id) = hello.get(CONNECTION_AT..CONNECTION_AT + 16)
+                if let Some(hello) = &self.stage.state().first_note
+                    && let Some(id) = hello.get(PEER_AT..PEER_AT + 16)
                 {
-                    self.knowledge.connection.copy_from_slice(id);
+                    self.knowledge.peer.copy_from_slice(id);
                 }
                 end.map(|end| end.map(End::Sender))
             }
         };
         if !matches!(end, Ok(None)) {
-            self.opening = None;
-            self.caller = tolerate(end).flatten().map(|end| Caller::new(end, self.stage.clone()));
+            self.openings[flow] = None;
+            let end = tolerate(end).flatten();
+            self.callers[flow] = end.map(|end| Caller::new(end, self.stage.clone()));
         }
     }
 
     fn act(&mut self, act: &Act) {
-        let kind =
-            |on_gpu| if on_gpu && self.reaches_gpu { MemoryKind::Cuda } else { MemoryKind::Host };
-        match (act, &mut self.caller) {
-            (Act::Call { device, greeting }, _) => {
-                let greeting = greeting.encode(&self.knowledge);
-                self.stage.state().call(usize::from(*device) % DEVICES, greeting);
+        match act {
+            Act::Call { device, handshake } => {
+                let handshake = handshake.encode(&self.knowledge);
+                self.stage.state().call(usize::from(*device) % DEVICES, handshake);
             }
-            (Act::Receive(reception), _) => self.stage.state().reception = *reception,
-            (Act::On { wire, deed }, _) => self.on_wire(usize::from(*wire), deed),
-            (Act::Wait(pause), _) => {
+            Act::Receive(reception) => self.stage.state().reception = *reception,
+            Act::On { wire, act } => self.on_wire(usize::from(*wire), act),
+            Act::Use { is_second, call } => self.call(usize::from(*is_second), call),
+            Act::Wait(pause) => {
                 self.clock.fetch_add(PAUSES[usize::from(*pause) % PAUSES.len()], Relaxed);
                 self.engine.tick();
             }
-            (_, None) => {}
-            (&Act::Post { size, tag, buffers, on_gpu }, Some(caller)) => {
-                caller.post(size.into(), tag, 1 + usize::from(buffers) % MAX_GROUP, kind(on_gpu));
-            }
-            (&Act::Test(which), Some(caller)) => caller.test(which.into()),
-            (Act::Flush, Some(caller)) => caller.flush(kind(true)),
-            (&Act::Deregister(which), Some(caller)) => caller.deregister(which.into()),
-            (Act::Close, Some(caller)) => caller.close(),
         }
-        self.advance_opening();
+        (0..FLOWS).for_each(|flow| self.advance_opening(flow));
     }
 
-    fn on_wire(&mut self, which: usize, deed: &Deed) {
+    fn call(&mut self, flow: usize, call: &Call) {
+        let kind =
+            |on_gpu| if on_gpu && self.reaches_gpu { MemoryKind::Cuda } else { MemoryKind::Host };
+        let Some(caller) = &mut self.callers[flow] else { return };
+        match *call {
+            Call::Post { size, tag, buffers, on_gpu } => {
+                caller.post(size.into(), tag, 1 + usize::from(buffers) % MAX_GROUP, kind(on_gpu));
+            }
+            Call::Test(which) => caller.test(which.into()),
+            Call::Flush => caller.flush(kind(true)),
+            Call::Deregister(which) => caller.deregister(which.into()),
+            Call::Close => caller.close(),
+        }
+    }
+
+    fn on_wire(&mut self, which: usize, act: &LinkAct) {
         let mut state = self.stage.state();
         let Some(which) = which.checked_rem(state.wires.len()) else { return };
         let wire = state.wires.values_mut().nth(which).expect("it is in range");
         let landed = |stamp, len: u32| Cue::Other(Event::Landed { stamp, len: len as usize });
-        match *deed {
-            Deed::Greet(ref greeting) => {
-                wire.cues.push_back(Cue::Note(greeting.encode(&self.knowledge)));
+        match *act {
+            LinkAct::Handshake(ref handshake) => {
+                wire.cues.push_back(Cue::Note(handshake.encode(&self.knowledge)));
             }
-            Deed::Tell(ref records) => {
+            LinkAct::Tell(ref records) => {
                 let records = records.iter().map(|record| record.encode(&mut self.knowledge));
                 wire.cues.push_back(Cue::Note(records.collect::<Vec<_>>().concat()));
             }
-            Deed::Land { slot, piece, pieces, len } => {
+            LinkAct::Land { slot, piece, pieces, len } => {
                 let stamp = u32::from_le_bytes([slot % 16, piece % 2, 1 + pieces % 2, 0]);
                 wire.cues.push_back(landed(stamp, len.get() as u32));
             }
-            Deed::LandRaw { stamp, len } => wire.cues.push_back(landed(stamp, len)),
-            Deed::Finish(more) => {
+            LinkAct::LandRaw { stamp, len } => wire.cues.push_back(landed(stamp, len)),
+            LinkAct::Finish(more) => {
                 let finished = wire.working.drain(..wire.working.len().min(1 + usize::from(more)));
                 wire.cues.extend(finished.map(|(end, _)| Cue::Other(end)));
             }
-            Deed::SetBusy(busy) => wire.busy = busy,
-            Deed::Break => wire.broken = true,
+            LinkAct::SetBusy(busy) => wire.busy = busy,
+            LinkAct::Break => wire.broken = true,
         }
     }
 
     /// However the peer left things, its silence from now on must free them all.
     fn finish(mut self) {
-        self.opening = None;
-        self.act(&Act::Close);
+        self.openings = Default::default();
+        (0..FLOWS).for_each(|flow| self.call(flow, &Call::Close));
         self.engine.settle();
         (0..3).for_each(|_| self.act(&Act::Wait(PAUSES.len() as u8 - 1)));
         assert!(self.engine.status().is_empty(), "a closed connection stays");
-        self.caller.iter().for_each(Caller::check_memory);
+        self.callers.iter().flatten().for_each(Caller::check_memory);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use arbitrary::{Arbitrary, Unstructured};
+
+    /// Keeps the script's encoding in step with the wire format, without a fuzzer.
+    #[test]
+    fn random_scripts_open_honestly_and_break_nothing() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let mut bytes = [0; 1024];
+            rng.fill(&mut bytes);
+            let script = Script::arbitrary_take_rest(Unstructured::new(&bytes)).unwrap();
+            [Role::Sender, Role::Receiver].into_iter().for_each(|role| Play::run(role, &script));
+        }
     }
 }

@@ -4,7 +4,9 @@
 use crate::stage::{DEVICES, EAGER_LIMIT, Reception};
 use arbitrary::Arbitrary;
 
-pub const PREFACE: &[u8] = b"weft\x01";
+pub const PREFACE: &[u8] = b"weft\x03";
+/// The connections that the engine has with the peer.
+pub const FLOWS: usize = 2;
 
 /// One run.
 #[derive(Arbitrary, Debug)]
@@ -17,21 +19,37 @@ pub struct Script {
 
 #[derive(Arbitrary, Debug)]
 pub enum Act {
-    Call { device: u8, greeting: Greeting },
+    Call {
+        device: u8,
+        handshake: Handshake,
+    },
     Receive(Reception),
-    On { wire: u8, deed: Deed },
+    On {
+        wire: u8,
+        act: LinkAct,
+    },
+    /// Acts on the first connection, or on the second.
+    Use {
+        is_second: bool,
+        call: Call,
+    },
+    Wait(u8),
+}
+
+/// What the engine's own user does with a connection.
+#[derive(Arbitrary, Debug)]
+pub enum Call {
     Post { size: u8, tag: bool, buffers: u8, on_gpu: bool },
     Test(u8),
     Flush,
     Deregister(u8),
     Close,
-    Wait(u8),
 }
 
 /// What happens on one link.
 #[derive(Arbitrary, Debug)]
-pub enum Deed {
-    Greet(Greeting),
+pub enum LinkAct {
+    Handshake(Handshake),
     Tell(Vec<Record>),
     Land {
         slot: u8,
@@ -94,54 +112,59 @@ impl Generations {
 }
 
 #[derive(Arbitrary, Debug)]
-pub enum Introduction {
+pub enum PeerInfo {
     Honest,
-    Chosen { eager_limit: Number, doors: Vec<(bool, u8)> },
+    Chosen { features: Number, eager_limit: Number, is_short: bool, addresses: Vec<(bool, u8)> },
     Raw(Vec<u8>),
 }
 
-impl Introduction {
+impl PeerInfo {
     fn encode(&self) -> Vec<u8> {
-        let (limit, doors) = match self {
-            Self::Honest => (Number::Medium(1024), &[(true, 0), (true, 1), (true, 2)][..]),
-            Self::Chosen { eager_limit, doors } => (*eager_limit, &doors[..]),
+        let (features, limit, is_short, addresses) = match self {
+            Self::Honest => {
+                (Number::Zero, Number::Medium(1024), false, &[(true, 0), (true, 1), (true, 2)][..])
+            }
+            Self::Chosen { features, eager_limit, is_short, addresses } => {
+                (*features, *eager_limit, *is_short, &addresses[..])
+            }
             Self::Raw(bytes) => return bytes.clone(),
         };
-        let mut bytes = [b"\x04peer", &limit.narrow()[..], &[doors.len() as u8]].concat();
-        bytes.extend(doors.iter().flat_map(|&(near, subnet)| [near.into(), 1, subnet]));
+        let counts = [is_short.into(), addresses.len() as u8];
+        let mut bytes = [&features.wide()[..], b"\x04peer", &limit.narrow(), &counts].concat();
+        bytes.extend(addresses.iter().flat_map(|&(near, subnet)| [near.into(), 1, subnet]));
         bytes
     }
 }
 
 #[derive(Arbitrary, Debug)]
-pub enum Greeting {
-    Hello { epoch: Number, rail: u8, generation: Number, first: Number, sender: Introduction },
-    Knock(Generations),
-    Welcome { opened: bool, host: Introduction },
+pub enum Handshake {
+    Hello { rail: u8, generation: Number, sender: PeerInfo },
+    Probe(Generations),
+    Welcome { opened: bool, info: PeerInfo },
     Raw { has_preface: bool, bytes: Vec<u8> },
 }
 
 /// What the peer knows.
 #[derive(Default)]
 pub struct Knowledge {
-    pub token: [u8; 16],
-    pub connection: [u8; 16],
-    /// The number that the engine expects on the next eager message.
-    sequence: u64,
-    /// The next buffer that has not been offered.
-    buffer: u64,
+    pub tokens: [[u8; 16]; FLOWS],
+    pub peer: [u8; 16],
+    /// For each flow, the number that the engine expects on the next eager message.
+    sequences: [u64; FLOWS],
+    /// For each flow, the next buffer that has not been offered.
+    buffers: [u64; FLOWS],
 }
 
-impl Greeting {
-    pub fn encode(&self, Knowledge { token, connection, .. }: &Knowledge) -> Vec<u8> {
+impl Handshake {
+    pub fn encode(&self, Knowledge { tokens, peer, .. }: &Knowledge) -> Vec<u8> {
         match self {
-            Self::Hello { epoch, rail, generation, first, sender } => {
-                let place = [&epoch.wide()[..], &[rail % 9], &generation.narrow(), &first.wide()];
-                [PREFACE, &[1], token, connection, &place.concat(), &sender.encode()].concat()
+            Self::Hello { rail, generation, sender } => {
+                let link = [&[rail % 9][..], &generation.narrow()].concat();
+                [PREFACE, &[1], &tokens[0], peer, &link, &sender.encode()].concat()
             }
-            Self::Knock(generations) => [PREFACE, &[2], connection, &generations.encode()].concat(),
-            Self::Welcome { opened, host } => {
-                [PREFACE, &[3, u8::from(*opened)], &host.encode()].concat()
+            Self::Probe(generations) => [PREFACE, &[2], peer, &generations.encode()].concat(),
+            Self::Welcome { opened, info } => {
+                [PREFACE, &[3, u8::from(*opened)], &info.encode()].concat()
             }
             Self::Raw { has_preface, bytes } => {
                 [if *has_preface { PREFACE } else { &[] }, bytes].concat()
@@ -150,64 +173,112 @@ impl Greeting {
     }
 }
 
-/// A missing number stands for the one that an honest peer would use.
 #[derive(Arbitrary, Debug)]
 pub enum Record {
-    Eager { tag: bool, sequence: Option<Number>, from: Number, len: u16, repeats: Option<u8> },
-    Want,
-    Recover { epoch: Number, live: u8, generations: Generations },
-    Ack { seen: Number, released: Number },
-    Credit { buffer: Option<Number>, tag: bool, room: Option<Number>, landed: u8, rails: u8 },
-    Done(Number),
-    Quiet,
-    Progress { rail: u8, bytes: Number },
-    Recovered { epoch: Number, base: Number },
+    /// One id in five is of no flow.
+    Flow(u8, FlowRecord),
+    Recover {
+        epoch: Number,
+        live: u8,
+        generations: Generations,
+    },
+    Recovered(Number),
+    Progress {
+        rail: u8,
+        bytes: Number,
+    },
     Lost(Generations),
-    Bye,
-    Oversize(Number, Number),
+    Fence,
+    Shutdown,
     Raw(Vec<u8>),
 }
 
-fn take(next: &mut u64) -> [u8; 8] {
-    std::mem::replace(next, *next + 1).to_le_bytes()
+/// A missing number stands for the one that an honest peer would use.
+#[derive(Arbitrary, Debug)]
+pub enum FlowRecord {
+    Eager { tag: bool, sequence: Option<Number>, from: Number, len: u16, repeats: Option<u8> },
+    Open { has_token: bool },
+    CreditRequest,
+    SlotRequest(Number),
+    Settled(Number),
+    Resume(Number),
+    Ack { seen: Number, released: Number },
+    Credit { buffer: Option<Number>, tag: bool, room: Option<Number>, place: Place },
+    Done(Number),
+    CreditStop,
+    Released,
+    Close(Number, Number),
+}
+
+/// Where a credit says that its buffer is, and what it holds already.
+#[derive(Arbitrary, Clone, Copy, Debug)]
+pub struct Place {
+    landed: u8,
+    slot: u8,
+    rails: u8,
+}
+
+fn take(next: &mut u64) -> Number {
+    Number::Any(std::mem::replace(next, *next + 1))
+}
+
+fn join(kind: u8, fields: &[&[u8]]) -> Vec<u8> {
+    [vec![kind], fields.concat()].concat()
 }
 
 impl Record {
     pub fn encode(&self, knowledge: &mut Knowledge) -> Vec<u8> {
-        let join = |kind: u8, fields: &[&[u8]]| [vec![kind], fields.concat()].concat();
+        match self {
+            Self::Flow(id, record) => {
+                record.encode([0, 1, 0, 1, 2][usize::from(*id) % 5], knowledge)
+            }
+            Self::Recover { epoch, live, generations } => {
+                join(64, &[&epoch.wide(), &[*live], &generations.encode()])
+            }
+            Self::Recovered(epoch) => join(65, &[&epoch.wide()]),
+            Self::Progress { rail, bytes } => join(66, &[&[rail % 9], &bytes.wide()]),
+            Self::Lost(generations) => join(67, &[&generations.encode()]),
+            Self::Fence => vec![68],
+            Self::Shutdown => vec![69],
+            Self::Raw(bytes) => bytes.clone(),
+        }
+    }
+}
+
+impl FlowRecord {
+    fn encode(&self, id: u16, knowledge: &mut Knowledge) -> Vec<u8> {
+        let (flow, id) = (usize::from(id) % FLOWS, &id.to_le_bytes());
         match *self {
             Self::Eager { tag, sequence, from, len, repeats } => {
                 let payload = vec![1; usize::from(len) % (EAGER_LIMIT + 2)];
                 let (len, tag) =
                     ((payload.len() as u32).to_le_bytes(), i32::from(tag).to_le_bytes());
                 let one = |_| {
-                    let sequence =
-                        sequence.map_or_else(|| take(&mut knowledge.sequence), Number::wide);
-                    join(1, &[&[0], &len, &tag, &sequence, &from.wide(), &payload])
+                    let sequence = sequence.unwrap_or_else(|| take(&mut knowledge.sequences[flow]));
+                    join(1, &[&[0], id, &len, &tag, &sequence.narrow(), &from.wide(), &payload])
                 };
                 (0..=repeats.unwrap_or(0)).map(one).collect::<Vec<_>>().concat()
             }
-            Self::Want => vec![2],
-            Self::Recover { epoch, live, ref generations } => {
-                join(3, &[&epoch.wide(), &[live], &generations.encode()])
+            Self::Open { has_token } => {
+                join(2, &[id, if has_token { &knowledge.tokens[flow] } else { &[0; 16] }])
             }
-            Self::Ack { seen, released } => join(4, &[&seen.wide(), &released.wide()]),
-            Self::Credit { buffer, tag, room, landed, rails } => {
-                let buffer = buffer.map_or_else(|| take(&mut knowledge.buffer), Number::wide);
+            Self::CreditRequest => join(3, &[id]),
+            Self::SlotRequest(buffer) => join(4, &[id, &buffer.wide()]),
+            Self::Settled(buffer) => join(5, &[id, &buffer.wide()]),
+            Self::Resume(base) => join(6, &[id, &base.wide()]),
+            Self::Ack { seen, released } => join(7, &[id, &seen.wide(), &released.wide()]),
+            Self::Credit { buffer, tag, room, place: Place { landed, slot, rails } } => {
+                let buffer = buffer.unwrap_or_else(|| take(&mut knowledge.buffers[flow])).wide();
                 let (tag, room) =
                     (i32::from(tag).to_le_bytes(), room.map_or([!0; 4], Number::narrow));
                 let (landed, rails) = (u32::from(landed).to_le_bytes(), rails % 16);
                 let targets = vec![0; 16 * rails.count_ones() as usize];
-                join(5, &[&buffer, &tag, &room, &landed, &[rails], &targets])
+                join(8, &[id, &buffer, &tag, &room, &landed, &[slot, rails], &targets])
             }
-            Self::Done(buffer) => join(6, &[&buffer.wide()]),
-            Self::Quiet => vec![7],
-            Self::Progress { rail, bytes } => join(8, &[&[rail % 9], &bytes.wide()]),
-            Self::Recovered { epoch, base } => join(9, &[&epoch.wide(), &base.wide()]),
-            Self::Lost(ref generations) => join(10, &[&generations.encode()]),
-            Self::Bye => vec![11],
-            Self::Oversize(len, room) => join(12, &[&len.narrow(), &room.narrow()]),
-            Self::Raw(ref bytes) => bytes.clone(),
+            Self::Done(buffer) => join(9, &[id, &buffer.wide()]),
+            Self::CreditStop => join(10, &[id]),
+            Self::Released => join(11, &[id]),
+            Self::Close(len, room) => join(12, &[id, &len.narrow(), &room.narrow()]),
         }
     }
 }

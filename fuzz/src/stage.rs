@@ -54,7 +54,7 @@ pub struct State {
     pub wires: BTreeMap<u64, Wire>,
     pub reception: Reception,
     /// The first note that the engine sent.
-    pub greeting: Option<Vec<u8>>,
+    pub first_note: Option<Vec<u8>>,
     /// The caller's buffers that the engine may use.
     pub lent: Vec<Range<usize>>,
     callers: [VecDeque<u64>; DEVICES],
@@ -69,10 +69,10 @@ impl State {
     }
 
     /// Opens a link to the engine's listener on `device`.
-    pub fn call(&mut self, device: DeviceId, greeting: Vec<u8>) {
+    pub fn call(&mut self, device: DeviceId, handshake: Vec<u8>) {
         let id = self.new_wire();
         self.callers[device].push_back(id);
-        self.wires.entry(id).or_default().cues.push_back(Cue::Note(greeting));
+        self.wires.entry(id).or_default().cues.push_back(Cue::Note(handshake));
     }
 
     /// Takes a buffer back. No link may still hold any of it.
@@ -80,7 +80,7 @@ impl State {
         self.lent.retain(|lent| lent != buffer);
         for wire in self.wires.values() {
             let mut held = wire.exposed.values().chain(wire.working.iter().map(|(_, held)| held));
-            assert!(!held.any(|held| buffer.contains(&held.start)), "a link outlasts its loan");
+            assert!(!held.any(|held| buffer.contains(&held.start)), "a link outlasts its buffer");
         }
     }
 
@@ -197,7 +197,7 @@ unsafe impl Link for StageLink {
 
     fn tell(&mut self, note: &[u8]) -> Result<Posted> {
         assert!(note.len() <= NOTE_BYTES + EAGER_LIMIT, "a note of {} bytes", note.len());
-        lock(&self.state).greeting.get_or_insert_with(|| note.to_vec());
+        lock(&self.state).first_note.get_or_insert_with(|| note.to_vec());
         self.with(|wire| match std::mem::replace(&mut wire.has_told, true) {
             true => wire.admit(),
             false => Ok(Posted::Yes),

@@ -1,4 +1,4 @@
-//! Greetings, records and stamps, as the receiving end takes them.
+//! Handshakes, records and stamps, as the receiving end takes them.
 #![no_main]
 
 use weft_fuzz::{Play, Role, Script};

@@ -36,12 +36,19 @@ struct PendingConnect<F: Fabric> {
     has_warned: bool,
 }
 
+/// An accept that has not finished.
+#[derive(Default)]
+struct PendingAccept {
+    asked_at: Ticks,
+    /// When its device's listener first failed to take a caller.
+    failing_since: Option<Duration>,
+}
+
 pub struct Setups<F: Fabric> {
     senders: HashMap<SharingKey, Weak<Shared<Sending<F>>>>,
     /// By the listener's token.
     connecting: HashMap<Token, PendingConnect<F>>,
-    /// When each listener whose accept has begun was last asked about.
-    accepting: HashMap<Token, Ticks>,
+    accepting: HashMap<Token, PendingAccept>,
     expects_until: Duration,
     ticks: Ticks,
 }
@@ -85,17 +92,26 @@ impl<F: Fabric> Service<F> {
 
     pub fn accept(&self, token: Token) -> Result<Option<ConnectionEnd<Receiving<F>>>> {
         let state = &mut *lock(&self.state);
-        state.setups.accepting.remove(&token);
+        let mut pending = state.setups.accepting.remove(&token).unwrap_or_default();
         if let Some(accepted) = self.tokens.take_connection(token)? {
             return Ok(Some(accepted.into()));
         }
         let now = self.host.now();
-        state.setups.accepting.insert(token, state.setups.ticks);
         state.setups.expects_until = now + FAST_POLL;
         self.host.wakeups.request_fast_poll(now);
         // The service thread warns of the other devices, without which this connection can open.
         let chosen = self.tokens.endpoints(token).map(|endpoints| endpoints.chosen());
-        state.answer_calls(&self.host, |device| Some(device) == chosen).map(|()| None)
+        let mut answered = state.answer_calls(&self.host, |device| Some(device) == chosen);
+        // It may yet come over the links of a peer, and then needs no listener.
+        if answered.is_err()
+            && state.acceptor.has_receiving_peers()
+            && now < *pending.failing_since.get_or_insert(now) + self.host.settings.timeout
+        {
+            answered = Ok(());
+        }
+        pending.asked_at = state.setups.ticks;
+        state.setups.accepting.insert(token, pending);
+        answered.map(|()| None)
     }
 
     /// Ends a listener, and closes any connection that nobody took from it.
@@ -200,7 +216,7 @@ impl<F: Fabric> Service<F> {
         setups.ticks += 1;
         let oldest = setups.ticks.saturating_sub(patience.div_duration_f64(TICK) as Ticks);
         let connects: Vec<_> = setups.connecting.extract_if(|_, it| it.asked_at < oldest).collect();
-        let tokens: Vec<_> = setups.accepting.extract_if(|_, &mut at| at < oldest).collect();
+        let tokens: Vec<_> = setups.accepting.extract_if(|_, it| it.asked_at < oldest).collect();
         drop(state);
         drop(connects);
         tokens.into_iter().for_each(|(token, _)| self.revoke(token));

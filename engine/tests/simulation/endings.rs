@@ -279,7 +279,7 @@ fn a_used_or_stale_handle_is_refused() {
 
 #[test]
 fn an_accept_fails_only_for_the_listener_of_its_own_device() {
-    let (world, ..) = connected(2);
+    let world = world(Network::seeded(1), &devices(2));
     world.network.fail_listeners(1);
     let accept = |device| world.hosts[1].listen(device).unwrap().0.accept();
     assert!(accept(0).unwrap().is_none());

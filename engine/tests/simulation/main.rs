@@ -3,6 +3,8 @@
 //! `WEFT_SIMULATION_SEEDS=FIRST..END` chooses the seeds; `make simulate` runs 100,000.
 
 mod endings;
+mod mixed;
+mod sharing;
 mod spares;
 
 use std::time::Duration;

@@ -238,6 +238,16 @@ impl Network {
         }
     }
 
+    /// How many links there are that either end still holds.
+    pub fn links(&self) -> usize {
+        self.state().wires.len()
+    }
+
+    /// The most buffers that any link has exposed now.
+    pub fn most_exposed(&self) -> usize {
+        self.state().wires.values().map(|wire| wire.exposed.len()).max().unwrap_or(0)
+    }
+
     /// Makes every accept on one cable fail, and none on the others.
     pub fn fail_listeners(&self, cable: usize) {
         self.state().failing_listeners = Some(cable);
