@@ -10,8 +10,6 @@ mod explore;
 mod models;
 mod sync;
 
-#[path = "../../transports/tcp/src/board.rs"]
-mod board;
 #[path = "../../engine/src/connection/deferring.rs"]
 mod deferring;
 #[path = "../../engine/src/connection/flags.rs"]
@@ -26,6 +24,8 @@ mod ordered_copy;
 mod per_process;
 #[path = "../../transports/tcp/src/revocation_flags.rs"]
 mod revocation_flags;
+#[path = "../../transports/tcp/src/streams/shared.rs"]
+mod stream_shared;
 
 // What those files name beside `sync`. None of it takes part in their synchronisation.
 use models::per_process::Process;
@@ -36,8 +36,4 @@ mod inbox {
         pub address: usize,
         pub is_polled: bool,
     }
-}
-
-mod lending {
-    pub struct Proof;
 }

@@ -35,8 +35,8 @@ fn each_connection_costs_the_same_however_many_there_are() {
             ((heap_bytes() - before.0) / count, (descriptors() - before.1 + count / 2) / count)
         });
         assert!(many.0 < few.0 * 11 / 10, "{few:?}, then {many:?}");
-        // At most a control socket and two streams at each end.
-        assert!((1..=6).contains(&few.1) && many.1 == few.1, "{few:?}, then {many:?}");
+        // At most a control socket at each end.
+        assert!(few.1 <= 2 && many.1 == few.1, "{few:?}, then {many:?}");
         assert_eq!(plugin_threads().len(), threads);
         busy.deliver(100).unwrap();
     });
@@ -49,7 +49,7 @@ fn callers_that_all_come_at_once_are_not_taken_for_strangers() {
         allow_all_descriptors();
         let hosts = Host::pair(1);
         let [from, to] = hosts.each_ref().map(Host::plugin);
-        // This opens the path's probe, which a dial would otherwise wait for.
+        // This resolves the peer's hardware address, so that the other calls connect at once.
         let _first = connect(Place(&hosts[0], &from, 0), Place(&hosts[1], &to, 0)).unwrap();
         let mut calls: Vec<_> = (0..400).map(|_| (to.listen(0).unwrap(), None)).collect();
         hosts[0].enter();

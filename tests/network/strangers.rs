@@ -30,7 +30,7 @@ fn a_port_scan_does_not_disturb_a_listener() {
         let mut rng = Rng(1);
         for _ in 0..50 {
             let noise: Vec<u8> =
-                b"wtcp2".iter().copied().chain((0..60).map(|_| rng.below(3) as u8)).collect();
+                b"wtcp3".iter().copied().chain((0..60).map(|_| rng.below(3) as u8)).collect();
             call().write_all(&noise).unwrap();
             assert!(listener.accept().unwrap().is_none());
         }
@@ -57,25 +57,27 @@ fn silent_callers_and_a_web_probe_delay_nobody() {
 }
 
 #[test]
-fn probes_that_no_link_follows_cannot_use_up_the_descriptors() {
+fn sockets_that_name_no_open_link_are_closed() {
     isolated(|| {
         let [a, b] = Node::pair(1, &[]);
         let (mut listener, _) = b.engine.listen(0).unwrap();
         let call = call(&a, &b);
         let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
         let (before, mut callers) = (descriptors(), Vec::new());
-        for id in 0..420u64 {
-            let preamble = [&b"wtcp2\xff\0"[..], &id.to_le_bytes(), &[0; 24]].concat();
+        for link in 0..420u128 {
+            // A data stream or a probe connection.
+            let purpose = [[1, 1], [2, 0]][link as usize % 2];
+            let preamble = [&b"wtcp3"[..], &purpose, &link.to_le_bytes(), &[0; 8]].concat();
             let mut caller = call();
             caller.write_all(&preamble).unwrap();
             callers.push(caller);
             assert!(listener.accept().unwrap().is_none());
         }
-        // The listener drops the surplus in its next sweep, well before the probes' deadline.
-        std::thread::sleep(std::time::Duration::from_millis(1500));
-        assert!(listener.accept().unwrap().is_none());
-        let held = descriptors() - before - callers.len();
-        assert!((200..=256).contains(&held), "{held}");
+        for caller in &mut callers {
+            caller.set_read_timeout(Some(PATIENCE)).unwrap();
+            assert_eq!(caller.read(&mut [0]).unwrap(), 0);
+        }
+        assert_eq!(descriptors() - before, callers.len());
         connect(a.on(0), b.on(0)).unwrap();
     });
 }

@@ -1,11 +1,10 @@
 //! TCP's workers beside the thread that polls a link, and a sender beside its peer.
 
 use super::race;
-use crate::board::Board;
 use crate::explore::{check, require};
 use crate::handoff::{Found, Handoff};
-use crate::lending::Proof;
 use crate::revocation_flags::RevocationFlags;
+use crate::stream_shared::StreamShared;
 use loom::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use weft_core::error;
@@ -24,14 +23,14 @@ fn a_job_is_never_left_to_a_worker_that_has_gone_to_sleep() {
 fn a_poll_that_reports_a_put_sees_its_bytes() {
     check(|| {
         let (_, (), is_stale) = race(
-            (Board::new(false, Proof), AtomicBool::new(false)),
-            |(board, is_written)| {
+            (StreamShared::new(false), AtomicBool::new(false)),
+            |(shared, is_written)| {
                 is_written.store(true, Relaxed);
-                board.report(Event::Landed { stamp: 0, len: 1 });
+                shared.report(Event::Landed { stamp: 0, len: 1 });
             },
-            |(board, is_written)| {
+            |(shared, is_written)| {
                 let mut events = Vec::new();
-                board.collect(&mut events);
+                shared.collect(&mut events);
                 !events.is_empty() && !is_written.load(Relaxed)
             },
         );
@@ -41,20 +40,20 @@ fn a_poll_that_reports_a_put_sees_its_bytes() {
 
 #[test]
 fn no_event_or_failure_is_lost_to_a_poll_beside_it() {
-    fn poll(board: &Board) -> (usize, bool) {
+    fn poll(shared: &StreamShared) -> (usize, bool) {
         let mut events = Vec::new();
-        let has_failed = board.collect(&mut events).is_some();
+        let has_failed = shared.collect(&mut events).is_some();
         (events.len(), has_failed)
     }
     check(|| {
-        let board = Board::new(false, Proof);
-        board.report(Event::Sent(0));
-        let work = |board: &Board| {
-            board.report(Event::Sent(1));
-            board.fail(error!(Remote, "reset"));
+        let shared = StreamShared::new(false);
+        shared.report(Event::Sent(0));
+        let work = |shared: &StreamShared| {
+            shared.report(Event::Sent(1));
+            shared.fail(error!(Remote, "reset"));
         };
-        let (board, (), (early, _)) = race(board, work, poll);
-        let (late, has_failed) = poll(&board);
+        let (shared, (), (early, _)) = race(shared, work, poll);
+        let (late, has_failed) = poll(&shared);
         require(early + late == 2 && has_failed, "both events and the failure arrive");
     });
 }

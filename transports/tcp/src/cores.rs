@@ -1,6 +1,8 @@
 //! How many cores this rank may fairly use.
 
-use std::{fs, mem, thread};
+use rustix::process::getppid;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use std::{fs, thread};
 use weft_core::Env;
 
 /// More workers than this take cores from the data loader and add little bandwidth.
@@ -8,28 +10,24 @@ const MAX_DEFAULT_WORKERS: usize = 6;
 
 /// The cores that a thread may run on.
 #[derive(Clone, Copy)]
-pub struct Affinity(libc::cpu_set_t);
+pub struct Affinity(CpuSet);
 
 impl Affinity {
-    /// That of a process, or of this thread for 0.
-    pub fn of(process: libc::pid_t) -> Option<Self> {
-        // SAFETY: all zeroes are an empty set, and the size is that of the set.
-        unsafe {
-            let mut set = mem::zeroed();
-            (libc::sched_getaffinity(process, size_of_val(&set), &mut set) == 0)
-                .then_some(Self(set))
-        }
+    pub fn of_this_thread() -> Option<Self> {
+        sched_getaffinity(None).ok().map(Self)
+    }
+
+    fn of_parent_process() -> Option<Self> {
+        sched_getaffinity(getppid()).ok().map(Self)
     }
 
     pub fn count(&self) -> usize {
-        // SAFETY: the set is initialised.
-        unsafe { libc::CPU_COUNT(&self.0) as usize }
+        self.0.count() as usize
     }
 
     /// Applies it to this thread. If that is refused, the thread stays where it is.
     pub fn adopt(&self) {
-        // SAFETY: the size is that of the set.
-        unsafe { libc::sched_setaffinity(0, size_of_val(&self.0), &self.0) };
+        let _ = sched_setaffinity(None, &self.0);
     }
 }
 
@@ -62,13 +60,12 @@ fn count_listed(list: &str) -> Option<usize> {
 pub fn share(env: &Env) -> usize {
     // This counts both the affinity and the cgroup's quota.
     let allowed = thread::available_parallelism().map_or(1, usize::from);
-    let affinity = Affinity::of(0).map_or(allowed, |own| own.count());
+    let affinity = Affinity::of_this_thread().map_or(allowed, |own| own.count());
     let of_host = if allowed < affinity {
         Some(allowed)
     } else if env.get("LOCAL_WORLD_SIZE").is_some() {
         // torchrun's ranks share whatever cores it was given itself.
-        Affinity::of(std::os::unix::process::parent_id() as libc::pid_t)
-            .map(|parent| parent.count())
+        Affinity::of_parent_process().map(|parent| parent.count())
     } else {
         [
             "/sys/fs/cgroup/cpuset.cpus.effective",

@@ -10,6 +10,10 @@ use weft_core::{ByteQueue, Error, Result, error};
 pub const HEADER: usize = 16;
 pub const NOTE: u8 = 1;
 pub const PUT: u8 = 2;
+/// Gives the peer's kernel something to acknowledge. The peer ignores it.
+pub const PING: u8 = 3;
+/// The last frame of a data stream.
+pub const END_OF_STREAM: u8 = 4;
 
 /// One call returns to its caller after about this many bytes.
 pub const QUANTUM: usize = 512 << 10;
@@ -34,6 +38,11 @@ impl PutHeader {
         Writer::new(&mut bytes).put(kind).put(slot).put(0u16).put(len).put(offset).put(stamp);
         bytes
     }
+}
+
+/// A frame that says nothing but its kind.
+pub fn bare_frame(kind: u8) -> [u8; HEADER] {
+    PutHeader { slot: 0, len: 0, offset: 0, stamp: 0 }.encode_as(kind)
 }
 
 /// A put that is yet to be written.
@@ -106,6 +115,11 @@ impl Outbox {
             self.bytes.push(note);
         }
         fits
+    }
+
+    /// Queues a ping. The outbox must be empty.
+    pub fn add_ping(&mut self) {
+        self.bytes.push(&bare_frame(PING));
     }
 
     /// Queues `put` if it fits.

@@ -1,11 +1,10 @@
 //! Entry points for `fuzz/`. Each panics if a parser misbehaves.
 
 use crate::address;
-use crate::board::Board;
-use crate::frames::{HEADER, PutHeader};
+use crate::frames::{END_OF_STREAM, HEADER, PutHeader, bare_frame};
 use crate::inbox::{Destination, Inbox, Recipient};
-use crate::lending::Proof;
 use crate::preamble::{MAX_STREAMS, Preamble};
+use crate::streams::StreamShared;
 use socket2::{Domain, Socket, Type};
 use weft_core::Result;
 use weft_core::fabric::Address;
@@ -22,46 +21,50 @@ pub fn handshake(bytes: &[u8]) {
     }
     let Some(preamble) = bytes.first_chunk().and_then(Preamble::decode) else { return };
     assert!((0..=Preamble::LEN).all(|len| Preamble::may_begin_with(&bytes[..len])));
-    if let Preamble::Member { position, sockets, .. } = preamble {
-        assert!(position < sockets && usize::from(sockets) <= 1 + MAX_STREAMS);
+    if let Preamble::Stream { streams, .. } = preamble {
+        assert!((1..=MAX_STREAMS).contains(&streams.into()));
     }
 }
 
-struct Listener<'a> {
-    board: &'a Board,
+struct Recorder<'a> {
+    shared: &'a StreamShared,
     heard: Vec<Vec<u8>>,
 }
 
 // SAFETY: `receive` keeps what it exposes for longer than the inbox.
-unsafe impl Recipient for Listener<'_> {
+unsafe impl Recipient for Recorder<'_> {
     fn note(&mut self, note: &[u8]) -> Result<()> {
         self.heard.push(note.into());
         Ok(())
     }
 
     fn claim(&mut self, put: PutHeader) -> Result<Destination> {
-        self.board.claim(put)
+        self.shared.claim(put)
     }
 
     fn landed(&mut self, put: PutHeader) -> Result<()> {
-        self.board.release(put, false);
+        self.shared.release(put, false);
         self.note(&put.encode())
+    }
+
+    fn end_of_stream(&mut self) -> Result<()> {
+        self.note(&bare_frame(END_OF_STREAM))
     }
 }
 
 /// What an inbox makes of `bytes`, read `step` at a time: its frames, its memory, and success.
 fn receive(bytes: &[u8], step: usize, capacity: usize) -> (Vec<Vec<u8>>, Vec<u8>, bool) {
     let (near, far) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-    let (mut memory, board) = (vec![0; MARGIN + ROOM + MARGIN], Board::new(true, Proof::None));
-    board.expose(0, memory.as_mut_ptr().expose_provenance() + MARGIN, ROOM as u32, step % 2 == 1);
-    let (mut listener, mut inbox) =
-        (Listener { board: &board, heard: vec![] }, Inbox::new(capacity));
+    let (mut memory, shared) = (vec![0; MARGIN + ROOM + MARGIN], StreamShared::new(true));
+    shared.expose(0, memory.as_mut_ptr().expose_provenance() + MARGIN, ROOM as u32, step % 2 == 1);
+    let (mut recorder, mut inbox) =
+        (Recorder { shared: &shared, heard: vec![] }, Inbox::new(capacity));
     let sound = bytes.chunks(step).all(|chunk| {
         assert_eq!(far.send(chunk).unwrap(), chunk.len());
-        inbox.read(&near, &mut listener).map(|open| assert!(open)).is_ok()
+        inbox.read(&near, &mut recorder).map(|open| assert!(open)).is_ok()
     });
     assert!(memory[..MARGIN] == [0; MARGIN] && memory[MARGIN + ROOM..] == [0; MARGIN]);
-    (listener.heard, memory, sound)
+    (recorder.heard, memory, sound)
 }
 
 /// Reads `bytes` as frames, both at once and in pieces, on a control socket or a data stream.

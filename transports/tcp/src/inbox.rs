@@ -1,6 +1,8 @@
 //! Reads frames from a socket, and lands their puts in the caller's memory.
 
-use crate::frames::{HEADER, NOTE, PUT, PutHeader, QUANTUM, iovec, message, moved};
+use crate::frames::{
+    END_OF_STREAM, HEADER, NOTE, PING, PUT, PutHeader, QUANTUM, iovec, message, moved,
+};
 use socket2::Socket;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, RawFd};
@@ -32,6 +34,11 @@ pub unsafe trait Recipient {
     fn claim(&mut self, put: PutHeader) -> Result<Destination>;
     fn landed(&mut self, put: PutHeader) -> Result<()>;
 
+    /// Only a data stream may end.
+    fn end_of_stream(&mut self) -> Result<()> {
+        Err(error!(Remote, "the peer sent a data stream's end frame on the control socket"))
+    }
+
     /// Whether the next frame is likelier to be a put than a long note.
     fn expects_put(&self) -> bool {
         false
@@ -43,6 +50,7 @@ pub unsafe trait Recipient {
     }
 }
 
+/// A put whose payload is being read.
 struct Landing {
     put: PutHeader,
     next: Destination,
@@ -192,6 +200,8 @@ impl Inbox {
             match kind {
                 NOTE if here.len() == len => recipient.note(here)?,
                 NOTE if len - here.len() <= self.bytes.room() => break,
+                PING if len == 0 => {}
+                END_OF_STREAM if len == 0 => recipient.end_of_stream()?,
                 PUT if len > 0 => {
                     let next = recipient.claim(put)?;
                     // SAFETY: `claim` promises `len` bytes, and `here` has no more.

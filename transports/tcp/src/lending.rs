@@ -4,7 +4,7 @@
 //! socket only until it leaves this network namespace. So pages are lent in two cases alone:
 //!
 //! - The socket sends through a NIC. Once the socket counts no packet, none exists.
-//! - The peer runs on this kernel, and has mapped the link's [`Revocation`]. It then reads no
+//! - The peer runs on this kernel, and has mapped the streams' [`Revocation`]. It then reads no
 //!   packet of the link after the pages are taken back, wherever that packet has waited.
 //!
 //! On any other path, such as from a container's veth to another host, streams copy.
@@ -78,33 +78,27 @@ impl Revocation {
 
 /// What lets the streams of a link take lent pages back.
 pub enum Proof {
-    /// Nothing, so they copy. The receiving end of a link has this unless it shares a page.
+    /// Nothing, so they copy.
     None,
     Nic,
     SharedPage(Revocation),
 }
 
 impl Proof {
-    #[inline]
-    pub fn allows_lending(&self) -> bool {
+    /// `peer_checks_page` is what the peer said of one stream. It looks for the page once for each.
+    pub fn allows_lending(&self, peer_checks_page: bool) -> bool {
         match self {
             Self::None => false,
             Self::Nic => true,
-            Self::SharedPage(page) => page.flags().is_mapped_by_peer(),
+            Self::SharedPage(page) => peer_checks_page && page.flags().is_mapped_by_peer(),
         }
     }
 
-    /// At the sending end: voids all that the peer has not read yet.
+    /// Voids all that the peer has not read yet.
     pub fn revoke(&self) {
         if let Self::SharedPage(page) = self {
             page.flags().revoke();
         }
-    }
-
-    /// At the receiving end: whether what has been read may be from after [`revoke`](Self::revoke).
-    #[inline]
-    pub fn is_revoked(&self) -> bool {
-        matches!(self, Self::SharedPage(page) if page.is_revoked())
     }
 }
 
@@ -266,10 +260,11 @@ mod tests {
         let sender = Proof::SharedPage(page);
         let elsewhere = Location { descriptor: 0, ..location };
         assert!(Revocation::find(8, location).or(Revocation::find(7, elsewhere)).is_none());
-        assert!(!sender.allows_lending());
+        assert!(!sender.allows_lending(true));
         let receiver = Revocation::find(7, location).unwrap();
         drop(file);
-        assert!(sender.allows_lending() && !receiver.is_revoked());
+        assert!(!sender.allows_lending(false));
+        assert!(sender.allows_lending(true) && !receiver.is_revoked());
         sender.revoke();
         assert!(receiver.is_revoked());
     }

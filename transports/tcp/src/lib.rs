@@ -1,12 +1,11 @@
 //! Weft over TCP.
 //!
-//! A link is one *control* socket, which the calling thread drives, and a few *data* streams,
-//! which a pool of workers shared by all links drives, if cores allow. Notes and short puts take
-//! the control socket; each long put takes whichever stream is free. One more connection for each
-//! peer and interface, the *probe*, tells a dead path from a late peer.
+//! A link is one *control* socket, which the calling thread drives. While long puts flow it also
+//! has a few *data streams*, which a pool of workers shared by all links drives, if cores allow.
+//! Notes and short puts take the control socket; each long put takes whichever stream is free.
 
 mod address;
-mod board;
+mod connector;
 mod cores;
 mod dial;
 mod frames;
@@ -20,9 +19,9 @@ mod lending;
 mod link;
 mod listener;
 mod neighbour;
+mod path_watch;
 mod pool;
 mod preamble;
-mod probe;
 mod revocation_flags;
 mod route;
 mod selection;
@@ -32,6 +31,8 @@ mod splice;
 mod stall;
 mod streams;
 mod sync;
+#[cfg(test)]
+mod tests;
 
 #[doc(hidden)]
 pub use interfaces::{Subnet, subnets};
@@ -43,27 +44,30 @@ use listener::Listener;
 use pool::Pools;
 use settings::Settings;
 use std::net::IpAddr;
-use weft_core::fabric::{Address, Fabric, Reach, Tuning};
+use std::sync::Arc;
+use weft_core::fabric::{Address, Fabric, Reach, Readiness, Tuning};
 use weft_core::settings::{Declaration, Protocols};
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict};
 
-/// Beyond this many streams, one connection gains nothing and only uses more descriptors.
-const MAX_DEFAULT_STREAMS: usize = 4;
+/// Beyond this many streams, a link gains nothing and only uses more descriptors.
+const MAX_DEFAULT_STREAMS: usize = 8;
+/// With this many streams and workers, short messages are cut into pieces too.
+const STREAMS_FOR_SHORT_PIECES: usize = 4;
 
 /// The TCP fabric.
 pub struct Tcp {
-    settings: Settings,
+    settings: Arc<Settings>,
     devices: Vec<Device>,
     /// One for each device.
     interfaces: Vec<Interface>,
     /// The address of every interface of this host, used or not.
     own_addresses: Vec<IpAddr>,
     /// The index of every interface that is a NIC.
-    nics: Vec<u32>,
+    nics: Arc<[u32]>,
     /// See [`Protocols::longest_polled_receive`].
     polled_bytes: usize,
     streams: usize,
-    pools: Pools,
+    pools: Arc<Pools>,
     paths: Paths,
 }
 
@@ -72,11 +76,9 @@ fn addresses(interface: &Interface) -> impl Iterator<Item = IpAddr> {
 }
 
 impl Tcp {
-    fn leaves_through_a_nic(&self, socket: &socket2::Socket, peer: IpAddr) -> bool {
-        let pinned = socket.device_index_v4().ok().flatten().map(u32::from);
-        let routed =
-            || route::outgoing_interface(socket.local_addr().ok()?.as_socket()?.ip(), peer);
-        !self.nics.is_empty() && pinned.or_else(routed).is_some_and(|it| self.nics.contains(&it))
+    /// Whether its links carry nothing but short notes, as another transport's side channel.
+    fn is_control_only(&self) -> bool {
+        self.streams == 0 && self.pools.workers() == 0 && self.settings.eager_limit.0 == 0
     }
 }
 
@@ -109,9 +111,9 @@ impl Fabric for Tcp {
             nics: found.iter().filter(|it| it.is_nic()).map(|it| it.index).collect(),
             polled_bytes: Protocols::longest_polled_receive(env),
             streams,
-            pools: Pools::new(workers, settings.spin, settings.zero_copy),
+            pools: Pools::new(workers, settings.spin, settings.zero_copy).into(),
             paths: Paths::default(),
-            settings,
+            settings: settings.into(),
         })
     }
 
@@ -120,13 +122,13 @@ impl Fabric for Tcp {
     }
 
     fn tuning(&self) -> Tuning {
-        let Settings { eager_limit, chunk, .. } = self.settings;
+        let Settings { eager_limit, chunk, .. } = *self.settings;
         // Unless streams can share a message, cutting it only adds system calls.
         let piece = if self.streams <= 1 { 1 << 20 } else { 256 << 10 };
         let mut tuning = Tuning::new(eager_limit.0, chunk.map_or(piece, |bytes| bytes.0));
         // Short pieces spend CPU time to save latency, so they need cores to spare. One of this size
         // leaves with its header as a single packet, which the kernel limits to 64 KiB.
-        if chunk.is_none() && self.streams.min(self.pools.workers()) >= MAX_DEFAULT_STREAMS {
+        if chunk.is_none() && self.streams.min(self.pools.workers()) >= STREAMS_FOR_SHORT_PIECES {
             tuning.short_piece_bytes = Some(48 << 10);
         }
         tuning
@@ -141,8 +143,12 @@ impl Fabric for Tcp {
     }
 
     fn poll_accept(&self, listener: &mut Listener) -> Result<Option<TcpLink>> {
-        let assembled = listener.poll(&self.settings)?;
-        assembled.map(|sockets| TcpLink::accepted(sockets, self)).transpose()
+        // A socket that cannot be set up has been reset, and its caller will dial again.
+        Ok(listener.poll()?.and_then(|accepted| TcpLink::accepted(accepted, self).ok()))
+    }
+
+    fn arm_listener<'a>(&self, listener: &'a mut Listener) -> Readiness<'a> {
+        Readiness::Descriptor(listener.descriptor())
     }
 
     fn dial(&self, device: DeviceId, peer: &Address, _: Qos) -> Result<Dial> {
@@ -150,7 +156,7 @@ impl Fabric for Tcp {
     }
 
     fn poll_dial(&self, dial: &mut Dial) -> Result<Option<TcpLink>> {
-        dial.poll(self)?.map(|sockets| TcpLink::dialled(sockets, self)).transpose()
+        dial.poll(self)?.map(|dialled| TcpLink::dialled(dialled, self)).transpose()
     }
 
     unsafe fn register(&self, _: DeviceId, _: Memory<'_>) -> Result<()> {

@@ -1,166 +1,267 @@
 //! An open link.
 
 use crate::Tcp;
-use crate::board::{Board, EVENTS};
+use crate::connector::Connector;
+use crate::dial::{Dialled, PathUser};
 use crate::frames::{HEADER, Outbox, Outgoing, PutHeader};
 use crate::inbox::{Destination, Inbox, Recipient};
 use crate::inline::Inlining;
-use crate::lending::{Proof, Retraction};
-use crate::pool::Driver;
-use crate::probe::Probe;
-use crate::socket::{self, Connected};
-use crate::stall::{SendWatch, watch_arrivals};
-use crate::streams::Streams;
-use std::fs::File;
-use std::os::fd::{AsRawFd, RawFd};
+use crate::lending::Retraction;
+use crate::listener::Accepted;
+use crate::path_watch::PathWatch;
+use crate::pool::Pools;
+use crate::preamble::LinkId;
+use crate::socket::{self, Connected, SendStatus};
+use crate::streams::{InboundStreams, OutboundStreams, StreamShared, log_failure_to_open};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use weft_core::fabric::{Event, Link, NOTE_BYTES, Posted, Put, Span, Target};
+use weft_core::fabric::{Event, Link, NOTE_BYTES, Posted, Put, Readiness, Span, Target};
 use weft_core::{Error, Result, error};
 
 /// The control socket's room for frames besides one of the longest.
 const SLACK: usize = 2048;
-/// The puts that may wait on the control socket.
-const INLINE_PUTS: usize = 32;
+/// The puts that may wait on the control socket. As many more may be written and await a poll.
+const INLINE_PUTS: usize = 64;
+/// The silence after which the kernel checks a control socket. Nothing else watches a quiet link.
+const CONTROL_KEEPALIVE: Duration = Duration::from_secs(2);
+/// How long puts stay on the control socket after no stream could be opened.
+pub(crate) const STREAM_RETRY: Duration = Duration::from_secs(3);
 
-/// What a link is made of.
-pub struct Sockets {
-    pub control: Connected,
-    pub streams: Vec<Connected>,
-    pub probe: Arc<Probe>,
-    pub proof: Proof,
-    /// The file of the proof's shared page, through which the peer finds it.
-    pub page_file: Option<File>,
+/// What the end that dialled needs to open further sockets.
+struct Origin {
+    link: LinkId,
+    connector: Connector,
+    pools: Arc<Pools>,
+    wanted_streams: usize,
+    next_stream_attempt: Instant,
+    _path: PathUser,
 }
 
-/// A call that the peer's process has yet to answer.
-struct Unanswered {
-    /// By its answer, the peer has looked for the shared page.
-    _page_file: Option<File>,
-}
-
-/// A control socket, data streams and a share in a probe.
+/// A control socket, and data streams while long puts flow.
 pub struct TcpLink {
-    streams: Option<Streams>,
+    /// At the end that dialled, while streams are opening, open or ending.
+    outbound: Option<Box<OutboundStreams>>,
+    /// At the end that accepted, until the link has fenced itself.
+    inbound: Option<InboundStreams>,
     /// What is left of the streams while the link closes.
     retraction: Option<Retraction>,
+    /// `None` at the end that accepted.
+    origin: Option<Box<Origin>>,
     /// At the end that dialled, until the peer's first note.
-    unanswered: Option<Unanswered>,
+    awaits_first_note: bool,
     /// `None` once the link has fenced itself.
     inbox: Option<Inbox>,
     outbox: Outbox,
     control: Connected,
     /// A write failed. The peer's last notes may still be unread, so it is reported after them.
-    broken: Option<Error>,
-    /// Some socket may hold bytes that the peer's kernel has not acknowledged.
-    has_written: bool,
-    /// One for each socket.
-    send_watches: Vec<SendWatch>,
-    watches_arrivals: bool,
-    patience: Duration,
+    write_error: Option<Error>,
+    /// The control socket may hold notes or puts that the peer's kernel has not acknowledged.
+    has_unacknowledged: bool,
+    path: PathWatch,
+    /// It only accompanies another transport's link, whose traffic it cannot see. So each `tend`
+    /// watches the path, even while this link is quiet.
+    is_control_only: bool,
     /// How many buffers are exposed.
     exposed: usize,
     /// The longest buffer that the GPU may read while it fills.
     polled_bytes: usize,
     inlining: Inlining,
-    board: Arc<Board>,
-    events: Vec<Event<'static>>,
-    probe: Arc<Probe>,
+    /// The puts that the control socket has taken since the last poll.
+    sent_inline: Vec<u32>,
+    shared: Arc<StreamShared>,
+    /// Empty between polls, each of which swaps it with the list that the streams fill.
+    stream_events: Vec<Event<'static>>,
+    /// Those of the streams that have ended.
+    past_retransmits: u64,
 }
 
 impl TcpLink {
-    pub(crate) fn dialled(sockets: Sockets, tcp: &Tcp) -> Result<Self> {
-        Self::new(sockets, false, tcp)
+    pub(crate) fn dialled(dialled: Dialled, tcp: &Tcp) -> Result<Self> {
+        let Dialled { control, link, connector, path } = dialled;
+        let origin = Origin {
+            link,
+            connector,
+            pools: Arc::clone(&tcp.pools),
+            wanted_streams: tcp.streams,
+            next_stream_attempt: Instant::now(),
+            _path: path,
+        };
+        Self::new(control, Some(Box::new(origin)), tcp)
     }
 
-    pub(crate) fn accepted(sockets: Sockets, tcp: &Tcp) -> Result<Self> {
-        Self::new(sockets, true, tcp)
+    pub(crate) fn accepted(accepted: Accepted, tcp: &Tcp) -> Result<Self> {
+        let Accepted { control, link, arrivals } = accepted;
+        let mut this = Self::new(control, None, tcp)?;
+        let (shared, pools) = (Arc::clone(&this.shared), Arc::clone(&tcp.pools));
+        let patience = tcp.settings.patience;
+        this.inbound = Some(InboundStreams::new(link, arrivals, shared, pools, patience));
+        Ok(this)
     }
 
-    fn new(sockets: Sockets, receives: bool, tcp: &Tcp) -> Result<Self> {
-        let Sockets { control, streams, probe, proof, page_file } = sockets;
-        let Tcp { settings, pools, .. } = tcp;
-        let send_watches = vec![SendWatch::default(); 1 + streams.len()];
-        settings.suit_path(streams.iter().chain([&control]).map(|socket| &**socket));
+    fn new(control: Connected, origin: Option<Box<Origin>>, tcp: &Tcp) -> Result<Self> {
+        let (settings, receives) = (&tcp.settings, origin.is_none());
+        settings.suit_path(&control);
+        socket::keep_alive(&control, CONTROL_KEEPALIVE, settings.patience)?;
         let short = HEADER + NOTE_BYTES + SLACK;
         let long = short + settings.eager_limit.0;
-        let board = Arc::new(Board::new(receives, proof));
-        let driver = (!streams.is_empty()).then(|| pools.driver(streams.len())).transpose()?;
-        let spin = matches!(driver, Some(Driver::Workers(_))).then_some(settings.spin);
-        let streams = driver.map(|driver| Streams::new(streams, receives, &board, driver));
+        let (inbox_bytes, outbox_bytes, inline_puts) =
+            if receives { (long, short, 0) } else { (short, long, INLINE_PUTS) };
+        let inline_limit = match tcp.streams {
+            0 => Some(usize::MAX),
+            _ => settings.inline_limit.map(|bytes| bytes.0),
+        };
+        let spin = tcp.pools.uses_workers(tcp.streams).then_some(settings.spin);
         Ok(Self {
-            streams: streams.transpose()?,
+            outbound: None,
+            inbound: None,
             retraction: None,
-            unanswered: (!receives).then_some(Unanswered { _page_file: page_file }),
-            inbox: Some(Inbox::new(if receives { long } else { short })),
-            outbox: if receives { Outbox::new(short, 0) } else { Outbox::new(long, INLINE_PUTS) },
+            origin,
+            awaits_first_note: !receives,
+            inbox: Some(Inbox::new(inbox_bytes)),
+            outbox: Outbox::new(outbox_bytes, inline_puts),
             control,
-            broken: None,
-            has_written: false,
-            send_watches,
-            watches_arrivals: false,
-            patience: settings.patience,
+            write_error: None,
+            has_unacknowledged: false,
+            path: PathWatch::new(settings.patience),
+            is_control_only: tcp.is_control_only(),
             exposed: 0,
             polled_bytes: tcp.polled_bytes,
-            inlining: Inlining::new(settings.inline_limit.map(|bytes| bytes.0), spin),
-            board,
-            events: Vec::with_capacity(EVENTS),
-            probe,
+            inlining: Inlining::new(inline_limit, spin),
+            sent_inline: Vec::with_capacity(2 * inline_puts),
+            shared: Arc::new(StreamShared::new(receives)),
+            stream_events: Vec::new(),
+            past_retransmits: 0,
         })
     }
 
     #[inline]
     fn write(&mut self) {
-        if !self.outbox.is_empty() && self.broken.is_none() {
-            self.broken =
-                self.outbox.write(&self.control, |op| self.events.push(Event::Sent(op))).err();
+        if !self.outbox.is_empty() && self.write_error.is_none() {
+            self.has_unacknowledged = true;
+            self.write_error =
+                self.outbox.write(&self.control, |op| self.sent_inline.push(op)).err();
         }
     }
 
     #[inline]
     fn read(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
         let Some(inbox) = &mut self.inbox else { return Ok(()) };
-        let mut recipient = Direct {
-            board: &self.board,
+        let mut recipient = ControlRecipient {
+            shared: &self.shared,
             exposed: self.exposed,
-            unanswered: &mut self.unanswered,
+            awaits_first_note: &mut self.awaits_first_note,
             sink,
         };
-        match inbox.read(&self.control, &mut recipient)? {
-            true => Ok(()),
-            false => Err(error!(Remote, "the peer closed the socket")),
+        let is_open = inbox.read(&self.control, &mut recipient)?;
+        if is_open { Ok(()) } else { Err(error!(Remote, "the peer closed the socket")) }
+    }
+
+    /// The streams that can take a long put. If there are none, it starts opening some.
+    #[inline]
+    fn streams_for_put(&mut self) -> Option<&mut OutboundStreams> {
+        if self.outbound.is_none() {
+            self.open_streams();
         }
+        let streams = self.outbound.as_deref_mut()?;
+        streams.request().then_some(streams)
+    }
+
+    #[cold]
+    fn open_streams(&mut self) {
+        let Some(origin) = self.origin.as_deref_mut() else { return };
+        let now = Instant::now();
+        if now < origin.next_stream_attempt {
+            return;
+        }
+        let Origin { connector, link, wanted_streams, pools, .. } = origin;
+        match OutboundStreams::open(connector, *link, *wanted_streams, pools, &self.shared) {
+            Ok(streams) => self.outbound = Some(Box::new(streams)),
+            Err(cause) => {
+                log_failure_to_open(&cause);
+                origin.next_stream_attempt = now + STREAM_RETRY;
+            }
+        }
+    }
+
+    fn tend_streams(&mut self, now: Duration) -> Result<()> {
+        self.shared.check_unexpected_close()?;
+        if let Some(streams) = &mut self.inbound {
+            streams.tend();
+        }
+        if let (Some(streams), Some(origin)) = (&mut self.outbound, &mut self.origin) {
+            if streams.were_refused() {
+                origin.next_stream_attempt = Instant::now() + STREAM_RETRY;
+                self.outbound = None;
+            } else if streams.tend(now)? {
+                self.past_retransmits += streams.retransmits();
+                self.outbound = None;
+            }
+        }
+        if !self.has_streams() {
+            self.shared.shrink();
+            self.stream_events.shrink_to_fit();
+        }
+        Ok(())
+    }
+
+    fn tend_path(&mut self, now: Duration) -> Result<()> {
+        let status = SendStatus::of(&self.control);
+        let is_drained = self.outbox.is_empty() && status.unacknowledged == 0;
+        self.has_unacknowledged &= !is_drained;
+        let way_to_listener = self.origin.as_ref().map(|origin| (&origin.connector, origin.link));
+        self.path.check(now, &status, way_to_listener)?;
+        let needs_watching = self.depends_on_peer() || self.is_control_only;
+        if is_drained && needs_watching && self.path.ping_is_due() {
+            self.outbox.add_ping();
+            self.write();
+            // Nobody waits for a ping to be delivered, and `path` awaits its acknowledgement.
+            self.has_unacknowledged = false;
+            self.path.handle_ping_sent();
+        }
+        Ok(())
+    }
+
+    /// The bytes that the control socket has delivered.
+    #[cfg(test)]
+    pub(crate) fn control_bytes(&self) -> u64 {
+        SendStatus::of(&self.control).progress.acknowledged_bytes
+    }
+
+    fn has_streams(&self) -> bool {
+        self.outbound.is_some() || self.inbound.as_ref().is_some_and(|it| !it.is_empty())
+    }
+
+    /// Whether something is awaited from the peer, or may be in flight beside the control socket.
+    fn depends_on_peer(&self) -> bool {
+        self.exposed > 0 || self.awaits_first_note || self.has_streams()
     }
 }
 
-fn descriptors(control: &Connected, streams: Option<&Streams>) -> impl Iterator<Item = RawFd> {
-    streams.into_iter().flat_map(Streams::descriptors).chain([control.as_raw_fd()])
-}
-
 /// Passes the control socket's frames straight to the engine.
-struct Direct<'a, S> {
-    board: &'a Board,
+struct ControlRecipient<'a, S> {
+    shared: &'a StreamShared,
     exposed: usize,
-    unanswered: &'a mut Option<Unanswered>,
+    awaits_first_note: &'a mut bool,
     sink: &'a mut S,
 }
 
 // SAFETY: an exposure is writable until it is withdrawn, and `withdraw` drops the inbox if a claim
 // is open then.
-unsafe impl<S: FnMut(Event<'_>)> Recipient for Direct<'_, S> {
+unsafe impl<S: FnMut(Event<'_>)> Recipient for ControlRecipient<'_, S> {
     #[inline]
     fn note(&mut self, note: &[u8]) -> Result<()> {
-        *self.unanswered = None;
+        *self.awaits_first_note = false;
         (self.sink)(Event::Note(note));
         Ok(())
     }
 
     fn claim(&mut self, put: PutHeader) -> Result<Destination> {
-        self.board.claim(put)
+        self.shared.claim(put)
     }
 
     fn landed(&mut self, put: PutHeader) -> Result<()> {
-        (self.sink)(self.board.release(put, false));
+        (self.sink)(self.shared.release(put, false));
         Ok(())
     }
 
@@ -170,7 +271,7 @@ unsafe impl<S: FnMut(Event<'_>)> Recipient for Direct<'_, S> {
 }
 
 // SAFETY: the caller's memory is touched within a call of the link, by a worker, or by the kernel
-// through pages lent to a stream. Dropping `Streams` fences the workers, and dropping a
+// through pages lent to a stream. Dropping the streams fences the workers, and dropping a
 // `Retraction` waits for the pages. Every buffer that the GPU may poll is filled by `copy_in_order`.
 unsafe impl Link for TcpLink {
     type Key = ();
@@ -189,41 +290,44 @@ unsafe impl Link for TcpLink {
     unsafe fn expose(&mut self, slot: u8, buffer: Span<'_, ()>) -> Result<Target> {
         self.exposed += 1;
         let is_polled = buffer.len <= self.polled_bytes;
-        self.board.expose(slot, buffer.address.expose_provenance(), buffer.len as u32, is_polled);
+        self.shared.expose(slot, buffer.address.expose_provenance(), buffer.len as u32, is_polled);
         Ok(Target { address: slot.into(), key: 0 })
     }
 
     fn withdraw(&mut self, slot: u8) {
         self.exposed -= 1;
-        if !self.board.withdraw(slot) {
-            (self.streams, self.inbox) = (None, None);
-            self.board.fail(error!(Remote, "the peer kept writing to a finished buffer"));
+        if !self.shared.withdraw(slot) {
+            self.inbound = None;
+            self.inbox = None;
+            self.shared.fail(error!(Remote, "the peer kept writing to a finished buffer"));
         }
     }
 
     #[inline]
     unsafe fn put(&mut self, put: Put<'_, ()>) -> Result<Posted> {
-        self.has_written = true;
         let (len, offset) = (put.source.len as u32, put.offset as u32);
         let header = PutHeader { slot: put.target.address as u8, len, offset, stamp: put.stamp };
         let outgoing =
             Outgoing { header, source: put.source.address.expose_provenance(), op: put.op };
-        // SAFETY: the caller's promise, and both are dropped with the link.
-        let taken = unsafe {
-            match &mut self.streams {
-                Some(streams) if !self.inlining.takes(put.source.len, Instant::now) => {
-                    streams.add(outgoing)
-                }
-                _ => self.outbox.add_put(outgoing),
-            }
+        let is_taken = if !self.inlining.takes(put.source.len, Instant::now)
+            && let Some(streams) = self.streams_for_put()
+        {
+            // SAFETY: the source stays valid until the put is sent and has landed, or until the
+            // link is dropped, which drops the streams.
+            unsafe { streams.add(outgoing) }
+        } else {
+            // SAFETY: the source stays valid until the put is reported sent, which follows the
+            // outbox's last use of it, or until the link is dropped, which drops the outbox.
+            self.sent_inline.len() < INLINE_PUTS && unsafe { self.outbox.add_put(outgoing) }
         };
-        Ok(if taken { Posted::Yes } else { Posted::Busy })
+        Ok(if is_taken { Posted::Yes } else { Posted::Busy })
     }
 
     #[inline]
     fn push(&mut self) -> Result<bool> {
-        self.has_written |= !self.outbox.is_empty();
-        self.streams.as_mut().map_or(Ok(()), Streams::start)?;
+        if let Some(streams) = &mut self.outbound {
+            streams.start()?;
+        }
         self.write();
         Ok(self.outbox.is_empty())
     }
@@ -231,50 +335,51 @@ unsafe impl Link for TcpLink {
     #[inline]
     fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
         self.write();
-        if let Some(streams) = &mut self.streams {
+        if let Some(streams) = &mut self.outbound {
+            streams.drive();
+        } else if let Some(streams) = &mut self.inbound {
             streams.drive(self.exposed > 0);
         }
-        self.events.drain(..).for_each(&mut *sink);
-        let failure = self.board.collect(&mut self.events).or_else(|| self.broken.clone());
-        self.events.drain(..).for_each(&mut *sink);
+        self.sent_inline.drain(..).for_each(|op| sink(Event::Sent(op)));
+        let failure =
+            self.shared.collect(&mut self.stream_events).or_else(|| self.write_error.clone());
+        self.stream_events.drain(..).for_each(&mut *sink);
         // Even after a failure elsewhere, the control socket may hold the peer's last notes.
         let read = self.read(sink);
         failure.map_or(read, Err)
     }
 
     fn tend(&mut self, now: Duration) -> Result<()> {
-        self.board.check()?;
-        let sockets = || descriptors(&self.control, self.streams.as_ref());
-        if self.has_written {
-            let mut is_busy =
-                !self.outbox.is_empty() || self.streams.as_ref().is_some_and(Streams::is_busy);
-            for (socket, watch) in sockets().zip(&mut self.send_watches) {
-                is_busy |= watch.check(socket, now, self.patience)?;
-            }
-            self.has_written = is_busy;
-        }
-        let awaits_peer = self.exposed > 0 || self.unanswered.is_some();
-        if self.watches_arrivals != awaits_peer {
-            self.watches_arrivals = awaits_peer;
-            let patience = self.watches_arrivals.then_some(self.patience);
-            sockets().try_for_each(|socket| watch_arrivals(socket, patience))?;
-        }
-        self.probe.check()
+        self.tend_streams(now)?;
+        self.tend_path(now)
+    }
+
+    fn arm(&mut self) -> Readiness<'_> {
+        Readiness::Descriptor(self.control.as_fd())
+    }
+
+    fn is_quiet(&self) -> bool {
+        let has_output = !self.outbox.is_empty() || self.has_unacknowledged;
+        let has_reports =
+            !self.sent_inline.is_empty() || self.write_error.is_some() || self.shared.has_reports();
+        !has_output && !has_reports && !self.depends_on_peer() && self.path.is_quiet()
     }
 
     fn is_delivered(&self) -> bool {
-        self.outbox.is_empty() && socket::unacknowledged(self.control.as_raw_fd()) == 0
+        self.outbox.is_empty()
+            && (!self.has_unacknowledged || socket::unacknowledged(self.control.as_raw_fd()) == 0)
     }
 
     fn poll_close(&mut self) -> bool {
-        if let Some(mut streams) = self.streams.take() {
+        self.inbound = None;
+        if let Some(mut streams) = self.outbound.take() {
             self.retraction = Some(streams.close());
         }
         self.retraction.as_mut().is_none_or(Retraction::is_complete)
     }
 
     fn retransmits(&self) -> u64 {
-        socket::retransmits(self.control.as_raw_fd())
-            + self.streams.as_ref().map_or(0, Streams::retransmits)
+        let of_streams = self.outbound.as_ref().map_or(0, |streams| streams.retransmits());
+        socket::retransmits(self.control.as_raw_fd()) + of_streams + self.past_retransmits
     }
 }

@@ -1,58 +1,91 @@
-//! One port that takes every link of a device. Any number of handshakes proceed side by side, so
-//! a stranger delays nobody.
+//! One port that takes every link of a device, and the sockets that join those links later. Any
+//! number of handshakes proceed side by side, so a stranger delays nobody.
 
 use crate::interfaces::Interface;
-use crate::lending::{Location, Proof, Revocation};
-use crate::link::Sockets;
-use crate::preamble::Preamble;
-use crate::probe::Probe;
+use crate::preamble::{LinkId, Preamble};
 use crate::settings::Settings;
 use crate::socket::{self, Connected};
+use crate::streams::{Arrival, Arrivals};
+use rustix::event::{Timespec, epoll};
 use socket2::{Domain, Socket};
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read};
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
-use std::sync::Arc;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
-use weft_core::CloseOnFork;
-use weft_core::{Result, error, info};
+use weft_core::{AcceptQueue, CloseOnFork, Result, descriptors_are_scarce, error, info};
 
-/// Past any of these limits the oldest is dropped. A real peer dials again.
+/// Past either limit the oldest is dropped. A real peer dials again.
 const MAX_SILENT: usize = 256;
-const MAX_INCOMPLETE: usize = 256;
-const MAX_IDLE_PROBES: usize = 256;
-const DEADLINE: Duration = Duration::from_secs(10);
-/// The sockets taken in one poll, so that a flood cannot hold up the caller.
-const ACCEPT_BATCH: usize = 64;
+const MAX_PROBES: usize = 256;
+const SILENT_DEADLINE: Duration = Duration::from_secs(10);
+/// A link needs a probe connection only while this process does not read, and opens another if
+/// it outlasts this one.
+const PROBE_DEADLINE: Duration = Duration::from_secs(600);
+/// The sockets served in one poll, so that a flood cannot hold up the caller.
+const POLL_BATCH: usize = 64;
+/// How long callers are left in the backlog when the process has no descriptor for them.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// A socket whose preamble has not all come.
 struct Silent {
     socket: Connected,
     preamble: [u8; Preamble::LEN],
     filled: usize,
-    since: Instant,
 }
 
-/// A link with sockets still to come.
-struct Incomplete {
-    link: u128,
-    probe: u64,
-    page: Option<Location>,
-    sockets: Vec<Option<Connected>>,
-    since: Instant,
+impl Silent {
+    /// `None` while more is to come. It fails for a stranger.
+    fn read_preamble(&mut self) -> io::Result<Option<Preamble>> {
+        match (&*self.socket).read(&mut self.preamble[self.filled..]) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(len) => self.filled += len,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+        }
+        if self.filled < Preamble::LEN && Preamble::may_begin_with(&self.preamble[..self.filled]) {
+            return Ok(None);
+        }
+        Preamble::decode(&self.preamble).map(Some).ok_or(ErrorKind::InvalidData.into())
+    }
+}
+
+/// The accepted end of a [probe connection](crate::path_watch). The kernel does the answering.
+struct Probe {
+    socket: Connected,
+    link: Weak<Arrivals>,
+}
+
+impl Probe {
+    /// Discards the peer's pings. Returns whether the connection is still open.
+    fn drain(&self) -> bool {
+        match (&*self.socket).read(&mut [0; 1024]) {
+            Ok(len) => len > 0,
+            Err(error) => error.kind() == ErrorKind::WouldBlock,
+        }
+    }
+}
+
+/// The control socket of a new link.
+pub struct Accepted {
+    pub control: Connected,
+    pub link: LinkId,
+    /// The listener puts the link's streams here for as long as the link keeps it.
+    pub arrivals: Arc<Arrivals>,
 }
 
 /// Accepts links on one interface.
 pub struct Listener {
-    sockets: Vec<CloseOnFork<Socket>>,
-    silent: VecDeque<Silent>,
-    incomplete: VecDeque<Incomplete>,
-    /// Each probe, and when a link last held it.
-    probes: HashMap<u64, (Arc<Probe>, Instant)>,
-    polled: Vec<libc::pollfd>,
-    swept: Instant,
-    probes_when_swept: usize,
+    /// Watches `listening`, `silent` and `probes`. An event's data is the socket's descriptor.
+    epoll: CloseOnFork<OwnedFd>,
+    listening: Vec<CloseOnFork<Socket>>,
+    /// While it is set, `listening` is not watched.
+    paused_until: Option<Instant>,
+    silent: AcceptQueue<Silent>,
+    probes: AcceptQueue<Probe>,
+    links: HashMap<LinkId, Weak<Arrivals>>,
     strangers: u64,
 }
 
@@ -84,160 +117,154 @@ impl Listener {
             }
         }
         let listener = Self {
-            sockets,
-            silent: VecDeque::new(),
-            incomplete: VecDeque::new(),
-            probes: HashMap::new(),
-            polled: Vec::new(),
-            swept: Instant::now(),
-            probes_when_swept: 0,
+            epoll: CloseOnFork::open(|| Ok(epoll::create(epoll::CreateFlags::CLOEXEC)?))?,
+            listening: sockets,
+            paused_until: None,
+            silent: AcceptQueue::new(MAX_SILENT, SILENT_DEADLINE),
+            probes: AcceptQueue::new(MAX_PROBES, PROBE_DEADLINE),
+            links: HashMap::new(),
             strangers: 0,
         };
+        listener.listening.iter().try_for_each(|socket| listener.watch(socket))?;
         Ok((listener, address))
     }
 
-    /// The sockets of a link, once they have all come.
-    pub fn poll(&mut self, settings: &Settings) -> Result<Option<Sockets>> {
-        if let Some(link) = self.take_complete() {
-            return Ok(Some(link));
-        }
-        self.sweep();
-        let waiting = self.sockets.iter().chain(self.silent.iter().map(|silent| &silent.socket));
-        self.polled.clear();
-        self.polled.extend(waiting.map(|s| libc::pollfd {
-            fd: s.as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        }));
-        // SAFETY: the pointer and count describe `polled`.
-        if unsafe { libc::poll(self.polled.as_mut_ptr(), self.polled.len() as _, 0) } <= 0 {
-            return Ok(None);
-        }
-        for index in self.sockets.len()..self.polled.len() {
-            let silent = self.silent.pop_front().expect("each was polled");
-            match self.polled[index].revents {
-                0 => self.silent.push_back(silent),
-                _ => self.hear(silent, settings),
-            }
-        }
-        for index in 0..self.sockets.len() {
-            if self.polled[index].revents != 0 {
-                self.accept(index, settings)?;
-            }
-        }
-        Ok(self.take_complete())
+    /// It is readable while [`poll`](Self::poll) has work.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
     }
 
-    fn accept(&mut self, index: usize, settings: &Settings) -> Result<()> {
-        for _ in 0..ACCEPT_BATCH {
-            let accept = || self.sockets[index].accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
-            match CloseOnFork::open(|| accept().map(|(socket, _)| socket)) {
-                // It inherits the listener's options.
-                Ok(socket) => {
-                    self.hear(
-                        Silent { socket, preamble: [0; _], filled: 0, since: Instant::now() },
-                        settings,
-                    );
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                    // A stranger's descriptor is better spent on the next caller.
-                    self.silent.pop_front().ok_or(error)?;
-                    self.count_stranger();
-                }
-                // The caller went away, or its network did.
-                Err(_) => self.count_stranger(),
+    /// Serves the sockets that are ready, until one of them opens a link.
+    pub fn poll(&mut self) -> Result<Option<Accepted>> {
+        let now = Instant::now();
+        self.run_timers(now)?;
+        for _ in 0..POLL_BATCH {
+            let Some(ready) = self.next_ready() else { break };
+            if let Some(accepted) = self.serve(ready, now)? {
+                return Ok(Some(accepted));
             }
+        }
+        Ok(None)
+    }
+
+    fn run_timers(&mut self, now: Instant) -> io::Result<()> {
+        for _ in 0..self.silent.expire(now) {
+            self.count_stranger();
+        }
+        self.probes.expire(now);
+        self.probes.advance_each(|probe| (probe.link.strong_count() > 0).then_some(probe));
+        if self.paused_until.take_if(|until| now >= *until).is_some() {
+            self.set_listening_events(epoll::EventFlags::IN)?;
         }
         Ok(())
     }
 
-    fn hear(&mut self, mut silent: Silent, settings: &Settings) {
-        match (&*silent.socket).read(&mut silent.preamble[silent.filled..]) {
-            Ok(len @ 1..) => silent.filled += len,
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            _ => return self.count_stranger(),
+    fn watch(&self, socket: &Socket) -> io::Result<()> {
+        Ok(epoll::add(&*self.epoll, socket, event_data(socket), epoll::EventFlags::IN)?)
+    }
+
+    fn set_listening_events(&self, events: epoll::EventFlags) -> io::Result<()> {
+        for socket in &self.listening {
+            epoll::modify(&*self.epoll, &**socket, event_data(socket), events)?;
         }
-        if silent.filled < Preamble::LEN
-            && Preamble::may_begin_with(&silent.preamble[..silent.filled])
+        Ok(())
+    }
+
+    fn next_ready(&self) -> Option<RawFd> {
+        let mut room = [MaybeUninit::uninit()];
+        let (events, _) = epoll::wait(&*self.epoll, &mut room, Some(&Timespec::default())).ok()?;
+        events.first().map(|event| event.data.u64() as RawFd)
+    }
+
+    fn serve(&mut self, ready: RawFd, now: Instant) -> Result<Option<Accepted>> {
+        if let Some(index) = self.listening.iter().position(|socket| socket.as_raw_fd() == ready) {
+            return self.accept(index, now);
+        }
+        let is_ready = |silent: &mut Silent| silent.socket.as_raw_fd() == ready;
+        // It is read in its place, so that a trickle of bytes cannot move its deadline.
+        let outcome =
+            self.silent.iter_mut().find_map(|it| is_ready(it).then(|| it.read_preamble()));
+        if let Some(outcome) = outcome.and_then(Result::transpose)
+            && let Some(Silent { socket, .. }) = self.silent.take_first(is_ready)
         {
-            if self.silent.len() >= MAX_SILENT {
-                self.silent.pop_front();
+            epoll::delete(&*self.epoll, &*socket).map_err(io::Error::from)?;
+            return Ok(self.dispatch(socket, outcome.ok(), now));
+        }
+        self.probes.take_first(|probe| probe.socket.as_raw_fd() == ready && !probe.drain());
+        Ok(None)
+    }
+
+    fn accept(&mut self, index: usize, now: Instant) -> Result<Option<Accepted>> {
+        let accept = || self.listening[index].accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+        match CloseOnFork::open(|| accept().map(|(socket, _)| socket)) {
+            // It inherits the listener's options.
+            Ok(socket) => {
+                let mut silent = Silent { socket, preamble: [0; _], filled: 0 };
+                if let Some(outcome) = silent.read_preamble().transpose() {
+                    return Ok(self.dispatch(silent.socket, outcome.ok(), now));
+                }
+                if self.watch(&silent.socket).is_err() || self.silent.push(silent, now).is_some() {
+                    self.count_stranger();
+                }
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                // A stranger's descriptor is better spent on the next caller.
+                if self.silent.pop_oldest().is_none() {
+                    // The caller stays in the backlog, and would keep the engine's thread awake.
+                    self.paused_until = Some(now + ACCEPT_PAUSE);
+                    self.set_listening_events(epoll::EventFlags::empty())?;
+                    return Err(error.into());
+                }
                 self.count_stranger();
             }
-            return self.silent.push_back(silent);
+            // The caller went away, or its network did.
+            Err(_) => self.count_stranger(),
         }
-        match Preamble::decode(&silent.preamble) {
-            Some(Preamble::Probe { probe: id }) => {
-                let probe = Arc::new(Probe::new(id, silent.socket, true, settings.patience));
-                self.probes.entry(id).or_insert((probe, Instant::now()));
-            }
-            Some(Preamble::Member { probe, link, position, sockets, page }) => {
-                let known = self.incomplete.iter().rposition(|incomplete| incomplete.link == link);
-                if known.is_none() {
-                    if self.incomplete.len() >= MAX_INCOMPLETE {
-                        self.incomplete.pop_front();
-                    }
-                    let sockets = (0..sockets).map(|_| None).collect();
-                    self.incomplete.push_back(Incomplete {
-                        link,
-                        probe,
-                        page,
-                        sockets,
-                        since: Instant::now(),
-                    });
-                }
-                let index = known.unwrap_or(self.incomplete.len() - 1);
-                match self.incomplete[index].sockets.get_mut(usize::from(position)) {
-                    Some(place @ None) => *place = Some(silent.socket),
-                    _ => self.count_stranger(),
-                }
-            }
-            None => self.count_stranger(),
-        }
+        Ok(None)
     }
 
-    fn take_complete(&mut self) -> Option<Sockets> {
-        let complete = |link: &Incomplete| {
-            link.sockets.iter().all(Option::is_some) && self.probes.contains_key(&link.probe)
-        };
-        let link = self.incomplete.remove(self.incomplete.iter().position(complete)?)?;
-        let mut sockets = link.sockets.into_iter().flatten();
-        let probe = Arc::clone(&self.probes[&link.probe].0);
-        let page = link.page.and_then(|location| Revocation::find(link.link, location));
-        let proof = page.map_or(Proof::None, Proof::SharedPage);
-        let (control, streams) = (sockets.next()?, sockets.collect());
-        Some(Sockets { control, streams, probe, proof, page_file: None })
+    /// Puts `socket` to the use that its preamble names. A stranger has none.
+    fn dispatch(
+        &mut self,
+        socket: Connected,
+        preamble: Option<Preamble>,
+        now: Instant,
+    ) -> Option<Accepted> {
+        let open_link = |link| self.links.get(&link).and_then(Weak::upgrade);
+        match preamble {
+            Some(Preamble::Control { link }) if open_link(link).is_none() => {
+                return Some(Accepted { control: socket, link, arrivals: self.register(link) });
+            }
+            Some(Preamble::Stream { link, streams, page }) => {
+                // One that waited in the backlog may have been given up, and its link be quiet.
+                if let Some(arrivals) = open_link(link)
+                    && !socket::has_read_to_end(&socket)
+                    && !descriptors_are_scarce()
+                {
+                    arrivals.add(Arrival { socket, streams: streams.into(), page });
+                }
+            }
+            Some(Preamble::Probe { link }) => {
+                if let Some(arrivals) = open_link(link)
+                    && self.watch(&socket).is_ok()
+                {
+                    self.probes.push(Probe { socket, link: Arc::downgrade(&arrivals) }, now);
+                }
+            }
+            Some(Preamble::Control { .. }) | None => self.count_stranger(),
+        }
+        None
     }
 
-    /// Drops what has outstayed its deadline, and the probes too many that no link uses.
-    fn sweep(&mut self) {
-        let now = Instant::now();
-        let flooded = self.probes.len() >= self.probes_when_swept + ACCEPT_BATCH;
-        if now < self.swept + Duration::from_millis(100) && !flooded {
-            return;
+    fn register(&mut self, link: LinkId) -> Arc<Arrivals> {
+        // Closed links go before the table would grow.
+        if self.links.len() == self.links.capacity() {
+            self.links.retain(|_, arrivals| arrivals.strong_count() > 0);
         }
-        self.swept = now;
-        while self.silent.pop_front_if(|silent| now > silent.since + DEADLINE).is_some() {
-            self.count_stranger();
-        }
-        self.incomplete.retain(|incomplete| now <= incomplete.since + DEADLINE);
-        self.probes.retain(|id, (probe, held)| {
-            if Arc::strong_count(probe) > 1 || self.incomplete.iter().any(|link| link.probe == *id)
-            {
-                *held = now;
-                return true;
-            }
-            now <= *held + DEADLINE && probe.is_reusable()
-        });
-        if self.probes.len() > MAX_IDLE_PROBES {
-            let idle = self.probes.iter().filter(|(_, (_, held))| *held < now);
-            let mut idle: Vec<_> = idle.map(|(&id, &(_, held))| (held, id)).collect();
-            idle.sort_unstable();
-            idle.iter().rev().skip(MAX_IDLE_PROBES).for_each(|(_, id)| _ = self.probes.remove(id));
-        }
-        self.probes_when_swept = self.probes.len();
+        let arrivals = Arc::default();
+        self.links.insert(link, Arc::downgrade(&arrivals));
+        arrivals
     }
 
     fn count_stranger(&mut self) {
@@ -246,6 +273,10 @@ impl Listener {
             info!("connections from strangers dropped so far on one port: {}", self.strangers);
         }
     }
+}
+
+fn event_data(socket: &Socket) -> epoll::EventData {
+    epoll::EventData::new_u64(socket.as_raw_fd() as u64)
 }
 
 fn listen(

@@ -7,14 +7,19 @@ use crate::cores::Affinity;
 use crate::frames::QUANTUM;
 use crate::handoff::{Found, Handoff};
 use crate::splice::Pipe;
+use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+use socket2::Socket;
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use weft_core::{Context, Result, lock};
+
+pub use epoll::EventFlags;
 
 const STOP: u64 = u64::MAX;
 
@@ -32,47 +37,35 @@ pub struct Poller {
     pub handoff: Handoff<Arc<dyn Job>>,
 }
 
-fn owned(fd: RawFd) -> io::Result<OwnedFd> {
-    if fd < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the caller has just opened it, and nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+fn token(socket: &Socket) -> epoll::EventData {
+    epoll::EventData::new_u64(socket.as_raw_fd() as u64)
 }
 
 impl Poller {
-    fn control(&self, operation: i32, fd: RawFd, events: i32, token: u64) -> io::Result<()> {
-        let mut event = libc::epoll_event { events: events as u32, u64: token };
-        // SAFETY: `event` is valid for the call, and the kernel checks the descriptors.
-        match unsafe { libc::epoll_ctl(self.epoll.as_raw_fd(), operation, fd, &mut event) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+    /// Has a worker run `job` once `socket` is ready for `events`.
+    pub fn add(&self, socket: &Socket, events: EventFlags, job: Arc<dyn Job>) -> io::Result<()> {
+        lock(&self.jobs).insert(socket.as_raw_fd(), job);
+        let added = epoll::add(&self.epoll, socket, token(socket), events | EventFlags::ONESHOT);
+        Ok(added.inspect_err(|_| self.remove(socket))?)
     }
 
-    pub fn add(&self, fd: RawFd, events: i32, job: Arc<dyn Job>) -> io::Result<()> {
-        lock(&self.jobs).insert(fd, job);
-        self.control(libc::EPOLL_CTL_ADD, fd, events | libc::EPOLLONESHOT, fd as u64)
+    /// Has a worker run the job of `socket` again, once it is ready for `events`.
+    pub fn arm(&self, socket: &Socket, events: EventFlags) -> io::Result<()> {
+        Ok(epoll::modify(&self.epoll, socket, token(socket), events | EventFlags::ONESHOT)?)
     }
 
-    /// Has a worker run the job of `fd` once it is ready for `events`.
-    pub fn arm(&self, fd: RawFd, events: i32) -> io::Result<()> {
-        self.control(libc::EPOLL_CTL_MOD, fd, events | libc::EPOLLONESHOT, fd as u64)
-    }
-
-    /// Must come before `fd` is closed.
-    pub fn remove(&self, fd: RawFd) {
+    /// Must come before `socket` is closed.
+    pub fn remove(&self, socket: &Socket) {
         // It fails only if adding did.
-        let _ = self.control(libc::EPOLL_CTL_DEL, fd, 0, 0);
-        lock(&self.jobs).remove(&fd);
+        let _ = epoll::delete(&self.epoll, socket);
+        lock(&self.jobs).remove(&socket.as_raw_fd());
     }
 
-    /// The token of a ready socket. A `timeout` of -1 sleeps for one.
-    fn ready(&self, timeout: i32) -> Option<u64> {
-        let mut event = libc::epoll_event { events: 0, u64: 0 };
-        // SAFETY: there is room for the one event asked for.
-        (unsafe { libc::epoll_wait(self.epoll.as_raw_fd(), &mut event, 1, timeout) } > 0)
-            .then_some(event.u64)
+    /// The token of a ready socket. With no `timeout`, it sleeps until there is one.
+    fn ready(&self, timeout: Option<&Timespec>) -> Option<u64> {
+        let mut room = [MaybeUninit::uninit()];
+        let (events, _) = epoll::wait(&self.epoll, &mut room, timeout).ok()?;
+        events.first().map(|event| event.data.u64())
     }
 
     /// Spins for `spin`, then sleeps, until there is a job. `None` means stop.
@@ -81,7 +74,7 @@ impl Poller {
             let since = Instant::now();
             let look = || {
                 while !self.handoff.has_jobs() && since.elapsed() < spin {
-                    if let Some(token) = self.ready(0) {
+                    if let Some(token) = self.ready(Some(&Timespec::default())) {
                         return Some(token);
                     }
                     thread::yield_now();
@@ -91,7 +84,7 @@ impl Poller {
             let token = match self.handoff.spin(look) {
                 Found::Handed(job) => return Some(job),
                 Found::Other(token) => Some(token),
-                Found::Nothing => (since.elapsed() >= spin).then(|| self.ready(-1)).flatten(),
+                Found::Nothing => (since.elapsed() >= spin).then(|| self.ready(None)).flatten(),
             };
             if token == Some(STOP) {
                 return None;
@@ -111,7 +104,7 @@ impl Poller {
     }
 }
 
-/// Running workers. They stop when the last link lets go of them.
+/// Running workers. They stop when the last stream lets go of them.
 pub struct Pool {
     pub poller: Arc<Poller>,
     stop: OwnedFd,
@@ -120,8 +113,8 @@ pub struct Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        // SAFETY: `stop` is an open eventfd. It stays readable, so it reaches every worker.
-        unsafe { libc::eventfd_write(self.stop.as_raw_fd(), 1) };
+        // It stays readable, so it reaches every worker. A first write to an eventfd cannot fail.
+        let _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
         // A worker catches the panics of its jobs, and has none of its own.
         self.workers.drain(..).for_each(|worker| drop(worker.join()));
     }
@@ -134,7 +127,7 @@ pub enum Driver {
     Caller(Arc<Mutex<Option<Pipe>>>),
 }
 
-/// Starts the pool when a link first needs it.
+/// Starts the pool when a stream first needs it.
 pub struct Pools {
     workers: usize,
     spin: Duration,
@@ -159,7 +152,7 @@ impl Pools {
             workers,
             spin,
             zero_copy,
-            home: Affinity::of(0),
+            home: Affinity::of_this_thread(),
             current: Mutex::default(),
             callers_pipe: Mutex::default(),
         }
@@ -171,8 +164,13 @@ impl Pools {
 
     /// A peer with more cores may open several streams, and polling each would slow the caller.
     /// So those get a worker even on a host that would have none.
+    pub fn uses_workers(&self, streams: usize) -> bool {
+        self.workers > 0 || streams > 1
+    }
+
+    /// What moves `streams` streams that were opened together.
     pub fn driver(&self, streams: usize) -> Result<Driver> {
-        if self.workers == 0 && streams == 1 {
+        if !self.uses_workers(streams) {
             // Its puts are long, and a quantum that starts within a page needs one page more.
             let pipe = || Ok(self.pipe(2 * QUANTUM).into());
             return shared(&self.callers_pipe, pipe).map(Driver::Caller);
@@ -186,18 +184,15 @@ impl Pools {
     }
 
     fn start(&self, workers: usize) -> Result<Pool> {
-        // SAFETY: neither call takes a pointer.
-        let (epoll, stop) = unsafe {
-            (
-                owned(libc::epoll_create1(libc::EPOLL_CLOEXEC))?,
-                owned(libc::eventfd(0, libc::EFD_CLOEXEC))?,
-            )
-        };
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?;
+        let stop = eventfd(0, EventfdFlags::CLOEXEC).map_err(io::Error::from)?;
+        epoll::add(&epoll, &stop, epoll::EventData::new_u64(STOP), EventFlags::IN)
+            .map_err(io::Error::from)?;
         let poller =
             Arc::new(Poller { epoll, jobs: Mutex::default(), handoff: Handoff::new(workers) });
-        poller.control(libc::EPOLL_CTL_ADD, stop.as_raw_fd(), libc::EPOLLIN, STOP)?;
         // Workers inherit the cores of NCCL's proxy, near the GPU, unless those are too few.
-        let cramped = Affinity::of(0).is_some_and(|inherited| inherited.count() <= workers);
+        let cramped =
+            Affinity::of_this_thread().is_some_and(|inherited| inherited.count() <= workers);
         let (home, spin) = (self.home.filter(|_| cramped), self.spin);
         let mut pool = Pool { poller, stop, workers: Vec::new() };
         for _ in 0..workers {

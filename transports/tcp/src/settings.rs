@@ -48,8 +48,9 @@ settings! {
         /// The threads that move large messages, shared by all connections. `auto` follows the
         /// cores that this rank may use; with two or fewer, the calling thread moves everything.
         workers: Option<Count<0, 64>> = ("WEFT_TCP_WORKERS", "auto"),
-        /// The data streams of each link. `auto` is one for each worker, from 1 to 4. More help on
-        /// paths with a long round trip or a limit for each flow.
+        /// The data streams that a link opens while large messages flow. `auto` is one for each
+        /// worker, from 1 to 8. More help on paths with a long round trip or a limit for each flow.
+        /// Near the limit on descriptors, fewer or none are opened.
         streams: Option<Count<0, MAX_STREAMS>> = ("WEFT_TCP_STREAMS", "auto"),
         /// The size of the pieces into which a large message is cut.
         chunk: Option<Bytes<4096, { 1 << 30 }>> = ("WEFT_TCP_CHUNK", "auto"),
@@ -67,8 +68,9 @@ settings! {
         congestion: Option<String> = ("WEFT_TCP_CONGESTION", "auto"),
         /// How long an idle worker polls before it sleeps.
         spin: Duration = ("WEFT_TCP_SPIN", "200us"),
-        /// How long the peer's kernel may leave a probe unanswered before its path counts as dead
-        /// and traffic moves to another. Raise it on paths that stall for longer.
+        /// How long the peer's kernel may acknowledge nothing before its path counts as dead and
+        /// traffic moves to another. An idle link waits about 4 s more. Raise it on paths that
+        /// stall for longer.
         patience: Duration = ("WEFT_TCP_PATIENCE", "1.2s"),
     }
 }
@@ -84,17 +86,16 @@ impl Settings {
         })
     }
 
-    /// Gives a link's connected sockets the system's algorithm back if their path is long, where
-    /// BBR's tolerance of loss matters more than its pacing.
-    pub fn suit_path<'a>(&self, sockets: impl Iterator<Item = &'a Socket> + Clone) {
-        let round_trip = sockets.clone().map(|socket| round_trip(socket.as_raw_fd())).min();
+    /// Gives a connected socket the system's algorithm back if its path is long, where BBR's
+    /// tolerance of loss matters more than its pacing.
+    pub fn suit_path(&self, socket: &Socket) {
         if self.congestion.is_none()
-            && round_trip >= Some(LONG_PATH)
+            && round_trip(socket.as_raw_fd()) >= LONG_PATH
             && let Ok(system) =
                 Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|new| new.tcp_congestion())
         {
             // A socket that cannot change still works.
-            sockets.for_each(|socket| drop(socket.set_tcp_congestion(&system)));
+            let _ = socket.set_tcp_congestion(&system);
         }
     }
 

@@ -1,6 +1,8 @@
 //! A connected socket, and what the kernel can say about one.
 
-use socket2::{Domain, Socket, Type};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{RecvFlags, recv};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
@@ -37,7 +39,16 @@ pub fn acknowledge(socket: &Socket) {
     let _ = socket.set_tcp_quickack(true);
 }
 
-pub fn info(socket: RawFd) -> libc::tcp_info {
+/// Has the kernel check the connection each second once it has been silent for `idle`, and end it
+/// about two seconds after `patience` has passed with no answer.
+pub fn keep_alive(socket: &Socket, idle: Duration, patience: Duration) -> io::Result<()> {
+    let probes = (patience.as_secs() + 2).min(i8::MAX as u64) as u32;
+    let keepalive = TcpKeepalive::new().with_time(idle).with_interval(Duration::from_secs(1));
+    socket.set_tcp_keepalive(&keepalive.with_retries(probes))
+}
+
+/// The kernel's account of a connection, and how many of its bytes this kernel has filled in.
+fn info(socket: RawFd) -> (libc::tcp_info, usize) {
     // SAFETY: all zeroes are a valid `tcp_info`, and `len` keeps the kernel within it.
     unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
@@ -49,23 +60,86 @@ pub fn info(socket: RawFd) -> libc::tcp_info {
             (&raw mut info).cast(),
             &mut len,
         );
-        info
+        (info, len as usize)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ConnectionState {
+    Open,
+    ClosedByPeer,
+    /// It was reset, or has timed out.
+    Ended,
+}
+
+/// It changes whenever the peer's kernel acknowledges something new.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Progress {
+    pub acknowledged_bytes: u64,
+    /// The packets that have arrived beyond a gap.
+    selectively_acknowledged: u32,
+}
+
+/// How the bytes that were written to a socket are faring.
+pub struct SendStatus {
+    pub state: ConnectionState,
+    /// See [`unacknowledged`].
+    pub unacknowledged: u64,
+    pub progress: Progress,
+    /// Bytes are waiting because the peer has no room for them.
+    pub is_window_closed: bool,
+    /// The kernel's last attempt to reach the peer had no answer.
+    pub is_retrying: bool,
+}
+
+impl SendStatus {
+    pub fn of(socket: &Socket) -> Self {
+        const TCP_CLOSE: u8 = 7;
+        const TCP_CLOSE_WAIT: u8 = 8;
+        let unacknowledged = unacknowledged(socket.as_raw_fd());
+        let (info, len) = info(socket.as_raw_fd());
+        let is_window_closed = if len > std::mem::offset_of!(libc::tcp_info, tcpi_snd_wnd) {
+            u64::from(info.tcpi_snd_wnd) < unacknowledged.min(info.tcpi_snd_mss.into())
+        } else {
+            // Before Linux 5.4 the window is not told, so it is blamed whenever nothing has left.
+            unacknowledged > 0 && info.tcpi_unacked == 0
+        };
+        Self {
+            state: match info.tcpi_state {
+                TCP_CLOSE => ConnectionState::Ended,
+                TCP_CLOSE_WAIT => ConnectionState::ClosedByPeer,
+                _ => ConnectionState::Open,
+            },
+            unacknowledged,
+            progress: Progress {
+                acknowledged_bytes: info.tcpi_bytes_acked,
+                selectively_acknowledged: info.tcpi_sacked,
+            },
+            is_window_closed,
+            // The kernel probes instead of retransmitting when the window is closed, and when this
+            // host drops the packets. A peer that has only stopped reading answers every other probe.
+            is_retrying: info.tcpi_retransmits > 0 || info.tcpi_probes > 1,
+        }
     }
 }
 
 pub fn round_trip(socket: RawFd) -> Duration {
-    Duration::from_micros(info(socket).tcpi_rtt.into())
+    Duration::from_micros(info(socket).0.tcpi_rtt.into())
 }
 
 pub fn retransmits(socket: RawFd) -> u64 {
-    info(socket).tcpi_total_retrans.into()
+    info(socket).0.tcpi_total_retrans.into()
 }
 
 /// Whether a write would make progress, or fail.
-pub fn is_writable(socket: RawFd) -> bool {
-    let mut poll = libc::pollfd { fd: socket, events: libc::POLLOUT, revents: 0 };
-    // SAFETY: the pointer is to one `pollfd`.
-    unsafe { libc::poll(&mut poll, 1, 0) > 0 }
+pub fn is_writable(socket: &Socket) -> bool {
+    let mut wanted = [PollFd::new(socket, PollFlags::OUT)];
+    poll(&mut wanted, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
+/// Whether the peer has closed the connection in good order, and all that it sent has been read.
+pub fn has_read_to_end(socket: &Socket) -> bool {
+    matches!(recv(socket, &mut [0u8], RecvFlags::PEEK | RecvFlags::DONTWAIT), Ok((0, _)))
 }
 
 /// The bytes that were written, and that the peer's kernel has yet to acknowledge.

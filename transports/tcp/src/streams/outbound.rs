@@ -1,0 +1,271 @@
+//! The data streams of a link that was dialled, from their opening to their close.
+
+use super::opening::Opening;
+use super::sending::SendingStream;
+use super::{Acceptance, IDLE_TIME, StreamShared, log_failure_to_open};
+use crate::connector::Connector;
+use crate::frames::{END_OF_STREAM, Outgoing, bare_frame};
+use crate::lending::{Proof, Retraction};
+use crate::pool::{Driver, EventFlags, Pools};
+use crate::preamble::LinkId;
+use crate::settings::Settings;
+use crate::socket::{self, Connected, ConnectionState, SendStatus};
+use crate::splice;
+use crate::stall::SendWatch;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+use weft_core::{Result, error, lock};
+
+/// A stream that the peer has accepted.
+struct Member {
+    stream: Arc<SendingStream>,
+    socket: Arc<Connected>,
+    watch: SendWatch,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    /// A put was offered since the last `tend`, or is not yet acknowledged and reported.
+    Busy,
+    Idle {
+        since: Duration,
+    },
+    /// The end frames are written. The streams stay until the peer has closed them, so that an
+    /// abort can still void the lent pages that it has not read.
+    Ending,
+}
+
+/// Dropping them ends all their access to the caller's memory.
+pub struct OutboundStreams {
+    /// In the order of their positions.
+    members: Vec<Member>,
+    opening: Option<Opening>,
+    phase: Phase,
+    /// A put was offered since the last `tend`.
+    was_wanted: bool,
+    /// The puts queued since the last [`start`](Self::start).
+    unstarted: usize,
+    /// The caller's last turn left a put unfinished.
+    unfinished: bool,
+    proof: Proof,
+    driver: Driver,
+    shared: Arc<StreamShared>,
+    settings: Arc<Settings>,
+}
+
+impl OutboundStreams {
+    /// Starts opening up to `wanted` streams.
+    pub fn open(
+        connector: &Connector,
+        link: LinkId,
+        wanted: usize,
+        pools: &Pools,
+        shared: &Arc<StreamShared>,
+    ) -> Result<Self> {
+        let (opening, proof) = Opening::start(connector, link, wanted)?;
+        Ok(Self {
+            members: Vec::with_capacity(opening.pending()),
+            driver: pools.driver(opening.pending())?,
+            opening: Some(opening),
+            phase: Phase::Busy,
+            was_wanted: true,
+            unstarted: 0,
+            unfinished: false,
+            proof,
+            shared: Arc::clone(shared),
+            settings: Arc::clone(&connector.settings),
+        })
+    }
+
+    /// Notes that a put wants a stream, and returns whether one is open for it.
+    #[inline]
+    pub fn request(&mut self) -> bool {
+        self.was_wanted = true;
+        !self.members.is_empty() && self.phase != Phase::Ending
+    }
+
+    /// Queues `put` if there is room. [`request`](Self::request) has just returned true.
+    ///
+    /// # Safety
+    /// Its source must stay valid and unchanged until it is reported sent and has landed, or until
+    /// the streams are dropped.
+    pub unsafe fn add(&mut self, put: Outgoing) -> bool {
+        let fits = self.shared.enqueue(put);
+        self.unstarted += usize::from(fits);
+        fits
+    }
+
+    /// Wakes an idle stream for each new put. The rest go to whichever stream finishes first.
+    #[inline]
+    pub fn start(&mut self) -> Result<()> {
+        if self.unstarted == 0 {
+            return Ok(());
+        }
+        let Driver::Workers(pool) = &self.driver else {
+            self.write();
+            return Ok(());
+        };
+        for _ in 0..std::mem::take(&mut self.unstarted) {
+            let Some(position) = self.shared.take_idle_stream() else { break };
+            let Member { stream, socket, .. } = &self.members[position];
+            if !pool.poller.handoff.offer(|| Arc::clone(stream) as _) {
+                pool.poller.arm(socket, EventFlags::OUT)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Advances the opening, does a worker's part if there is none, and reports the lent puts that
+    /// are free.
+    #[inline]
+    pub fn drive(&mut self) {
+        if self.opening.is_some() {
+            self.advance_opening();
+        }
+        if self.unfinished {
+            self.write();
+        }
+        self.members.iter().for_each(|member| member.stream.poll_lent());
+    }
+
+    #[cold]
+    fn advance_opening(&mut self) {
+        let Some(opening) = &mut self.opening else { return };
+        let accepted = opening.poll();
+        self.opening.take_if(|opening| opening.pending() == 0);
+        for (socket, acceptance) in accepted {
+            if let Err(cause) = self.admit(socket, acceptance) {
+                log_failure_to_open(&cause);
+            }
+        }
+    }
+
+    fn admit(&mut self, socket: Connected, acceptance: Acceptance) -> Result<()> {
+        self.settings.suit_path(&socket);
+        let may_lend = self.proof.allows_lending(acceptance == Acceptance::WithPage);
+        let (socket, position) = (Arc::new(socket), self.members.len());
+        let shared = Arc::clone(&self.shared);
+        let stream = Arc::new(SendingStream::new(Arc::clone(&socket), position, may_lend, shared));
+        if let Driver::Workers(pool) = &self.driver {
+            pool.poller.add(&socket, EventFlags::empty(), Arc::clone(&stream) as _)?;
+        }
+        self.members.push(Member { stream, socket, watch: SendWatch::default() });
+        self.shared.reserve();
+        lock(&self.shared.state).idle |= 1 << position;
+        Ok(())
+    }
+
+    fn write(&mut self) {
+        let (Driver::Caller(pipe), [member]) = (&self.driver, &self.members[..]) else { return };
+        self.unstarted = 0;
+        // Lending pages to a full socket is wasted work.
+        if self.unfinished && !socket::is_writable(&member.socket) {
+            return;
+        }
+        self.unfinished = false;
+        let rearm = |_: &Connected| {
+            self.unfinished = true;
+            Ok(())
+        };
+        // Copying beats waiting for another thread's pipe.
+        let mut pipe = pipe.try_lock();
+        splice::without_sigpipe(|| {
+            member.stream.take_turn(pipe.as_deref_mut().unwrap_or(&mut None), rearm)
+        });
+    }
+
+    /// Whether the peer has accepted none of the streams, and never will.
+    pub fn were_refused(&self) -> bool {
+        self.members.is_empty() && self.opening.is_none()
+    }
+
+    /// Fails if a stream is lost, and ends the streams when they are idle. Returns whether they
+    /// have ended and can be dropped.
+    pub fn tend(&mut self, now: Duration) -> Result<bool> {
+        if self.phase != Phase::Ending && std::mem::take(&mut self.was_wanted) {
+            self.phase = Phase::Busy;
+        }
+        match self.phase {
+            Phase::Busy => {
+                // This comes first, since a put is reported only after it has been written.
+                let is_reported = self.shared.has_reported_all_puts();
+                if self.check_members(now)? && is_reported {
+                    self.phase = Phase::Idle { since: now };
+                }
+            }
+            Phase::Idle { since } if now >= since + IDLE_TIME => self.write_end_frames()?,
+            Phase::Idle { .. } => {}
+            Phase::Ending => return self.check_members(now),
+        }
+        Ok(false)
+    }
+
+    /// Whether the peer's kernel has acknowledged everything, or while the streams are ending,
+    /// whether the peer has closed them all.
+    fn check_members(&mut self, now: Duration) -> Result<bool> {
+        let mut is_done = true;
+        for Member { socket, watch, .. } in &mut self.members {
+            let status = SendStatus::of(socket);
+            match (status.state, self.phase) {
+                // The peer has read the end frame, or else has dropped the link, as the control
+                // socket will say. Every put was acknowledged before that frame was written.
+                (ConnectionState::ClosedByPeer | ConnectionState::Ended, Phase::Ending)
+                    if socket::has_read_to_end(socket) =>
+                {
+                    continue;
+                }
+                // Nobody waits on a stream that has taken its last put, so this would go unseen.
+                (ConnectionState::Ended, _) => return Err(error!(Remote, "a stream was reset")),
+                (ConnectionState::ClosedByPeer, _) => self.shared.handle_unexpected_close(),
+                (ConnectionState::Open, _) => {}
+            }
+            watch.check(&status, now, self.settings.patience)?;
+            is_done &= status.unacknowledged == 0 && self.phase != Phase::Ending;
+        }
+        Ok(is_done)
+    }
+
+    fn write_end_frames(&mut self) -> Result<()> {
+        self.phase = Phase::Ending;
+        self.opening = None;
+        let frame = bare_frame(END_OF_STREAM);
+        for member in &self.members {
+            // No worker has a put to write, and the socket is empty, so it takes the whole frame.
+            if member.socket.send_with_flags(&frame, libc::MSG_NOSIGNAL)? < frame.len() {
+                return Err(error!(System, "an empty socket did not take {} bytes", frame.len()));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn retransmits(&self) -> u64 {
+        self.members.iter().map(|member| socket::retransmits(member.socket.as_raw_fd())).sum()
+    }
+
+    /// Fences the workers, resets the streams, and starts taking lent pages back.
+    pub fn close(&mut self) -> Retraction {
+        self.members.iter().for_each(|member| member.stream.finish());
+        let mut retraction = Retraction::begin();
+        for Member { stream, socket, .. } in self.members.drain(..) {
+            let has_lent_pages = stream.fence();
+            if let Driver::Workers(pool) = &self.driver {
+                pool.poller.remove(&socket);
+            }
+            if has_lent_pages {
+                retraction.add(Arc::into_inner(socket).expect("a fenced stream has no socket"));
+            } else {
+                socket::reset(&socket);
+            }
+        }
+        // Even a put that TCP has acknowledged may lie unread at a peer on this kernel.
+        self.proof.revoke();
+        retraction
+    }
+}
+
+impl Drop for OutboundStreams {
+    fn drop(&mut self) {
+        drop(self.close());
+    }
+}

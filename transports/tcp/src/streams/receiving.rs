@@ -1,0 +1,130 @@
+//! One data stream, at the end that receives.
+
+use super::StreamShared;
+use crate::frames::{HEADER, PutHeader};
+use crate::inbox::{Destination, Inbox, Recipient};
+use crate::lending::Revocation;
+use crate::pool::{EventFlags, Job, Poller};
+use crate::socket::{self, Connected};
+use crate::splice::Pipe;
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use weft_core::{Result, error, lock};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Usage {
+    /// No put has begun. The sender may give the stream up without a word.
+    Unused,
+    Used,
+    /// The end frame has come.
+    Ended,
+}
+
+/// Takes the frames of one data stream.
+struct StreamRecipient<'a> {
+    stream: &'a ReceivingStream,
+    socket: &'a Connected,
+    usage: &'a mut Usage,
+}
+
+// SAFETY: an exposure is writable until it is withdrawn, and the link fences every stream if a
+// claim is open then.
+unsafe impl Recipient for StreamRecipient<'_> {
+    fn note(&mut self, _: &[u8]) -> Result<()> {
+        Err(error!(Remote, "the peer sent a note on a data stream"))
+    }
+
+    fn claim(&mut self, put: PutHeader) -> Result<Destination> {
+        if std::mem::replace(self.usage, Usage::Used) == Usage::Ended {
+            return Err(error!(Remote, "the peer sent a put on a data stream that it had ended"));
+        }
+        self.stream.shared.claim(put)
+    }
+
+    fn landed(&mut self, put: PutHeader) -> Result<()> {
+        // The sender's send completes only when its kernel has this.
+        socket::acknowledge(self.socket);
+        self.stream.shared.release(put, true);
+        Ok(())
+    }
+
+    fn end_of_stream(&mut self) -> Result<()> {
+        *self.usage = Usage::Ended;
+        Ok(())
+    }
+
+    #[inline]
+    fn check_source(&self) -> Result<()> {
+        if self.stream.page.as_ref().is_some_and(Revocation::is_revoked) {
+            return Err(error!(Remote, "the peer dropped the link in the middle of a message"));
+        }
+        Ok(())
+    }
+}
+
+struct Open {
+    socket: Arc<Connected>,
+    inbox: Inbox,
+    usage: Usage,
+}
+
+pub struct ReceivingStream {
+    /// A worker holds this while it touches the caller's memory. `None` once fenced.
+    open: Mutex<Option<Open>>,
+    /// No further turn should begin. The lock above orders everything else.
+    is_finished: AtomicBool,
+    page: Option<Revocation>,
+    shared: Arc<StreamShared>,
+}
+
+impl ReceivingStream {
+    pub fn new(
+        socket: Arc<Connected>,
+        page: Option<Revocation>,
+        shared: Arc<StreamShared>,
+    ) -> Self {
+        let open = Open { socket, inbox: Inbox::new(HEADER), usage: Usage::Unused };
+        Self { open: Some(open).into(), is_finished: false.into(), page, shared }
+    }
+
+    /// Reads what has come. It calls `rearm` if more may follow.
+    pub fn take_turn(&self, rearm: impl FnOnce(&Connected) -> io::Result<()>) {
+        if self.is_finished() {
+            return;
+        }
+        let mut open = lock(&self.open);
+        let Some(Open { socket, inbox, usage }) = &mut *open else { return };
+        let is_open = inbox.read(socket, &mut StreamRecipient { stream: self, socket, usage });
+        match (is_open, *usage) {
+            (_, Usage::Ended) | (Ok(false) | Err(_), Usage::Unused) => self.finish(),
+            (Ok(true), _) => rearm(socket).unwrap_or_else(|cause| self.shared.fail(cause.into())),
+            (Ok(false), Usage::Used) => self.shared.handle_unexpected_close(),
+            (Err(error), Usage::Used) => self.shared.fail(error),
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_finished.load(Relaxed)
+    }
+
+    /// Keeps workers from beginning another turn, so that they cannot starve [`fence`](Self::fence).
+    pub fn finish(&self) {
+        self.is_finished.store(true, Relaxed);
+    }
+
+    /// Waits out any turn. Afterwards the stream touches neither memory nor its socket.
+    pub fn fence(&self) {
+        *lock(&self.open) = None;
+    }
+}
+
+impl Job for ReceivingStream {
+    fn run(&self, poller: &Poller, _: &mut Option<Pipe>) {
+        self.take_turn(|socket| poller.arm(socket, EventFlags::IN));
+    }
+
+    fn abandon(&self) {
+        self.shared.handle_worker_panic();
+    }
+}

@@ -1,0 +1,151 @@
+//! One data stream, at the end that sends.
+
+use super::StreamShared;
+use super::shared::MAX_UNREPORTED_PUTS;
+use crate::lending::LentPuts;
+use crate::pool::{EventFlags, Job, Poller};
+use crate::socket::Connected;
+use crate::splice::{Pipe, Transfer};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use weft_core::fabric::Event;
+use weft_core::{Result, lock};
+
+/// A stream lets others have its worker after this many puts.
+const PUTS_PER_TURN: usize = 4;
+
+struct Open {
+    socket: Arc<Connected>,
+    /// The put that the stream has begun.
+    current: Option<Transfer>,
+    lent: LentPuts,
+}
+
+pub struct SendingStream {
+    /// Its bit in the mask of idle streams.
+    position: usize,
+    may_lend: bool,
+    /// A worker holds this while it touches the caller's memory. `None` once fenced.
+    open: Mutex<Option<Open>>,
+    /// No further turn should begin. The lock above orders everything else.
+    is_finished: AtomicBool,
+    /// Some put is written and not yet reported sent. It lets a poll skip the lock.
+    has_lent_puts: AtomicBool,
+    shared: Arc<StreamShared>,
+}
+
+impl SendingStream {
+    pub fn new(
+        socket: Arc<Connected>,
+        position: usize,
+        may_lend: bool,
+        shared: Arc<StreamShared>,
+    ) -> Self {
+        let lent = LentPuts::with_capacity(if may_lend { MAX_UNREPORTED_PUTS } else { 0 });
+        Self {
+            position,
+            may_lend,
+            open: Some(Open { socket, current: None, lent }).into(),
+            is_finished: false.into(),
+            has_lent_puts: false.into(),
+            shared,
+        }
+    }
+
+    /// Writes some queued puts. It calls `rearm` if it has more to write.
+    pub fn take_turn(
+        &self,
+        pipe: &mut Option<Pipe>,
+        rearm: impl FnOnce(&Connected) -> io::Result<()>,
+    ) {
+        let mut open = lock(&self.open);
+        let Some(open) = &mut *open else { return };
+        let outcome = match self.send(open, pipe) {
+            Ok(true) => rearm(&open.socket).map_err(Into::into),
+            other => other.map(drop),
+        };
+        outcome.unwrap_or_else(|error| self.shared.fail(error));
+    }
+
+    /// Returns whether the stream has more to do.
+    fn send(&self, open: &mut Open, pipe: &mut Option<Pipe>) -> Result<bool> {
+        let Open { socket, current, lent } = open;
+        for turn in 0..=PUTS_PER_TURN {
+            let transfer = match current {
+                Some(transfer) => transfer,
+                None => {
+                    let mut state = lock(&self.shared.state);
+                    if state.queue.is_empty() {
+                        state.idle |= 1 << self.position;
+                        return Ok(false);
+                    }
+                    state.idle &= !(1 << self.position);
+                    let Some(put) = state.queue.pop_front_if(|_| turn < PUTS_PER_TURN) else {
+                        break;
+                    };
+                    current.insert(Transfer::new(put, self.may_lend))
+                }
+            };
+            let before = transfer.written;
+            // SAFETY: a queued put's source stays valid until it is reported sent or the link is
+            // dropped, and dropping the link retracts whatever the kernel still holds.
+            let finished = unsafe { transfer.advance(socket, pipe) }?;
+            lent.written += (transfer.written - before) as u64;
+            match finished {
+                Some(op) if transfer.has_lent => lent.push(op),
+                Some(op) => self.shared.report(Event::Sent(op)),
+                None => {}
+            }
+            self.report_returned(socket, lent);
+            if finished.is_none() {
+                break;
+            }
+            *current = None;
+        }
+        Ok(true)
+    }
+
+    fn report_returned(&self, socket: &Connected, lent: &mut LentPuts) {
+        lent.release(socket.as_raw_fd(), |op| self.shared.report(Event::Sent(op)));
+        self.has_lent_puts.store(!lent.is_empty(), Relaxed);
+    }
+
+    /// Reports the puts that the kernel has let go since the last write. A worker that holds the
+    /// stream does so itself.
+    #[inline]
+    pub fn poll_lent(&self) {
+        if self.has_lent_puts.load(Relaxed)
+            && let Ok(mut open) = self.open.try_lock()
+            && let Some(Open { socket, lent, .. }) = &mut *open
+        {
+            self.report_returned(socket, lent);
+        }
+    }
+
+    /// Keeps workers from beginning another turn, so that they cannot starve [`fence`](Self::fence).
+    pub fn finish(&self) {
+        self.is_finished.store(true, Relaxed);
+    }
+
+    /// Waits out any turn. Afterwards the stream touches neither memory nor its socket. Returns
+    /// whether the kernel may still hold lent pages.
+    pub fn fence(&self) -> bool {
+        lock(&self.open).take().is_some_and(|Open { current, lent, .. }| {
+            !lent.is_empty() || current.is_some_and(|put| put.has_lent)
+        })
+    }
+}
+
+impl Job for SendingStream {
+    fn run(&self, poller: &Poller, pipe: &mut Option<Pipe>) {
+        if !self.is_finished.load(Relaxed) {
+            self.take_turn(pipe, |socket| poller.arm(socket, EventFlags::OUT));
+        }
+    }
+
+    fn abandon(&self) {
+        self.shared.handle_worker_panic();
+    }
+}

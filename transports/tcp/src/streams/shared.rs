@@ -1,0 +1,209 @@
+//! What a link's data streams share with the thread that calls the link: the exposed buffers, the
+//! puts that wait for a stream, and the events that wait for a poll.
+
+use crate::frames::{Outgoing, PutHeader};
+use crate::inbox::Destination;
+use crate::sync::{AtomicBool, Mutex, lock};
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use weft_core::fabric::{Event, SLOTS};
+use weft_core::{Error, Result, error};
+
+/// The puts that may wait for a stream. A longer queue would only delay other flows' puts.
+const QUEUED_PUTS: usize = 64;
+/// The puts that streams may hold, from the queue until a poll has reported them sent.
+pub const MAX_UNREPORTED_PUTS: usize = 512;
+/// The puts that can land between two polls: the engine cuts a buffer into 32 pieces at most.
+const MAX_LANDED_PUTS: usize = SLOTS * 32;
+const CLOSE_GRACE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Default)]
+struct Exposure {
+    address: usize,
+    len: u32,
+    is_polled: bool,
+    /// The puts that it has taken, which bounds the reports that a peer can cause.
+    puts: u8,
+    /// The puts that are being written into it.
+    writers: u8,
+}
+
+pub struct State {
+    /// Empty on the end that dialled.
+    exposures: Box<[Exposure]>,
+    pub queue: VecDeque<Outgoing>,
+    /// A bit for each sending stream that has no put and is not armed.
+    pub idle: u32,
+    /// The puts that were queued, and that no poll has reported sent.
+    unreported_puts: usize,
+    events: Vec<Event<'static>>,
+    /// The room that a list of events needs while streams are open, and otherwise 0.
+    event_capacity: usize,
+    failure: Option<Error>,
+    /// When the peer closed a stream that the sender had not ended, as a process that exits does.
+    closed_at: Option<Instant>,
+}
+
+pub struct StreamShared {
+    pub state: Mutex<State>,
+    /// There are events or a failure. It lets a poll skip the lock, and the lock orders the rest.
+    has_reports: AtomicBool,
+}
+
+impl StreamShared {
+    pub fn new(receives: bool) -> Self {
+        let state = State {
+            exposures: vec![Exposure::default(); if receives { SLOTS } else { 0 }].into(),
+            queue: VecDeque::new(),
+            idle: 0,
+            unreported_puts: 0,
+            events: Vec::new(),
+            event_capacity: 0,
+            failure: None,
+            closed_at: None,
+        };
+        Self { state: state.into(), has_reports: false.into() }
+    }
+
+    /// Makes all the room that streams need, so that their puts allocate nothing.
+    pub fn reserve(&self) {
+        let state = &mut *lock(&self.state);
+        if state.exposures.is_empty() {
+            state.event_capacity = MAX_UNREPORTED_PUTS;
+            state.queue.reserve_exact(QUEUED_PUTS - state.queue.len());
+        } else {
+            state.event_capacity = MAX_LANDED_PUTS;
+        }
+        state.events.reserve_exact(state.event_capacity.saturating_sub(state.events.len()));
+    }
+
+    /// Gives that room back, once the link has no stream.
+    pub fn shrink(&self) {
+        let mut state = lock(&self.state);
+        state.idle = 0;
+        state.event_capacity = 0;
+        state.queue.shrink_to_fit();
+        state.events.shrink_to_fit();
+    }
+
+    /// Queues `put` for the next free stream, if there is room.
+    pub fn enqueue(&self, put: Outgoing) -> bool {
+        let mut state = lock(&self.state);
+        let fits = state.queue.len() < QUEUED_PUTS && state.unreported_puts < MAX_UNREPORTED_PUTS;
+        if fits {
+            state.queue.push_back(put);
+            state.unreported_puts += 1;
+        }
+        fits
+    }
+
+    /// The position of an idle stream, if a put is waiting for one. The caller must wake it.
+    pub fn take_idle_stream(&self) -> Option<usize> {
+        let mut state = lock(&self.state);
+        if state.idle == 0 || state.queue.is_empty() {
+            return None;
+        }
+        let position = state.idle.trailing_zeros();
+        state.idle &= !(1 << position);
+        Some(position as usize)
+    }
+
+    pub fn has_reported_all_puts(&self) -> bool {
+        lock(&self.state).unreported_puts == 0
+    }
+
+    pub fn expose(&self, slot: u8, address: usize, len: u32, is_polled: bool) {
+        lock(&self.state).exposures[usize::from(slot)] =
+            Exposure { address, len, is_polled, puts: 0, writers: 0 };
+    }
+
+    /// Returns whether no put was being written into it.
+    pub fn withdraw(&self, slot: u8) -> bool {
+        std::mem::take(&mut lock(&self.state).exposures[usize::from(slot)]).writers == 0
+    }
+
+    /// Where `put` lands. Follow it with [`release`](Self::release).
+    pub fn claim(&self, put: PutHeader) -> Result<Destination> {
+        let mut state = lock(&self.state);
+        let end = u64::from(put.offset) + u64::from(put.len);
+        let fits = |exposure: &&mut Exposure| end <= exposure.len.into() && exposure.puts < u8::MAX;
+        let Some(exposure) = state.exposures.get_mut(usize::from(put.slot)).filter(fits) else {
+            return Err(error!(
+                Remote,
+                "the peer put {} bytes outside any offered buffer", put.len
+            ));
+        };
+        exposure.puts += 1;
+        exposure.writers += 1;
+        let address = exposure.address + put.offset as usize;
+        Ok(Destination { address, is_polled: exposure.is_polled })
+    }
+
+    /// Ends a claim. With `report`, the link's next poll gets the event that this returns.
+    pub fn release(&self, put: PutHeader, report: bool) -> Event<'static> {
+        let mut state = lock(&self.state);
+        let exposure = &mut state.exposures[usize::from(put.slot)];
+        exposure.writers = exposure.writers.saturating_sub(1);
+        let event = Event::Landed { stamp: put.stamp, len: put.len as usize };
+        if report {
+            self.post(&mut state, event);
+        }
+        event
+    }
+
+    fn post(&self, state: &mut State, event: Event<'static>) {
+        state.events.push(event);
+        self.has_reports.store(true, Relaxed);
+    }
+
+    pub fn report(&self, event: Event<'static>) {
+        self.post(&mut lock(&self.state), event);
+    }
+
+    pub fn fail(&self, error: Error) {
+        lock(&self.state).failure.get_or_insert(error);
+        self.has_reports.store(true, Relaxed);
+    }
+
+    pub fn handle_worker_panic(&self) {
+        self.fail(error!(Internal, "a TCP worker panicked; please report this bug"));
+    }
+
+    /// The peer has closed a stream that the sender had not ended.
+    pub fn handle_unexpected_close(&self) {
+        lock(&self.state).closed_at.get_or_insert_with(Instant::now);
+    }
+
+    /// Fails some time after such a close. Until then the control socket, which may be slower,
+    /// can still deliver the last messages of a peer that has exited.
+    pub fn check_unexpected_close(&self) -> Result<()> {
+        match lock(&self.state).closed_at {
+            Some(closed_at) if closed_at.elapsed() > CLOSE_GRACE => {
+                Err(error!(Remote, "the peer closed a data stream"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether [`collect`](Self::collect) would find anything.
+    #[inline]
+    pub fn has_reports(&self) -> bool {
+        self.has_reports.load(Relaxed)
+    }
+
+    /// Swaps the events into the empty `events`, and returns any failure.
+    #[inline]
+    pub fn collect(&self, events: &mut Vec<Event<'static>>) -> Option<Error> {
+        if !self.has_reports() {
+            return None;
+        }
+        let mut state = lock(&self.state);
+        events.reserve_exact(state.event_capacity);
+        std::mem::swap(&mut state.events, events);
+        // The events of the end that sends are all `Sent`, and the other end counts no puts.
+        state.unreported_puts = state.unreported_puts.saturating_sub(events.len());
+        self.has_reports.store(state.failure.is_some(), Relaxed);
+        state.failure.clone()
+    }
+}

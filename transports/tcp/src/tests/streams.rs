@@ -1,0 +1,165 @@
+//! Data streams come with the traffic, go with it, and are never needed.
+
+use super::{RECEIVER, Rig, SENDER, TICK};
+use crate::link::STREAM_RETRY;
+use crate::streams::IDLE_TIME;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use weft_testing::footprint::{descriptors, heap_bytes, plugin_threads};
+use weft_testing::hosts::isolated;
+
+const WORKERS: &[(&str, &str)] = &[("WEFT_TCP_WORKERS", "3")];
+const NO_WORKERS: &[(&str, &str)] = &[("WEFT_TCP_WORKERS", "0")];
+const NEW_CALLS: &str = "tcp flags & (syn | ack) == syn";
+
+impl Rig {
+    /// Sends messages until `streams` streams are open, and then sees that they carry the next.
+    fn open_streams(&mut self, streams: usize) {
+        self.run_until(|rig| {
+            rig.send_message();
+            rig.sockets(RECEIVER) == 1 + streams
+        })
+        .unwrap();
+        self.run_for(3 * TICK).unwrap();
+        assert!(self.sends_on_streams());
+        assert_eq!([SENDER, RECEIVER].map(|side| self.sockets(side)), [1 + streams; 2]);
+    }
+
+    /// Sends a message, and returns whether it avoided the control socket.
+    fn sends_on_streams(&mut self) -> bool {
+        let before = self.ends[SENDER].link.control_bytes();
+        self.send_message();
+        self.run_for(TICK).unwrap();
+        self.ends[SENDER].link.control_bytes() - before < 1000
+    }
+
+    /// Lets the sender see that its streams are idle, and moves the clock on to their end.
+    fn skip_idle_time(&mut self) {
+        self.run_for(4 * TICK).unwrap();
+        self.skipped += IDLE_TIME;
+    }
+}
+
+#[test]
+fn streams_open_under_traffic_and_leave_one_descriptor_when_it_stops() {
+    isolated(|| {
+        for (settings, streams) in [(WORKERS, 3), (NO_WORKERS, 1)] {
+            let mut rig = Rig::new(settings);
+            let (quiet_descriptors, quiet_heap) = (descriptors(), heap_bytes());
+            for _ in 0..3 {
+                assert_eq!([SENDER, RECEIVER].map(|side| rig.sockets(side)), [1, 1]);
+                rig.open_streams(streams);
+                rig.skip_idle_time();
+                rig.run_until(|rig| rig.is_quiet()).unwrap();
+                assert_eq!(descriptors(), quiet_descriptors);
+                assert!(plugin_threads().is_empty());
+                assert!(heap_bytes() < quiet_heap + (128 << 10));
+            }
+        }
+    });
+}
+
+#[test]
+fn the_pause_of_a_training_step_keeps_the_streams() {
+    isolated(|| {
+        let mut rig = Rig::new(WORKERS);
+        rig.open_streams(3);
+        for _ in 0..3 {
+            rig.run_for(3 * TICK).unwrap();
+            rig.skipped += 100 * TICK;
+            rig.run_for(3 * TICK).unwrap();
+            assert!(rig.sends_on_streams());
+        }
+    });
+}
+
+#[test]
+fn puts_are_not_lost_at_any_moment_of_the_close() {
+    isolated(|| {
+        for settings in [WORKERS, NO_WORKERS] {
+            let mut rig = Rig::new(settings);
+            for steps in 0..5 {
+                rig.send_message();
+                rig.skip_idle_time();
+                for _ in 0..steps {
+                    rig.step().unwrap();
+                    rig.skipped += TICK;
+                }
+                rig.send_message();
+            }
+        }
+    });
+}
+
+#[test]
+fn a_stopped_receiver_delays_the_opening_and_the_close_and_fails_neither() {
+    isolated(|| {
+        let mut rig = Rig::new(NO_WORKERS);
+        for _ in 0..2 {
+            rig.ends[RECEIVER].is_stopped = true;
+            rig.start_message();
+            rig.skip_idle_time();
+            rig.run_for(20 * TICK).unwrap();
+            rig.ends[RECEIVER].is_stopped = false;
+            rig.finish_message();
+            rig.open_streams(1);
+
+            rig.ends[RECEIVER].is_stopped = true;
+            rig.skip_idle_time();
+            rig.run_for(20 * TICK).unwrap();
+            assert_eq!(rig.sockets(SENDER), 2);
+            rig.ends[RECEIVER].is_stopped = false;
+            rig.run_until(|rig| rig.is_quiet() && rig.sockets(RECEIVER) == 1).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_firewall_that_stops_streams_costs_only_speed() {
+    isolated(|| {
+        for verdict in ["drop", "reject", "reject with tcp reset"] {
+            let mut rig = Rig::new(WORKERS);
+            rig.filter(&format!("{NEW_CALLS} {verdict}"));
+            for _ in 0..4 {
+                assert!(!rig.sends_on_streams());
+            }
+            rig.skip_idle_time();
+            rig.run_until(|rig| rig.is_quiet()).unwrap();
+            assert_eq!(rig.sockets(SENDER), 1);
+            rig.hosts[RECEIVER].sh("nft delete table inet test");
+            rig.open_streams(3);
+        }
+    });
+}
+
+#[test]
+fn scarce_descriptors_at_either_end_are_left_to_the_application() {
+    isolated(|| {
+        let plenty = getrlimit(Resource::Nofile);
+        let scarce = || {
+            let current = Some(descriptors() as u64 + 60);
+            setrlimit(Resource::Nofile, Rlimit { current, ..plenty }).unwrap();
+        };
+        let application: Vec<_> = (0..300).map(|_| std::fs::File::open("/dev/null")).collect();
+        for side in [SENDER, RECEIVER] {
+            let mut rig = Rig::new(WORKERS);
+            // Both ends share this process's limit, so it drops before or after the streams' dial.
+            if side == SENDER {
+                scarce();
+            }
+            rig.start_message();
+            assert_eq!(rig.sockets(SENDER), if side == SENDER { 1 } else { 4 });
+            if side == RECEIVER {
+                scarce();
+            }
+            rig.finish_message();
+            rig.run_until(|rig| rig.is_quiet()).unwrap();
+            assert!(!rig.sends_on_streams());
+            assert_eq!([SENDER, RECEIVER].map(|side| rig.sockets(side)), [1, 1]);
+
+            setrlimit(Resource::Nofile, plenty).unwrap();
+            rig.run_for(STREAM_RETRY).unwrap();
+            rig.open_streams(3);
+        }
+        drop(application);
+    });
+}
