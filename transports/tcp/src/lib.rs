@@ -46,7 +46,7 @@ use settings::Settings;
 use std::net::IpAddr;
 use std::sync::Arc;
 use weft_core::fabric::{Address, Fabric, Reach, Readiness, Tuning};
-use weft_core::settings::{Declaration, Protocols};
+use weft_core::settings::{Bytes, Count, Declaration, Protocols};
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict};
 
 /// Beyond this many streams, a link gains nothing and only uses more descriptors.
@@ -76,23 +76,18 @@ fn addresses(interface: &Interface) -> impl Iterator<Item = IpAddr> {
 }
 
 impl Tcp {
-    /// Whether its links carry nothing but short notes, as another transport's side channel.
-    fn is_control_only(&self) -> bool {
-        self.streams == 0 && self.pools.workers() == 0 && self.settings.eager_limit.0 == 0
+    /// Opens it for links that carry only short notes: no workers, data streams or eager messages.
+    pub fn open_control_only(env: &Env, report: &mut Report) -> Result<Self> {
+        let settings = Settings {
+            workers: Some(Count(0)),
+            streams: Some(Count(0)),
+            eager_limit: Bytes(0),
+            ..Settings::read(env)?
+        };
+        Self::with_settings(settings, env, report)
     }
-}
 
-impl Fabric for Tcp {
-    const NAME: &'static str = "tcp";
-    const SETTINGS: &'static [Declaration] = Settings::DECLARED;
-
-    type Key = ();
-    type Listener = Listener;
-    type Dial = Dial;
-    type Link = TcpLink;
-
-    fn open(env: &Env, report: &mut Report) -> Result<Self> {
-        let settings = Settings::read(env)?;
+    fn with_settings(settings: Settings, env: &Env, report: &mut Report) -> Result<Self> {
         settings.try_out()?;
         let found = interfaces::list()?;
         let interfaces = selection::choose(&found, &settings, env, report)?;
@@ -115,6 +110,25 @@ impl Fabric for Tcp {
             paths: Paths::default(),
             settings: settings.into(),
         })
+    }
+
+    /// Whether its links carry nothing but short notes, as another transport's side channel.
+    fn is_control_only(&self) -> bool {
+        self.streams == 0 && self.pools.workers() == 0 && self.settings.eager_limit.0 == 0
+    }
+}
+
+impl Fabric for Tcp {
+    const NAME: &'static str = "tcp";
+    const SETTINGS: &'static [Declaration] = Settings::DECLARED;
+
+    type Key = ();
+    type Listener = Listener;
+    type Dial = Dial;
+    type Link = TcpLink;
+
+    fn open(env: &Env, report: &mut Report) -> Result<Self> {
+        Self::with_settings(Settings::read(env)?, env, report)
     }
 
     fn devices(&self) -> &[Device] {

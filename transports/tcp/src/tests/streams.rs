@@ -1,11 +1,14 @@
 //! Data streams come with the traffic, go with it, and are never needed.
 
-use super::{RECEIVER, Rig, SENDER, TICK};
+use super::{RECEIVER, Rig, SENDER, TICK, is_readable};
 use crate::link::STREAM_RETRY;
 use crate::streams::IDLE_TIME;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use weft_core::fabric::{Fabric, Link};
+use weft_testing::assert_says;
 use weft_testing::footprint::{descriptors, heap_bytes, plugin_threads};
 use weft_testing::hosts::isolated;
+use weft_testing::traffic::until;
 
 const WORKERS: &[(&str, &str)] = &[("WEFT_TCP_WORKERS", "3")];
 const NO_WORKERS: &[(&str, &str)] = &[("WEFT_TCP_WORKERS", "0")];
@@ -161,5 +164,47 @@ fn scarce_descriptors_at_either_end_are_left_to_the_application() {
             rig.open_streams(3);
         }
         drop(application);
+    });
+}
+
+#[test]
+fn a_receiver_with_no_descriptor_at_all_keeps_its_link_and_can_sleep() {
+    isolated(|| {
+        let mut rig = Rig::new(WORKERS);
+        rig.start_message();
+        let plenty = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..plenty }).unwrap();
+        let receiver = &rig.fabrics[RECEIVER];
+        until(|| Ok(receiver.poll_accept(&mut rig.listener).err())).unwrap();
+        assert!(!is_readable(receiver.arm_listener(&mut rig.listener)));
+        rig.finish_message();
+
+        setrlimit(Resource::Nofile, plenty).unwrap();
+        rig.run_for(TICK).unwrap();
+        assert!(rig.fabrics[RECEIVER].poll_accept(&mut rig.listener).unwrap().is_none());
+        rig.open_streams(3);
+    });
+}
+
+#[test]
+fn pages_lent_to_a_reopened_stream_are_void_after_an_abort() {
+    isolated(|| {
+        let mut rig = Rig::new(NO_WORKERS);
+        rig.open_streams(1);
+        rig.skip_idle_time();
+        rig.run_until(|rig| rig.is_quiet()).unwrap();
+        rig.open_streams(1);
+
+        let before = rig.room.clone();
+        rig.ends[RECEIVER].is_stopped = true;
+        rig.start_message();
+        rig.run_for(TICK).unwrap();
+        until(|| Ok(rig.ends[SENDER].link.poll_close().then_some(()))).unwrap();
+        rig.source.fill(0xff);
+        rig.ends[SENDER].is_stopped = true;
+        rig.ends[RECEIVER].is_stopped = false;
+        let error = rig.run_until(|_| false).unwrap_err();
+        assert_says(&error.to_string(), &["dropped the link in the middle of a message"]);
+        assert!(rig.room == before);
     });
 }
