@@ -10,8 +10,6 @@ mod explore;
 mod models;
 mod sync;
 
-#[path = "../../transports/tcp/src/board.rs"]
-mod board;
 #[path = "../../transports/tcp/src/frames.rs"]
 mod frames;
 #[path = "../../transports/tcp/src/handoff.rs"]
@@ -24,6 +22,8 @@ mod peer_lock;
 mod per_process;
 #[path = "../../transports/tcp/src/revocation_flags.rs"]
 mod revocation_flags;
+#[path = "../../transports/tcp/src/streams/shared.rs"]
+mod stream_shared;
 
 // What those files name beside `sync`. None of it takes part in their synchronisation.
 use models::per_process::Process;
@@ -34,8 +34,4 @@ mod inbox {
         pub address: usize,
         pub is_polled: bool,
     }
-}
-
-mod lending {
-    pub struct Proof;
 }

@@ -6,9 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 use weft_core::transport::Buffer;
-use weft_testing::footprint::{await_plugin_threads, heap_bytes, plugin_threads};
-use weft_testing::hosts::{Host, isolated_with};
-use weft_testing::traffic::{Place, Traffic, connect};
+use weft_testing::footprint::{
+    await_plugin_threads, descriptors, heap_bytes, plugin_threads, plugin_wakeups,
+};
+use weft_testing::hosts::{Host, isolated, isolated_with};
+use weft_testing::traffic::{Place, Traffic, connect, until};
 
 fn with_workers(command: &mut Command) {
     command.env("WEFT_TCP_WORKERS", "4");
@@ -61,7 +63,7 @@ fn idle_connections_cost_bounded_memory_and_no_threads_or_cpu() {
 
         let connections: Vec<_> = (0..128).map(|_| connect(place, place).unwrap()).collect();
         let both_ends = (heap_bytes() - heap) / connections.len();
-        assert!((1..=256 << 10).contains(&both_ends), "{both_ends} bytes a connection");
+        assert!(both_ends <= 16 << 10, "{both_ends} bytes a connection");
         assert_eq!(plugin_threads().len(), threads);
 
         for (_, receiver) in &connections[..64] {
@@ -74,5 +76,30 @@ fn idle_connections_cost_bounded_memory_and_no_threads_or_cpu() {
         let busy = Duration::from_nanos(plugin_threads().iter().sum::<u64>() - before);
         // This is time on a processor, which a loaded machine does not stretch.
         assert!(busy < Duration::from_millis(20), "{busy:?}");
+    });
+}
+
+#[test]
+fn the_service_thread_sleeps_while_every_peer_is_quiet() {
+    isolated(|| {
+        let host = Host::alone();
+        let plugin = host.plugin();
+        let place = Place(&host, &plugin, 0);
+        let connections: Vec<_> = (0..20).map(|_| connect(place, place).unwrap()).collect();
+        // It still wakes twice a second to publish the counters. A tick would wake it ten times.
+        until(|| {
+            let before = plugin_wakeups();
+            thread::sleep(Duration::from_secs(2));
+            Ok((plugin_wakeups() - before <= 6).then_some(()))
+        })
+        .unwrap();
+        // Only that thread can see this close, and answer it.
+        let (senders, receivers): (Vec<_>, Vec<_>) = connections.into_iter().unzip();
+        let open = descriptors();
+        drop(senders);
+        until(|| Ok((descriptors() <= open - 2).then_some(()))).unwrap();
+        // SAFETY: it is empty.
+        let error = unsafe { receivers[0].receive(&[Buffer::EMPTY]) };
+        assert!(error.is_err());
     });
 }

@@ -1,10 +1,13 @@
 //! The shipped file under many connections.
 
+use crate::{Node, WORKERS};
+use std::fs::File;
 use std::process::Command;
 use weft_core::Qos;
 use weft_core::transport::Transport;
 use weft_testing::footprint::{
-    allow_all_descriptors, await_plugin_threads, descriptors, heap_bytes, plugin_threads,
+    allow_all_descriptors, await_plugin_threads, descriptors, heap_bytes, limit_descriptors,
+    plugin_threads,
 };
 use weft_testing::hosts::{Host, isolated_with};
 use weft_testing::traffic::{Place, Traffic, connect, until};
@@ -18,7 +21,7 @@ fn settings(command: &mut Command) {
 }
 
 #[test]
-fn each_connection_costs_the_same_however_many_there_are() {
+fn a_further_connection_to_a_peer_costs_a_little_memory_and_nothing_else() {
     isolated_with(settings, || {
         allow_all_descriptors();
         let hosts = Host::pair(1);
@@ -29,40 +32,89 @@ fn each_connection_costs_the_same_however_many_there_are() {
         // Each host has two workers and a service thread.
         let (threads, mut connections) = (6, Vec::with_capacity(500));
         await_plugin_threads(threads);
-        let [few, many] = [50, 450].map(|count| {
-            let before = (heap_bytes(), descriptors());
+        let open = descriptors();
+        for count in [50, 450] {
+            let before = heap_bytes();
             connections.extend((0..count).map(|_| connect(a, b).unwrap()));
-            ((heap_bytes() - before.0) / count, (descriptors() - before.1 + count / 2) / count)
-        });
-        assert!(many.0 < few.0 * 11 / 10, "{few:?}, then {many:?}");
-        // At most a control socket and two streams at each end.
-        assert!((1..=6).contains(&few.1) && many.1 == few.1, "{few:?}, then {many:?}");
+            let both_ends = (heap_bytes() - before) / count;
+            assert!(both_ends <= 16 << 10, "{both_ends} bytes for each of {count}");
+        }
+        assert!(descriptors() <= open);
         assert_eq!(plugin_threads().len(), threads);
         busy.deliver(100).unwrap();
     });
 }
 
-/// Their sockets connect before any has said what it is for, as a stranger's would.
+/// Runs `each_way` connections in each direction, with both hosts in this process, and returns the
+/// most descriptors that one host took.
+fn busy_descriptors(hosts: &[Host; 2], each_way: usize) -> usize {
+    let before = descriptors();
+    let plugins = hosts.each_ref().map(Host::plugin);
+    let place = |side: usize, channel: usize| Place(&hosts[side], &plugins[side], channel % 2);
+    let traffic = |at: usize| Traffic::new(place(at % 2, at / 2), place(1 - at % 2, at / 2), SIZES);
+    let mut connections: Vec<_> = (0..2 * each_way).map(|at| traffic(at).unwrap()).collect();
+    let mut most = 0;
+    for limit in (1..=4).map(|round| round * SIZES.len()) {
+        until(|| {
+            for traffic in &mut connections {
+                traffic.step_sender(limit)?;
+                traffic.step_receiver(limit)?;
+            }
+            most = most.max(descriptors() - before);
+            Ok(connections.iter().all(|it| it.source.done.min(it.sink.done) == limit).then_some(()))
+        })
+        .unwrap();
+    }
+    most.div_ceil(2)
+}
+
+fn four_workers(command: &mut Command) {
+    command.env("WEFT_TCP_WORKERS", "4");
+}
+
+#[test]
+fn many_busy_connections_over_two_rails_take_few_descriptors() {
+    isolated_with(four_workers, || {
+        let hosts = Host::pair(2);
+        let descriptors = busy_descriptors(&hosts, 64);
+        assert!(descriptors <= 64, "{descriptors}");
+        assert!(["rail0", "rail1"].iter().all(|rail| hosts[0].sent_bytes(rail) > 1 << 20));
+    });
+}
+
+#[test]
+fn near_the_descriptor_limit_a_peer_gets_one_link_each_way_and_no_streams() {
+    isolated_with(four_workers, || {
+        let hosts = Host::pair(2);
+        limit_descriptors(256);
+        let _applications: Vec<_> = (0..200).map(|_| File::open("/dev/null").unwrap()).collect();
+        let descriptors = busy_descriptors(&hosts, 8);
+        // Two listeners of two descriptors, two links, and three for the service thread.
+        assert!(descriptors <= 9, "{descriptors}");
+    });
+}
+
+/// Each traffic class has links of its own, so these are as many callers. Their sockets connect before any has said what it is for, as a stranger's would.
 #[test]
 fn callers_that_all_come_at_once_are_not_taken_for_strangers() {
     isolated_with(settings, || {
         allow_all_descriptors();
-        let hosts = Host::pair(1);
-        let [from, to] = hosts.each_ref().map(Host::plugin);
-        // This opens the path's probe, which a dial would otherwise wait for.
-        let _first = connect(Place(&hosts[0], &from, 0), Place(&hosts[1], &to, 0)).unwrap();
-        let mut calls: Vec<_> = (0..400).map(|_| (to.listen(0).unwrap(), None)).collect();
-        hosts[0].enter();
+        let [from, to] = Node::pair(1, WORKERS);
+        // This resolves the peer's hardware address, so that the other calls connect at once.
+        let _first = connect(from.place(), to.place()).unwrap();
+        let listen = |class| (to.engine.listen(0).unwrap(), Qos::new(Some(class)), None);
+        let mut calls: Vec<_> = (0..400).map(listen).collect();
+        from.host.enter();
         until(|| {
-            for ((_, handle), sender) in calls.iter_mut().filter(|(_, sender)| sender.is_none()) {
-                *sender = from.connect(0, handle, Qos::default())?;
+            for ((_, handle), qos, sender) in calls.iter_mut().filter(|call| call.2.is_none()) {
+                *sender = from.engine.connect(0, handle, *qos)?;
             }
-            Ok(calls.iter().all(|(_, sender)| sender.is_some()).then_some(()))
+            Ok(calls.iter().all(|(.., sender)| sender.is_some()).then_some(()))
         })
         .unwrap();
-        let counters = hosts[0].sh("nstat --ignore --noupdate TcpActiveOpens");
+        let counters = from.host.sh("nstat --ignore --noupdate TcpActiveOpens");
         let opened: usize = counters.split_whitespace().nth(2).unwrap().parse().unwrap();
-        let open = hosts[0].sh("ss -Htn").lines().count();
-        assert_eq!(opened, open, "some had to call again");
+        let open = from.host.sh("ss -Htn").lines().count();
+        assert_eq!((opened, open), (401, 401), "some had to call again");
     });
 }

@@ -248,7 +248,8 @@ impl<F: Fabric> Peer for Receiving<F> {
         self.poll_every_rail();
         if is_periodic {
             for rail in self.joined {
-                if let Some(Err(error)) = self.links[rail].as_mut().map(|it| it.link.tend(now)) {
+                let joined = self.links[rail].as_mut().filter(|it| !it.link.is_quiet());
+                if let Some(Err(error)) = joined.map(|it| it.link.tend(now)) {
                     self.lose(rail, Loss::Failed(error));
                 }
             }

@@ -226,7 +226,8 @@ impl<F: Fabric> Peer for Sending<F> {
         self.progress(true);
         if is_periodic {
             for rail in self.live {
-                if let Some(Err(error)) = self.rail(rail).link.as_mut().map(|link| link.tend(now)) {
+                let link = self.rail(rail).link.as_mut().filter(|link| !link.is_quiet());
+                if let Some(Err(error)) = link.map(|link| link.tend(now)) {
                     self.lose(rail, Loss::Failed(error));
                 }
             }
