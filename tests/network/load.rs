@@ -101,7 +101,7 @@ fn callers_that_all_come_at_once_are_not_taken_for_strangers() {
         allow_all_descriptors();
         let [from, to] = Node::pair(1, WORKERS);
         // This resolves the peer's hardware address, so that the other calls connect at once.
-        let _first = connect(from.place(), to.place()).unwrap();
+        let _first = connect(from.on(0), to.on(0)).unwrap();
         let listen = |class| (to.engine.listen(0).unwrap(), Qos::new(Some(class)), None);
         let mut calls: Vec<_> = (0..400).map(listen).collect();
         from.host.enter();
