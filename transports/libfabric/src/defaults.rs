@@ -3,11 +3,11 @@
 //! A plugin may not write the environment, so `weft run` and NCCL's env plugin supply them. Either
 //! way the transport then opens on the values that NCCL will read, and takes nothing on trust.
 
-use crate::{Provider, host_register};
+use crate::{LibfabricProvider, host_register};
 use weft_core::settings::{Protocols, nccl_integer};
 use weft_core::{Env, Report};
-use weft_mux::Stack;
-use weft_mux::gpu::Path;
+use weft_mux::Provider;
+use weft_mux::gpu::GpuPath;
 
 /// A variable, and the value that it gets where it has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +61,8 @@ impl JobDefault {
 /// The defaults that `env` lacks. It tries the provider and the GPU, as opening the transport does.
 pub fn missing_defaults(env: &Env) -> Vec<JobDefault> {
     // Opening the transport meets the same error, and reports it.
-    let Ok((Provider { agreement, .. }, _)) = Provider::discover(env, &[], &mut Report::default())
+    let Ok((LibfabricProvider { agreement, .. }, _)) =
+        LibfabricProvider::discover(env, &[], &mut Report::default())
     else {
         return Vec::new();
     };
@@ -71,7 +72,7 @@ pub fn missing_defaults(env: &Env) -> Vec<JobDefault> {
         _ => return Vec::new(),
     };
     // Simple slows short messages down, within a host too, so it must buy GPUDirect.
-    let needs_simple = agreement.gpu_path == Path::Direct { whole_lines: false };
+    let needs_simple = agreement.gpu_path == GpuPath::Direct { whole_lines: false };
     if needs_simple && Protocols::gives_sends_ll(env).is_none() {
         defaults.insert(0, SIMPLE);
     }

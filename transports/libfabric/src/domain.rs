@@ -1,10 +1,10 @@
 //! An open domain, and the memory that is registered with it.
 
 use crate::api::{Object, call};
-use crate::endpoint::Endpoint;
-use crate::later::{FI_MR_DMABUF, Grown, fi_mr_dmabuf};
+use crate::compat::{FI_MR_DMABUF, Grown, fi_mr_dmabuf};
 use crate::offer::Offer;
 use crate::orphans::Sockets;
+use crate::rdm::RdmEndpoint;
 use crate::shared_receive;
 use crate::sys::*;
 use std::ffi::{c_int, c_void};
@@ -109,7 +109,7 @@ impl Domain {
     /// With the remote keys gone, no write from before can land through a later endpoint that
     /// happens to get the same address. The domain must go because the socket providers leave
     /// half-accepted connections in it, which point to the closed endpoint and crash the next poll.
-    pub fn close(&mut self, endpoint: Endpoint) {
+    pub fn close(&mut self, endpoint: RdmEndpoint) {
         let is_over_sockets = matches!(&*self.offer.core(), "tcp" | "net");
         let address = endpoint.address().ok().filter(|_| is_over_sockets);
         let sockets = address.map(|address| Sockets::at(&address)).unwrap_or_default();
@@ -147,7 +147,7 @@ impl Domain {
             base_addr: start.wrapping_byte_sub(*offset as usize),
         });
         let for_writes = if rma { FI_WRITE | FI_REMOTE_WRITE } else { 0 };
-        // A flush reads GPU memory into a buffer of the port's.
+        // A flush reads GPU memory into a buffer of the endpoint's.
         let for_flushes = if range.gpu.is_some() { FI_REMOTE_READ } else { FI_READ };
         // SAFETY: all zeros are valid attributes, and what they point to outlives the calls. The
         // range is mapped, as `register` was promised.
@@ -180,8 +180,8 @@ impl Domain {
 
     /// A key that no other range has. It admits any peer's writes, so it is not one to be guessed.
     ///
-    /// It is never small either. To a key below 100, or to one of its own first hundred, `cxi` sends
-    /// a short write inside the command, and may copy it there with CUDA.
+    /// It is never small either. To a key below 100, or to one of its own first hundred, `cxi`
+    /// sends a short write inside the command, and may copy it there with CUDA.
     fn random_key(&self) -> Result<u64> {
         let bits = 8 * self.offer.domain().mr_key_size.clamp(1, 8) - 1;
         let is_taken = |key| {

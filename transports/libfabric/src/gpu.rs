@@ -1,19 +1,19 @@
 //! Finds out how a provider would reach GPU memory.
 
+use crate::compat::*;
 use crate::domain::Domain;
-use crate::endpoint::{Endpoint, Setting};
-use crate::later::*;
 use crate::offer::Offer;
+use crate::rdm::{RdmEndpoint, Setting};
 use crate::sys::{FI_HMEM_P2P_REQUIRED, FI_MR_PROV_KEY, FI_OPT_FI_HMEM_P2P};
 use std::os::fd::AsFd;
 use weft_core::{DmaBuf, Memory, MemoryKind, Result};
 use weft_cuda::{Driver, Scratch};
 use weft_mux::Transfer;
-use weft_mux::gpu::Path;
+use weft_mux::gpu::GpuPath;
 
 /// What a trial endpoint showed.
 pub struct Trial {
-    pub path: Path,
+    pub path: GpuPath,
     /// What every endpoint must be given for `path` to hold.
     pub settings: Vec<Setting>,
     pub by_pointer: bool,
@@ -21,7 +21,7 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn failed(path: Path) -> Self {
+    pub fn failed(path: GpuPath) -> Self {
         Self { path, settings: Vec::new(), by_pointer: false, by_dmabuf: false }
     }
 
@@ -30,7 +30,7 @@ impl Trial {
     pub fn run(offer: &Offer, transfer: Transfer, driver: Driver) -> Result<Option<Self>> {
         let mut domain = Domain::new(offer, transfer)?;
         // SAFETY: the domain is dropped last.
-        let endpoint = unsafe { Endpoint::open(&mut domain) }?;
+        let endpoint = unsafe { RdmEndpoint::open(&mut domain) }?;
         // Releases of `efa` that lack these options have no RDMA write, and copy with CUDA.
         let emulates = |option| offer.core() == "efa" && endpoint.get(option) != Some(false);
         if transfer == Transfer::Rma && emulates(FI_OPT_EFA_EMULATED_WRITE) {
@@ -39,7 +39,7 @@ impl Trial {
         if emulates(FI_OPT_EFA_EMULATED_READ) {
             let reason = "it has no RDMA read to flush with, which takes libfabric 1.18, an \
                           instance type with RDMA, and FI_EFA_USE_DEVICE_RDMA left on";
-            return Ok(Some(Self::failed(Path::None(reason.into()))));
+            return Ok(Some(Self::failed(GpuPath::None(reason.into()))));
         }
         let mut settings = Vec::new();
         // `None` if the provider does not know the option.
@@ -56,7 +56,8 @@ impl Trial {
             .unwrap_or_else(|| ["cxi", "verbs"].contains(&&*offer.core()));
         let forbids_cuda = ask(Setting::Bool(FI_OPT_CUDA_API_PERMITTED, false));
         let without_cuda = if offer.core() == "cxi" {
-            // It grants that only from 2.0, and with GDRCopy. But it copies no write to a key of ours.
+            // It grants that only from 2.0, and with GDRCopy. But it copies no write to a key of
+            // ours.
             let never_copies = transfer == Transfer::Rma && !offer.has_mr_mode(FI_MR_PROV_KEY);
             never_copies || forbids_cuda == Some(true)
         } else {
@@ -65,7 +66,7 @@ impl Trial {
         // The layers copy short tagged messages out of their own buffers.
         let layer_copies = transfer == Transfer::Tagged && offer.provider() != offer.core();
         if !peer_to_peer || !without_cuda || layer_copies {
-            return Ok(Some(Self::failed(Path::Copied)));
+            return Ok(Some(Self::failed(GpuPath::Copied)));
         }
         let in_order = match transfer {
             Transfer::Tagged => FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES,
@@ -89,7 +90,7 @@ impl Trial {
         match register(None) {
             Err(error) if !by_dmabuf => Err(error),
             by_pointer => Ok(Some(Self {
-                path: Path::Direct { whole_lines },
+                path: GpuPath::Direct { whole_lines },
                 settings,
                 by_pointer: by_pointer.is_ok(),
                 by_dmabuf,

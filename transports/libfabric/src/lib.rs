@@ -1,18 +1,18 @@
 //! Weft over libfabric: one reliable datagram endpoint for each domain, shared by all links.
 
 mod api;
+mod compat;
 mod defaults;
 mod domain;
 mod endpoint;
 mod forks;
 mod gpu;
 mod host_register;
-mod later;
 mod monitor;
 mod negotiate;
 mod offer;
 mod orphans;
-mod port;
+mod rdm;
 mod shared_receive;
 #[rustfmt::skip]
 mod sys;
@@ -21,17 +21,17 @@ pub use defaults::{JobDefault, missing_defaults};
 
 use api::{Api, Version};
 use domain::Domain;
+use endpoint::LibfabricEndpoint;
 use negotiate::{Agreement, name_of};
-use port::LibfabricPort;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use weft_core::settings::{Bytes, Declaration, Protocols, Value};
 use weft_core::{Device, DeviceId, Env, Report, Result, Verdict, error, settings};
-use weft_mux::{Mux, Plan, Stack, Transfer, longest_message};
+use weft_mux::{Mux, Plan, Provider, Transfer, longest_message};
 
 /// The libfabric fabric.
-pub type Libfabric = Mux<Provider>;
+pub type Libfabric = Mux<LibfabricProvider>;
 
 /// The longest message that RxM sends whole.
 const RXM_EAGER: usize = 16 << 10;
@@ -54,7 +54,8 @@ settings! {
         /// The directory under which libfabric is installed. Unset, the dynamic loader finds it.
         prefix: Option<PathBuf> = ("WEFT_LIBFABRIC_PREFIX", ""),
         /// How long messages travel. `auto` prefers tagged messages, but RMA writes for GPU
-        /// memory unless the NIC lacks them, and where `ofi_rxm` would crash on aborting a tagged one.
+        /// memory unless the NIC lacks them, and where `ofi_rxm` would crash on aborting a tagged
+        /// one.
         transfer: Option<Wanted> = ("WEFT_LIBFABRIC_TRANSFER", "auto"),
         /// Messages up to this size are copied and sent at once, with no wait for the receiver.
         eager_limit: Bytes<0, 65536> = ("WEFT_LIBFABRIC_EAGER_LIMIT", "8KiB"),
@@ -65,16 +66,16 @@ settings! {
 }
 
 /// The chosen provider, and its terms.
-pub struct Provider {
+pub struct LibfabricProvider {
     agreement: Agreement,
     eager_limit: usize,
 }
 
-impl Stack for Provider {
+impl Provider for LibfabricProvider {
     const NAME: &'static str = "libfabric";
     const SETTINGS: &'static [Declaration] = Settings::DECLARED;
 
-    type Port = LibfabricPort;
+    type Endpoint = LibfabricEndpoint;
 
     fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)> {
         let Settings { prefix, transfer, eager_limit: Bytes(eager_limit), patience } =
@@ -112,7 +113,7 @@ impl Stack for Provider {
         shared_receive::check(provider, env)?;
         let plan = Plan {
             devices: devices.clone(),
-            dialect: format!(
+            compat_id: format!(
                 "{provider} with {} transfers{}",
                 name_of(*transfer),
                 defaults::shared_terms(provider, env)
@@ -126,10 +127,10 @@ impl Stack for Provider {
         Ok((Self { agreement, eager_limit }, plan))
     }
 
-    fn open_port(&self, device: DeviceId) -> Result<LibfabricPort> {
+    fn open_endpoint(&self, device: DeviceId) -> Result<LibfabricEndpoint> {
         let Agreement { offers, transfer, settings, .. } = &self.agreement;
         let domain = Domain::new(&offers[device], *transfer)?;
-        LibfabricPort::open(domain, settings, longest_message(self.eager_limit))
+        LibfabricEndpoint::open(domain, settings, longest_message(self.eager_limit))
     }
 }
 

@@ -1,14 +1,14 @@
 //! Chooses a provider, a way to transfer, and the devices.
 
 use crate::api::{Api, Version};
-use crate::endpoint::Setting;
 use crate::gpu::Trial;
 use crate::host_register;
 use crate::monitor;
 use crate::offer::{Offer, Request};
+use crate::rdm::Setting;
 use crate::sys::{FI_MR_ENDPOINT, FI_MR_LOCAL, FI_SOCKADDR_IN};
 use weft_core::{Device, Env, Report, Result, Verdict, error};
-use weft_mux::gpu::{self, Path};
+use weft_mux::gpu::{self, GpuPath};
 use weft_mux::{Transfer, prefer_interfaces};
 
 /// The providers of fabrics that verbs cannot drive.
@@ -24,7 +24,7 @@ pub struct Agreement {
     pub devices: Vec<Device>,
     pub settings: Vec<Setting>,
     /// How bytes could reach the GPU, whether or not the devices claim it.
-    pub gpu_path: Path,
+    pub gpu_path: GpuPath,
 }
 
 impl Agreement {
@@ -168,7 +168,7 @@ pub fn agree(
     // every provider.
     let for_gpu = try_gpu_memory(api, request, env, allowed([Transfer::Rma, Transfer::Tagged]));
     let (trial, offered) =
-        for_gpu.unwrap_or_else(|error| (Trial::failed(Path::None(error.to_string())), None));
+        for_gpu.unwrap_or_else(|error| (Trial::failed(GpuPath::None(error.to_string())), None));
     let (trial, offered) = match gpu::may_claim(&provider, &trial.path, env, report) {
         true => (trial, offered),
         false => {

@@ -221,8 +221,8 @@ impl Offer {
     }
 }
 
-/// NCCL's own estimate suits InfiniBand, and on EFA would favour algorithms of many steps. These are
-/// the figures that AWS's plugin gives NCCL for the hosts with each PCI device id.
+/// NCCL's own estimate suits InfiniBand, and on EFA would favour algorithms of many steps. These
+/// are the figures that AWS's plugin gives NCCL for the hosts with each PCI device id.
 fn efa_latency_us(device_id: &str) -> f32 {
     match device_id {
         "0xefa0" | "0xefa1" | "" => 75.0,

@@ -9,15 +9,15 @@ pub const fn longest_message(eager_limit: usize) -> usize {
     Header::SIZE + 1 + NOTE_BYTES + eager_limit
 }
 
-/// Names one end of a link at its hub.
+/// Names one end of a link at its shared endpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Name {
+pub struct LinkId {
     pub index: u32,
     /// Random, so that a late message for an earlier link at this index is not taken.
     pub secret: u32,
 }
 
-impl Name {
+impl LinkId {
     #[inline]
     pub fn write(self, writer: &mut Writer<'_>) {
         writer.put(self.index).put(self.secret);
@@ -30,7 +30,7 @@ impl Name {
 }
 
 pub struct Header {
-    pub to: Name,
+    pub to: LinkId,
     /// Counts the link's frames in this direction, and wraps.
     pub sequence: u32,
 }
@@ -46,7 +46,7 @@ impl Header {
 
     #[inline]
     pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
-        Ok(Self { to: Name::read(reader)?, sequence: reader.get()? })
+        Ok(Self { to: LinkId::read(reader)?, sequence: reader.get()? })
     }
 }
 
@@ -56,7 +56,7 @@ pub enum Frame<'a> {
     Control(Control),
 }
 
-/// What the hubs tell each other.
+/// What the shared endpoints tell each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Control {
     /// `sent` counts the puts that the library has finished at this end, and wraps.
@@ -124,7 +124,8 @@ impl<'a> Frame<'a> {
     }
 }
 
-/// A tag that no put has, since no link has the serial number 0. A port may use it for messages.
+/// A tag that no put has, since no link has the serial number 0. An endpoint may use it for
+/// messages.
 pub const SPARE_TAG: u32 = 0;
 
 /// Matches one tagged put: the receiving link's serial number, the slot, and an ordinal. Ordinal 0
@@ -164,7 +165,8 @@ impl Tag {
 pub struct Signal(pub u32);
 
 impl Signal {
-    /// The 19 bits that the engine's stamps use: 8 for the slot, 5 for the piece, 6 for their count.
+    /// The 19 bits that the engine's stamps use: 8 for the slot, 5 for the piece, 6 for their
+    /// count.
     const LOW: u32 = 0x1fff;
     const HIGH: u32 = 0x3f << 16;
     const GAP: u32 = 3;

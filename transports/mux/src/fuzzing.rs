@@ -1,8 +1,8 @@
 //! An entry point for `fuzz/`. It panics if a parser misbehaves.
 
 use crate::frame::{Frame, Header};
-use crate::handshake::{Card, Door};
-use crate::inbox::Sequencer;
+use crate::handshake::{ConnectMessage, ListenerAddress};
+use crate::reorder::Sequencer;
 use weft_core::fabric::Address;
 use weft_core::wire::{Reader, Writer};
 
@@ -10,8 +10,8 @@ use weft_core::wire::{Reader, Writer};
 pub fn messages(messages: &[&[u8]]) {
     let (mut sequencer, mut arrived, mut delivered) = (Sequencer::starting_at(0), Vec::new(), 0);
     for &message in messages {
-        let _ = Address::new(message).and_then(|address| Door::decode(&address));
-        let _ = Card::read(message);
+        let _ = Address::new(message).and_then(|address| ListenerAddress::decode(&address));
+        let _ = ConnectMessage::read(message);
         let mut reader = Reader::new(message);
         let Ok(Header { sequence, .. }) = Header::read(&mut reader) else { continue };
         arrived.push((sequence, reader.rest()));

@@ -9,7 +9,7 @@ use weft_core::{Env, Report, Verdict};
 
 /// How a library would bring bytes into GPU memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Path {
+pub enum GpuPath {
     /// It cannot, for this reason.
     None(String),
     /// With CUDA copies, which can wait for ever behind NCCL's spinning kernel.
@@ -22,17 +22,17 @@ pub enum Path {
 }
 
 /// Whether `device` may claim GPU memory. The report says why, and what would change the answer.
-pub fn may_claim(device: &str, path: &Path, env: &Env, report: &mut Report) -> bool {
+pub fn may_claim(device: &str, path: &GpuPath, env: &Env, report: &mut Report) -> bool {
     let is_simple = !Protocols::read(env).polls_flags();
     let mut remedy = None;
     let (claims, reason) = match path {
-        Path::None(reason) => (false, &**reason),
-        Path::Copied => {
+        GpuPath::None(reason) => (false, &**reason),
+        GpuPath::Copied => {
             (false, "the library would copy with CUDA, which deadlocks behind NCCL's kernel")
         }
-        Path::Direct { whole_lines: true } => (true, "the NIC writes whole 128-byte lines"),
-        Path::Direct { .. } if is_simple => (true, "the NIC writes it, under Simple alone"),
-        Path::Direct { .. } => {
+        GpuPath::Direct { whole_lines: true } => (true, "the NIC writes whole 128-byte lines"),
+        GpuPath::Direct { .. } if is_simple => (true, "the NIC writes it, under Simple alone"),
+        GpuPath::Direct { .. } => {
             let unset = Protocols::gives_sends_ll(env).map(|name| format!(", and unset {name}"));
             let unset = unset.unwrap_or_default();
             remedy =

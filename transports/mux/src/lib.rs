@@ -2,8 +2,8 @@
 //!
 //! libfabric and UCX both offer an endpoint that reaches any number of peers, with no order, no
 //! connections to accept or refuse, and no way to abort one transfer. [`Mux`] makes a [`Fabric`]
-//! of such a [`Stack`]. Each link has a TCP *side channel*, which exchanges addresses and tells a
-//! peer that has gone from one that is late. Notes and puts never use it.
+//! of such a [`Provider`]. Each link has a TCP *out-of-band channel*, which exchanges addresses and
+//! tells a peer that has gone from one that is late. Notes and puts never use it.
 //!
 //! `docs/shared-endpoints.md` has the protocol.
 
@@ -12,20 +12,22 @@ mod frame;
 pub mod fuzzing;
 pub mod gpu;
 mod handshake;
-mod hub;
-mod inbox;
 mod link;
+mod monitor;
+mod provider;
+mod reorder;
+mod shared;
 mod slab;
-mod stack;
-mod watch;
 
 pub use frame::{SPARE_TAG, longest_message};
+pub use provider::{
+    Buffer, Completion, Endpoint, PeerHandle, Plan, Provider, Region, Start, Transfer, Work,
+};
 pub use slab::Slab;
-pub use stack::{Buffer, Completion, Peer, Plan, Port, Region, Stack, Start, Transfer, Work};
 
-use handshake::{Dial, Door, Listener};
-use hub::Hub;
+use handshake::{Dial, Listener, ListenerAddress};
 use link::{Key, MuxLink};
+use shared::SharedEndpoint;
 use std::sync::{Arc, Mutex};
 use weft_core::fabric::{Address, Fabric, Reach, Tuning};
 use weft_core::settings::Declaration;
@@ -35,18 +37,18 @@ use weft_tcp::Tcp;
 /// The longest put: a 32nd of the longest message.
 pub const LONGEST_PUT: usize = 64 << 20;
 /// The libraries cut a put up better than we could, but say nothing until all of it is done. One
-/// of this size ends within the default patience on any flow that gets 4 Mbit/s.
+/// of this size ends within the default patience on any connection that gets 4 Mbit/s.
 const USUAL_PUT: usize = 1 << 20;
 
-type SharedHub<P> = Arc<Mutex<Hub<P>>>;
+type EndpointRef<P> = Arc<Mutex<SharedEndpoint<P>>>;
 
-/// The [`Fabric`] over the library `S`, whose side channels are links of `T`.
-pub struct Mux<S: Stack, T: Fabric = Tcp> {
+/// The [`Fabric`] over the library `S`, whose out-of-band channels are links of `T`.
+pub struct Mux<S: Provider, T: Fabric = Tcp> {
     /// One for each device, once it has been used.
-    hubs: Mutex<Vec<Option<SharedHub<S::Port>>>>,
-    stack: S,
+    endpoints: Mutex<Vec<Option<EndpointRef<S::Endpoint>>>>,
+    provider: S,
     plan: Plan,
-    side: T,
+    oob: T,
 }
 
 /// Of the `offered` devices of an IP-based provider, keeps those that TCP would use. If there are
@@ -67,62 +69,66 @@ pub fn prefer_interfaces<T>(
     }
 }
 
-impl<S: Stack, T: Fabric> Mux<S, T> {
+impl<S: Provider, T: Fabric> Mux<S, T> {
     /// Joins parts that are open already.
-    pub fn new(stack: S, plan: Plan, side: T) -> Self {
-        Self { hubs: vec![None; plan.devices.len()].into(), stack, plan, side }
+    pub fn new(provider: S, plan: Plan, oob: T) -> Self {
+        Self { endpoints: vec![None; plan.devices.len()].into(), provider, plan, oob }
     }
 
-    fn hub(&self, device: DeviceId) -> Result<SharedHub<S::Port>> {
-        let mut hubs = lock(&self.hubs);
-        if let Some(hub) = &hubs[device] {
-            return Ok(Arc::clone(hub));
+    fn shared(&self, device: DeviceId) -> Result<EndpointRef<S::Endpoint>> {
+        let mut endpoints = lock(&self.endpoints);
+        if let Some(shared) = &endpoints[device] {
+            return Ok(Arc::clone(shared));
         }
-        let hub = self.stack.open_port(device).and_then(|port| Hub::new(port, &self.plan));
-        let hub = hub.context(|| format!("cannot open {}", self.plan.devices[device].name))?;
-        Ok(Arc::clone(hubs[device].insert(Arc::new(hub.into()))))
+        let shared = self
+            .provider
+            .open_endpoint(device)
+            .and_then(|endpoint| SharedEndpoint::new(endpoint, &self.plan));
+        let shared =
+            shared.context(|| format!("cannot open {}", self.plan.devices[device].name))?;
+        Ok(Arc::clone(endpoints[device].insert(Arc::new(shared.into()))))
     }
 
-    /// The interface that `device` is, if it is one. Its side channels then share its fate.
+    /// The interface that `device` is, if it is one. Its out-of-band channels then share its fate.
     fn interface(&self, device: DeviceId) -> Option<DeviceId> {
         let name = &self.plan.devices[device].name;
-        self.side.devices().iter().position(|interface| interface.name == *name)
+        self.oob.devices().iter().position(|interface| interface.name == *name)
     }
 
-    /// The interface on which `device` listens for side channels. Devices that are not interfaces
-    /// take turns, so that losing one interface does not put them all out of reach.
-    fn side_interface(&self, device: DeviceId) -> DeviceId {
-        self.interface(device).unwrap_or(device % self.side.devices().len())
+    /// The interface on which `device` listens for out-of-band channels. Devices that are not
+    /// interfaces take turns, so that losing one interface does not put them all out of reach.
+    fn oob_interface(&self, device: DeviceId) -> DeviceId {
+        self.interface(device).unwrap_or(device % self.oob.devices().len())
     }
 
-    /// The interface for a side channel from `device` to `door`.
-    fn interface_towards(&self, device: DeviceId, door: &Door) -> DeviceId {
+    /// The interface for an out-of-band channel from `device` to `listener`.
+    fn interface_towards(&self, device: DeviceId, listener: &ListenerAddress) -> DeviceId {
         let nearest = || {
-            let all = (0..self.side.devices().len()).rev();
-            all.max_by_key(|&interface| self.side.reach(interface, &door.side))
+            let all = (0..self.oob.devices().len()).rev();
+            all.max_by_key(|&interface| self.oob.reach(interface, &listener.oob))
         };
         self.interface(device).or_else(nearest).unwrap_or(0)
     }
 }
 
-impl<S: Stack, T: Fabric> Fabric for Mux<S, T> {
+impl<S: Provider, T: Fabric> Fabric for Mux<S, T> {
     const NAME: &'static str = S::NAME;
     const SETTINGS: &'static [Declaration] = S::SETTINGS;
 
-    type Key = Key<S::Port>;
-    type Listener = Listener<S::Port, T>;
-    type Dial = Dial<S::Port, T>;
-    type Link = MuxLink<S::Port, T::Link>;
+    type Key = Key<S::Endpoint>;
+    type Listener = Listener<S::Endpoint, T>;
+    type Dial = Dial<S::Endpoint, T>;
+    type Link = MuxLink<S::Endpoint, T::Link>;
 
     fn open(env: &Env, report: &mut Report) -> Result<Self> {
         let idle = ["WEFT_TCP_WORKERS", "WEFT_TCP_STREAMS", "WEFT_TCP_EAGER_LIMIT"];
         let bare = idle.iter().fold(env.clone(), |env, setting| env.with(setting, 0));
-        let side = T::open(&bare, &mut Report::default())
+        let oob = T::open(&bare, &mut Report::default())
             .context(|| format!("{} sets its links up over TCP", S::NAME))?;
-        let (stack, plan) = S::discover(env, side.devices(), report)?;
-        let names: Vec<_> = side.devices().iter().map(|interface| &*interface.name).collect();
+        let (provider, plan) = S::discover(env, oob.devices(), report)?;
+        let names: Vec<_> = oob.devices().iter().map(|interface| &*interface.name).collect();
         report.add(Verdict::Note, S::NAME, format!("links are set up over {}", names.join(", ")));
-        Ok(Self::new(stack, plan, side))
+        Ok(Self::new(provider, plan, oob))
     }
 
     fn devices(&self) -> &[Device] {
@@ -134,21 +140,21 @@ impl<S: Stack, T: Fabric> Fabric for Mux<S, T> {
     }
 
     fn listen(&self, device: DeviceId) -> Result<(Self::Listener, Address)> {
-        Listener::open(self.hub(device)?, &self.side, self.side_interface(device))
+        Listener::open(self.shared(device)?, &self.oob, self.oob_interface(device))
     }
 
     fn poll_accept(&self, listener: &mut Self::Listener) -> Result<Option<Self::Link>> {
-        listener.poll(&self.side, &self.plan)
+        listener.poll(&self.oob, &self.plan)
     }
 
     fn dial(&self, device: DeviceId, peer: &Address, qos: Qos) -> Result<Self::Dial> {
-        let door = Door::decode(peer)?;
-        let side = self.side.dial(self.interface_towards(device, &door), &door.side, qos)?;
-        Ok(Dial::new(self.hub(device)?, side, door.secret))
+        let listener = ListenerAddress::decode(peer)?;
+        let oob = self.oob.dial(self.interface_towards(device, &listener), &listener.oob, qos)?;
+        Ok(Dial::new(self.shared(device)?, oob, listener.secret))
     }
 
     fn poll_dial(&self, dial: &mut Self::Dial) -> Result<Option<Self::Link>> {
-        dial.poll(&self.side, &self.plan)
+        dial.poll(&self.oob, &self.plan)
     }
 
     fn awaits_peer(&self, dial: &Self::Dial) -> bool {
@@ -156,8 +162,9 @@ impl<S: Stack, T: Fabric> Fabric for Mux<S, T> {
     }
 
     fn flush_closed_links(&self) -> Result<()> {
-        let hubs: Vec<_> = lock(&self.hubs).iter().flatten().cloned().collect();
-        let reads = hubs.iter().map(|hub| lock(hub).flush_closed_links(self.plan.patience));
+        let endpoints: Vec<_> = lock(&self.endpoints).iter().flatten().cloned().collect();
+        let reads =
+            endpoints.iter().map(|shared| lock(shared).flush_closed_links(self.plan.patience));
         let Err(cause) = reads.fold(Ok(()), Result::and) else { return Ok(()) };
         // A NIC that is out of service cannot be asked, and the job may go on without it.
         weft_cuda::Driver::probe_with_flush().and_then(|_| weft_cuda::flush_writes()).context(
@@ -168,20 +175,20 @@ impl<S: Stack, T: Fabric> Fabric for Mux<S, T> {
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Self::Key> {
         let name = &self.plan.devices[device].name;
         // SAFETY: the caller's promise.
-        unsafe { Key::new(self.hub(device)?, memory) }
+        unsafe { Key::new(self.shared(device)?, memory) }
             .context(|| format!("cannot register {} bytes with {name}", memory.len))
     }
 
     fn reach(&self, device: DeviceId, peer: &Address) -> Reach {
-        match (Door::decode(peer), self.interface(device)) {
-            (Ok(door), Some(interface)) => self.side.reach(interface, &door.side),
+        match (ListenerAddress::decode(peer), self.interface(device)) {
+            (Ok(listener), Some(interface)) => self.oob.reach(interface, &listener.oob),
             (Ok(_), None) => Reach::Routed,
             (Err(_), _) => Reach::Never,
         }
     }
 
     fn describe(&self, peer: &Address) -> String {
-        Door::decode(peer)
-            .map_or_else(|error| error.to_string(), |door| self.side.describe(&door.side))
+        ListenerAddress::decode(peer)
+            .map_or_else(|error| error.to_string(), |listener| self.oob.describe(&listener.oob))
     }
 }

@@ -22,8 +22,9 @@ pub struct Context {
 }
 
 impl Context {
-    /// Opens one with the user's `UCX_` settings, and `changes` on top. Only one that `flushes` can read.
-    pub fn open(ucp: Ucp, changes: &[(&CStr, &str)], flushes: bool) -> Result<Self> {
+    /// Opens one with the user's `UCX_` settings, and `overrides` on top. Only one that `flushes`
+    /// can read.
+    pub fn open(ucp: Ucp, overrides: &[(&CStr, &str)], flushes: bool) -> Result<Self> {
         let (mut config, mut raw) = (ptr::null_mut(), ptr::null_mut());
         let reads = if flushes { UCP_FEATURE_RMA } else { 0 };
         // SAFETY: the strings are terminated, all zeros are valid parameters, and the
@@ -32,7 +33,7 @@ impl Context {
             let read = (ucp.ucp_config_read)(ptr::null(), ptr::null(), &mut config);
             ucp.check("ucp_config_read", read)
                 .map_err(|error| error!(Usage, "{error}; check the UCX_ variables"))?;
-            let changed = changes.iter().try_for_each(|(name, value)| {
+            let changed = overrides.iter().try_for_each(|(name, value)| {
                 let value = CString::new(*value).unwrap_or_default();
                 let status = (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
                 ucp.check("ucp_config_modify", status)

@@ -2,31 +2,31 @@
 //! tagged messages between mapped buffers. Notes are active messages, or over TCP tagged ones too.
 
 mod api;
-mod changes;
+mod config;
 mod context;
 mod devices;
 mod mapping;
-mod port;
+mod worker;
 #[rustfmt::skip]
 mod sys;
-mod tray;
+mod callbacks;
 
 use api::Ucp;
-use changes::Change;
+use config::Override;
 use context::Context;
 use devices::GpuRegistration;
-use port::{Carrier, UcxPort};
 use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::time::Duration;
 use weft_core::settings::{Bytes, Declaration, Protocols};
 use weft_core::{Context as _, Device, DeviceId, Env, Report, Result, settings};
 use weft_cuda::Driver;
-use weft_mux::gpu::{self, Path};
-use weft_mux::{Mux, Plan, Stack, Transfer};
+use weft_mux::gpu::{self, GpuPath};
+use weft_mux::{Mux, Plan, Provider, Transfer};
+use worker::{Carrier, UcxWorker};
 
 /// The UCX fabric.
-pub type Ucx = Mux<Contexts>;
+pub type Ucx = Mux<UcxProvider>;
 
 settings! {
     struct Settings {
@@ -41,23 +41,23 @@ settings! {
 }
 
 /// How to open a context for each device.
-pub struct Contexts {
+pub struct UcxProvider {
     ucp: Ucp,
     devices: Vec<Setup>,
 }
 
 struct Setup {
     name: String,
-    changes: Vec<Change>,
+    overrides: Vec<Override>,
     carrier: Carrier,
     reaches_gpu: bool,
 }
 
-impl Stack for Contexts {
+impl Provider for UcxProvider {
     const NAME: &'static str = "ucx";
     const SETTINGS: &'static [Declaration] = Settings::DECLARED;
 
-    type Port = UcxPort;
+    type Endpoint = UcxWorker;
 
     fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)> {
         let settings = Settings::read(env)?;
@@ -67,7 +67,7 @@ impl Stack for Contexts {
         let (mut devices, mut contexts) = (Vec::new(), Vec::new());
         let resources = survey.resources()?;
         let chosen = devices::choose(&resources, env, interfaces, report)?;
-        let dialect = changes::dialect(chosen.iter().any(|(_, card)| card.is_none()), env);
+        let compat_id = config::compat_id(chosen.iter().any(|(_, card)| card.is_none()), env);
         let mapping_cards = OnceCell::new();
         let registers = |(uct, card): (_, &String)| match devices::gpu_registration(uct, card) {
             GpuRegistration::None => false,
@@ -79,26 +79,26 @@ impl Stack for Contexts {
         };
         for (mut device, card) in chosen {
             let path = if !survey.knows_cuda() {
-                Path::None("this UCX has no CUDA support, or UCX_TLS leaves it out".into())
+                GpuPath::None("this UCX has no CUDA support, or UCX_TLS leaves it out".into())
             } else if let Err(error) = Driver::probe() {
-                Path::None(error.to_string())
-            } else if changes::allows_zero_copy(env)
+                GpuPath::None(error.to_string())
+            } else if config::allows_zero_copy(env)
                 && uct.as_ref().zip(card.as_ref()).is_some_and(registers)
             {
                 // UCX may split a message anywhere.
-                Path::Direct { whole_lines: false }
+                GpuPath::Direct { whole_lines: false }
             } else {
-                Path::Copied
+                GpuPath::Copied
             };
             device.cuda = gpu::may_claim(&device.name, &path, env, report);
-            let (changes, carrier) = match card {
-                None => (changes::for_tcp(version, env), Carrier::TaggedMessages),
-                Some(_) if device.cuda => (changes::ZERO_COPY.into(), Carrier::ActiveMessages),
+            let (overrides, carrier) = match card {
+                None => (config::for_tcp(version, env), Carrier::TaggedMessages),
+                Some(_) if device.cuda => (config::ZERO_COPY.into(), Carrier::ActiveMessages),
                 Some(_) => (Vec::new(), Carrier::ActiveMessages),
             };
             contexts.push(Setup {
                 name: device.name.clone(),
-                changes,
+                overrides,
                 carrier,
                 reaches_gpu: device.cuda,
             });
@@ -106,7 +106,7 @@ impl Stack for Contexts {
         }
         let plan = Plan {
             devices,
-            dialect,
+            compat_id,
             transfer: Transfer::Tagged,
             eager_limit: settings.eager_limit.0,
             patience: settings.patience,
@@ -116,9 +116,9 @@ impl Stack for Contexts {
         Ok((Self { ucp, devices: contexts }, plan))
     }
 
-    fn open_port(&self, device: DeviceId) -> Result<UcxPort> {
-        let Setup { name, changes, carrier, reaches_gpu } = &self.devices[device];
-        let changes = [&[(c"NET_DEVICES", name.as_str())], &changes[..]].concat();
-        UcxPort::open(Context::open(self.ucp, &changes, *reaches_gpu)?, *carrier)
+    fn open_endpoint(&self, device: DeviceId) -> Result<UcxWorker> {
+        let Setup { name, overrides, carrier, reaches_gpu } = &self.devices[device];
+        let overrides = [&[(c"NET_DEVICES", name.as_str())], &overrides[..]].concat();
+        UcxWorker::open(Context::open(self.ucp, &overrides, *reaches_gpu)?, *carrier)
     }
 }

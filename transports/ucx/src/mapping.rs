@@ -35,7 +35,8 @@ impl Mapping {
     }
 
     /// Whether this GPU memory is registered with a memory domain. A packed key begins with the set
-    /// of them. UCP's interface does not promise that, but its releases must read each other's keys.
+    /// of them. UCP's interface does not promise that, but its releases must read each other's
+    /// keys.
     pub fn is_registered_with(&self, domain: u32) -> bool {
         let domains = self.packed_key.first_chunk().map_or(0, |&set| u64::from_ne_bytes(set));
         domains.unbounded_shr(domain) & 1 != 0

@@ -24,7 +24,8 @@ struct Survey<'a> {
     seen: Vec<(String, u32)>,
     /// The ports that the settings allow and that do not work.
     failures: Vec<Error>,
-    /// `NCCL_IB_HCA` as NCCL's own transport reads it, and how many devices that makes of the ports.
+    /// `NCCL_IB_HCA` as NCCL's own transport reads it, and how many devices that makes of the
+    /// ports.
     nccl_filter: Option<NameFilter>,
     listed_by_nccl: usize,
 }
@@ -36,8 +37,8 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
     }
     let api = Api::get()?;
     let list = DeviceList::new(api)?;
-    let mut cards: Vec<_> = list.iter().collect();
-    if cards.is_empty() {
+    let mut hca_list: Vec<_> = list.iter().collect();
+    if hca_list.is_empty() {
         return Err(error!(
             System,
             "libibverbs finds no RDMA device; if there is one, install its provider \
@@ -48,7 +49,7 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
     api.prepare_for_forks();
 
     let settings = Arc::new(Settings::read(env)?);
-    numbering::sort(&mut cards, &settings);
+    numbering::sort(&mut hca_list, &settings);
     let mut survey = Survey {
         settings,
         report,
@@ -58,7 +59,7 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
         nccl_filter: env.raw("NCCL_IB_HCA").map(NameFilter::verbatim),
         listed_by_nccl: 0,
     };
-    cards.into_iter().for_each(|card| survey.visit(card));
+    hca_list.into_iter().for_each(|card| survey.visit(card));
     survey.warn_of_unmatched_entries();
     if survey.chosen.is_empty() {
         return Err(survey.failure(env));
@@ -70,7 +71,10 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
 
 impl Survey<'_> {
     fn allows(&self, name: &str, port: u32) -> bool {
-        self.settings.cards.as_ref().is_none_or(|cards| cards.filter.allows(name, Some(port)))
+        self.settings
+            .hca_list
+            .as_ref()
+            .is_none_or(|hca_list| hca_list.filter.allows(name, Some(port)))
     }
 
     fn visit(&mut self, card: Listed<'_>) {
@@ -162,7 +166,8 @@ impl Survey<'_> {
 
     fn warn_of_unmatched_entries(&mut self) {
         let inventory = self.inventory();
-        for pattern in self.settings.cards.iter().flat_map(|cards| cards.filter.patterns()) {
+        for pattern in self.settings.hca_list.iter().flat_map(|hca_list| hca_list.filter.patterns())
+        {
             if !self.seen.iter().any(|(name, port)| pattern.matches(name, Some(*port))) {
                 let reason = format!("{} matches no port", pattern.text);
                 let finding = self.report.add(Verdict::Warning, "NCCL_IB_HCA", reason);
@@ -174,8 +179,11 @@ impl Survey<'_> {
     fn failure(&mut self, env: &Env) -> Error {
         if self.failures.is_empty() {
             // Excluding every card is a way to ask for TCP. Naming only absent ones is a mistake.
-            let is_meant =
-                self.settings.cards.as_ref().is_some_and(|cards| cards.filter.is_negated());
+            let is_meant = self
+                .settings
+                .hca_list
+                .as_ref()
+                .is_some_and(|hca_list| hca_list.filter.is_negated());
             let kind = if is_meant { ErrorKind::System } else { ErrorKind::Usage };
             let list = env.get("NCCL_IB_HCA").unwrap_or_default();
             return Error::new(

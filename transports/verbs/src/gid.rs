@@ -9,20 +9,20 @@ use weft_core::{Result, error};
 
 /// What a GID's packets travel as. Two ends must agree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wire {
+pub enum GidType {
     InfiniBand,
     RoceV1,
     RoceV2,
 }
 
-impl Wire {
+impl GidType {
     pub const ALL: [Self; 3] = [Self::InfiniBand, Self::RoceV1, Self::RoceV2];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid {
     pub address: Ipv6Addr,
-    pub wire: Wire,
+    pub kind: GidType,
 }
 
 impl Gid {
@@ -56,18 +56,18 @@ impl Gid {
     /// Whether packets could ever pass between the two.
     pub fn suits(self, other: Self) -> bool {
         let same_family = self.ip().is_ipv4() == other.ip().is_ipv4();
-        self.wire == other.wire && (same_family || self.wire != Wire::RoceV2)
+        self.kind == other.kind && (same_family || self.kind != GidType::RoceV2)
     }
 }
 
 impl fmt::Display for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let wire = match self.wire {
-            Wire::InfiniBand => "InfiniBand",
-            Wire::RoceV1 => "RoCE v1",
-            Wire::RoceV2 => "RoCE v2",
+        let kind = match self.kind {
+            GidType::InfiniBand => "InfiniBand",
+            GidType::RoceV1 => "RoCE v1",
+            GidType::RoceV2 => "RoCE v2",
         };
-        write!(f, "{wire} GID {}", self.address)
+        write!(f, "{kind} GID {}", self.address)
     }
 }
 
@@ -93,12 +93,12 @@ impl Table<'_> {
         if address.is_unspecified() || address.to_bits() == 0xfe80 << 112 || lacks_guid {
             return None;
         }
-        let wire = match self.read("gid_attrs/types", index).as_deref() {
-            _ if !self.is_ethernet => Wire::InfiniBand,
-            Some("RoCE v2") => Wire::RoceV2,
-            _ => Wire::RoceV1,
+        let kind = match self.read("gid_attrs/types", index).as_deref() {
+            _ if !self.is_ethernet => GidType::InfiniBand,
+            Some("RoCE v2") => GidType::RoceV2,
+            _ => GidType::RoceV1,
         };
-        Some(Entry { index, gid: Gid { address, wire } })
+        Some(Entry { index, gid: Gid { address, kind } })
     }
 
     /// The network interface that a RoCE entry belongs to.
@@ -137,7 +137,7 @@ impl Table<'_> {
 
 /// Which of the user's three preferences `gid` meets, the weightiest first.
 pub fn preferences_met(gid: Gid, settings: &Settings) -> [(&'static str, bool); 3] {
-    let version = if gid.wire == Wire::RoceV2 { 2 } else { 1 };
+    let version = if gid.kind == GidType::RoceV2 { 2 } else { 1 };
     [
         ("NCCL_IB_ADDR_RANGE", settings.range.is_none_or(|range| range.contains(gid.ip()))),
         ("NCCL_IB_ADDR_FAMILY", settings.family.is_none_or(|f| f.is_ipv4 == gid.ip().is_ipv4())),
@@ -148,7 +148,7 @@ pub fn preferences_met(gid: Gid, settings: &Settings) -> [(&'static str, bool); 
 fn best(entries: impl Iterator<Item = Entry>, settings: &Settings) -> Option<Entry> {
     entries.min_by_key(|&Entry { gid, .. }| {
         let unmet = preferences_met(gid, settings).map(|(_, met)| !met);
-        (unmet, gid.is_link_local(), gid.wire != Wire::RoceV2, gid.ip().is_ipv6())
+        (unmet, gid.is_link_local(), gid.kind != GidType::RoceV2, gid.ip().is_ipv6())
     })
 }
 
@@ -210,7 +210,8 @@ mod tests {
     fn chosen(addresses: &[&str], settings: &[(&str, &str)]) -> u8 {
         let env = settings.iter().fold(Env::default(), |env, (name, value)| env.with(name, value));
         let twice = |text: &&str| {
-            [Wire::RoceV1, Wire::RoceV2].map(|wire| Gid { address: text.parse().unwrap(), wire })
+            [GidType::RoceV1, GidType::RoceV2]
+                .map(|kind| Gid { address: text.parse().unwrap(), kind })
         };
         let entries = addresses.iter().flat_map(twice).zip(0..);
         let entries = entries.map(|(gid, index)| Entry { index, gid });

@@ -1,10 +1,10 @@
-//! Opens a link. The end that dials sends an offer over the side channel, the other answers with
-//! its own, and the link counts as open once a heartbeat has crossed it.
+//! Opens a link. The end that dials sends an offer over the out-of-band channel, the other answers
+//! with its own, and the link counts as open once a heartbeat has crossed it.
 
 use crate::link::VerbsLink;
 use crate::port::Port;
 use crate::side::{self, Call, Door, Line, Side};
-use crate::wire::{self, Location, Offer, Service};
+use crate::wire::{self, ListenerAddress, Offer, ServiceClass};
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
@@ -54,14 +54,14 @@ pub struct Listener {
 
 impl Listener {
     pub(crate) fn open(side: &Side, port: &Arc<Port>) -> Result<(Self, Address)> {
-        let (doors, sides) = side.listen(port)?;
-        let address = Location { gid: port.entry().gid, sides }.encode()?;
+        let (doors, oob) = side.listen(port)?;
+        let address = ListenerAddress { gid: port.entry().gid, oob }.encode()?;
         let (port, callers) = (Arc::clone(port), VecDeque::new());
         Ok((Self { port, doors, callers, built: mpsc::channel() }, address))
     }
 
     pub(crate) fn poll(&mut self, side: &Side) -> Result<Option<VerbsLink>> {
-        self.port.farewells.reap();
+        self.port.draining.reap();
         for door in &mut self.doors {
             for _ in 0..MAX_CALLERS / 8 {
                 let Some(line) = side.accept(door)? else { break };
@@ -93,7 +93,7 @@ impl Listener {
 impl Drop for Listener {
     /// The engine has no connection left, so nothing else would see its last notes out.
     fn drop(&mut self) {
-        self.port.farewells.finish();
+        self.port.draining.finish();
     }
 }
 
@@ -122,22 +122,27 @@ enum Stage {
 /// A link being opened.
 pub struct Dial {
     port: Arc<Port>,
-    service: Service,
+    service: ServiceClass,
     started: Instant,
     /// `None` after the end, good or bad.
     stage: Option<Stage>,
 }
 
 impl Dial {
-    pub(crate) fn start(side: &Side, port: &Arc<Port>, peer: Location, qos: Qos) -> Result<Self> {
+    pub(crate) fn start(
+        side: &Side,
+        port: &Arc<Port>,
+        peer: ListenerAddress,
+        qos: Qos,
+    ) -> Result<Self> {
         let (settings, asked) = (&port.settings, qos.traffic_class.map(|class| class as u8));
         let data_class = settings.traffic_class.byte().or(asked).unwrap_or(0);
-        let service = Service {
+        let service = ServiceClass {
             level: settings.service_level.byte().or(asked).unwrap_or(0) & 0xf,
             data_class,
             control_class: settings.control_class.byte().unwrap_or(data_class),
         };
-        let stage = Some(Stage::Calling(Call::new(side, port, peer.sides)));
+        let stage = Some(Stage::Calling(Call::new(side, port, peer.oob)));
         Ok(Self { port: Arc::clone(port), service, started: Instant::now(), stage })
     }
 
@@ -164,8 +169,8 @@ impl Dial {
                     return Err(error!(Internal, "a panic ended a dial; please report this bug"));
                 }
             },
-            // The side channel may work where RDMA does not, and the engine takes an open link for
-            // proof that the path is alive.
+            // The out-of-band channel may work where RDMA does not, and the engine takes an open
+            // link for proof that the path is alive.
             Stage::Proving(mut link) => {
                 link.poll(&mut |_| {})?;
                 if link.has_heard() {
@@ -186,7 +191,7 @@ impl Dial {
         let (theirs, (line, mut link), (done, built)) =
             (Offer::decode(&note)?, *offered, mpsc::channel());
         builder.build(done, move |_| {
-            link.connect(&theirs).and_then(|()| link.prove()).map(|()| link.watching(line))
+            link.connect(&theirs).and_then(|()| link.send_mtu_probe()).map(|()| link.watching(line))
         })?;
         Ok(Stage::Connecting(built))
     }

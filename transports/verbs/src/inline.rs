@@ -5,8 +5,8 @@ use crate::queue::{CompletionQueue, QueuePair, Shape};
 use std::fs;
 use weft_core::Result;
 
-/// The most that fits a 256-byte work request of an mlx5 NIC, which the CPU hands over in one burst,
-/// and then the limits of other NICs.
+/// The most that fits a 256-byte work request of an mlx5 NIC, which the CPU hands over in one
+/// burst, and then the limits of other NICs.
 const SIZES: [usize; 3] = [220, 96, 48];
 
 /// The PCI vendor of Azure's MANA. Its provider grants any inline size and then ignores

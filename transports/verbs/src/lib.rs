@@ -5,7 +5,6 @@
 //! channel. See `docs/verbs.md`.
 
 mod api;
-mod cards;
 mod data_direct;
 mod discovery;
 mod ece;
@@ -14,6 +13,7 @@ pub mod fuzzing;
 mod gid;
 mod gpudirect;
 mod handshake;
+mod hca_list;
 mod inline;
 mod key;
 mod link;
@@ -21,17 +21,17 @@ mod memlock;
 mod nic;
 mod numbering;
 mod partition;
-mod patience;
 mod port;
 mod queue;
 mod settings;
 mod side;
 mod sys;
+mod timeouts;
 mod wire;
 
 pub use settings::is_disabled;
 
-use gid::Wire;
+use gid::GidType;
 use handshake::{Dial, Listener};
 use key::Key;
 use link::VerbsLink;
@@ -44,7 +44,7 @@ use weft_core::fabric::{Address, Fabric, Reach, Span, Tuning};
 use weft_core::settings::Declaration;
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, error, info};
 use weft_tcp::Subnet;
-use wire::Location;
+use wire::ListenerAddress;
 
 /// With the engine's header, a message of this size is still inline.
 const EAGER_LIMIT: usize = 192;
@@ -58,7 +58,8 @@ pub struct Verbs {
     ports: Vec<Arc<Port>>,
     subnets: Vec<Subnet>,
     side: Side,
-    /// Whether the CUDA driver can flush in the stead of a port that is down. `None` if nothing needs flushing.
+    /// Whether the CUDA driver can flush in the stead of a port that is down. `None` if nothing
+    /// needs flushing.
     driver_flush: Option<Result<()>>,
 }
 
@@ -95,7 +96,7 @@ impl Fabric for Verbs {
             subnets: weft_tcp::subnets()?,
             side: Side::open(env, report)?,
         };
-        patience::report(&verbs.ports[0].settings, verbs.tuning(), report);
+        timeouts::report(&verbs.ports[0].settings, verbs.tuning(), report);
         Ok(verbs)
     }
 
@@ -125,7 +126,7 @@ impl Fabric for Verbs {
     }
 
     fn dial(&self, device: DeviceId, peer: &Address, qos: Qos) -> Result<Dial> {
-        Dial::start(&self.side, &self.ports[device], Location::decode(peer)?, qos)
+        Dial::start(&self.side, &self.ports[device], ListenerAddress::decode(peer)?, qos)
     }
 
     fn poll_dial(&self, dial: &mut Dial) -> Result<Option<VerbsLink>> {
@@ -166,19 +167,19 @@ impl Fabric for Verbs {
 
     fn reach(&self, device: DeviceId, peer: &Address) -> Reach {
         let own = self.ports[device].entry().gid;
-        let peer = Location::decode(peer).map(|location| location.gid);
+        let peer = ListenerAddress::decode(peer).map(|listener| listener.gid);
         let Some(peer) = peer.ok().filter(|&peer| own.suits(peer)) else { return Reach::Never };
         let holds_both = |subnet: &Subnet| subnet.address == own.ip() && subnet.contains(peer.ip());
-        let is_direct = match own.wire {
-            Wire::InfiniBand => own.shares_subnet(peer),
-            Wire::RoceV1 | Wire::RoceV2 => self.subnets.iter().any(holds_both),
+        let is_direct = match own.kind {
+            GidType::InfiniBand => own.shares_subnet(peer),
+            GidType::RoceV1 | GidType::RoceV2 => self.subnets.iter().any(holds_both),
         };
         if is_direct { Reach::Direct } else { Reach::Routed }
     }
 
     fn describe(&self, peer: &Address) -> String {
-        match Location::decode(peer) {
-            Ok(Location { gid, sides }) => format!("{} ({gid})", self.side.describe(&sides[0])),
+        match ListenerAddress::decode(peer) {
+            Ok(ListenerAddress { gid, oob }) => format!("{} ({gid})", self.side.describe(&oob[0])),
             Err(error) => format!("an unreadable address ({error})"),
         }
     }

@@ -1,17 +1,17 @@
 //! One port of a device: what a link needs to know about its own end.
 
-use crate::cards::Ids;
 use crate::data_direct::DataDirect;
 use crate::gid::{Entry, Table};
 use crate::gpudirect::{GPU_ACCESS, Modes};
+use crate::hca_list::Ids;
 use crate::key::{Key, WRITABLE};
-use crate::link::Farewells;
+use crate::link::DrainingQps;
 use crate::memlock;
 use crate::nic::Nic;
 use crate::partition::Partition;
 use crate::settings::Settings;
 use crate::sys::*;
-use crate::wire::Endpoint;
+use crate::wire::PortAddress;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
@@ -34,7 +34,7 @@ pub struct Port {
     pub uses_data_direct: bool,
     /// Its position among the devices of NCCL's own transport, if it is one of them.
     pub nccl_index: Option<usize>,
-    pub farewells: Farewells,
+    pub draining: DrainingQps,
     /// The threads that are connecting its queue pairs.
     pub builders: AtomicUsize,
     folder: PathBuf,
@@ -45,8 +45,8 @@ pub struct Port {
 
 /// A port's addresses at one moment.
 #[derive(Clone, Copy)]
-pub struct Local {
-    pub endpoint: Endpoint,
+pub struct LocalAddress {
+    pub port_address: PortAddress,
     pub gid_index: u8,
 }
 
@@ -78,7 +78,7 @@ impl Port {
             gpu: Modes::default(),
             uses_data_direct: false,
             nccl_index: None,
-            farewells: Farewells::default(),
+            draining: DrainingQps::default(),
             builders: AtomicUsize::new(0),
             folder,
             entry: Mutex::new(entry),
@@ -93,7 +93,7 @@ impl Port {
             settings: Arc::clone(&self.settings),
             partition: Arc::clone(&self.partition),
             nccl_index: self.nccl_index.map(|index| index + 1),
-            farewells: Farewells::default(),
+            draining: DrainingQps::default(),
             builders: AtomicUsize::new(0),
             folder: self.folder.clone(),
             entry: Mutex::new(self.entry()),
@@ -123,7 +123,7 @@ impl Port {
     }
 
     /// Its addresses now. A port that was down may return with another LID or another table.
-    pub fn local(&self) -> Result<Local> {
+    pub fn local(&self) -> Result<LocalAddress> {
         let attributes = self.nic.query_port(self.number)?;
         let unusable = || format!("cannot use {self}");
         if let Some(reason) = inactivity(&attributes) {
@@ -138,13 +138,13 @@ impl Port {
             let chosen = table.choose(&self.settings).map_err(|cause| error!(System, "{cause}"));
             *entry = chosen.context(unusable)?;
         }
-        let endpoint = Endpoint {
+        let port_address = PortAddress {
             gid: entry.gid,
             lid: attributes.lid,
             mtu: attributes.active_mtu as u8,
             needs_global_header: attributes.flags & GLOBAL_HEADER_REQUIRED != 0,
         };
-        Ok(Local { endpoint, gid_index: entry.index })
+        Ok(LocalAddress { port_address, gid_index: entry.index })
     }
 
     pub fn device(&self) -> Device {
@@ -162,8 +162,8 @@ impl Port {
         (device.guid, device.port) = (self.nic.guid, self.number.into());
         device.speed_mbps = self.speed().unwrap_or(device.speed_mbps);
         (device.cuda, device.dmabuf) = (self.gpu.peermem, self.gpu.dmabuf);
-        if let Some(cards) = &self.settings.cards {
-            let Ids { rail, plane } = cards.ids(&self.nic.name, self.number);
+        if let Some(hca_list) = &self.settings.hca_list {
+            let Ids { rail, plane } = hca_list.ids(&self.nic.name, self.number);
             (device.rail_id, device.plane_id) = (rail, plane);
         }
         device

@@ -1,5 +1,5 @@
-use crate::cards::Cards;
 use crate::gid::{Family, Range};
+use crate::hca_list::HcaList;
 use std::time::Duration;
 use weft_core::settings::{Count, Value};
 use weft_core::{Env, Result, settings};
@@ -55,14 +55,14 @@ settings! {
         disable: Switch = ("NCCL_IB_DISABLE", "0"),
         /// The RDMA ports to use, each as `name[:port[:rail[:plane]]]`. Unset, Weft takes every
         /// active one.
-        cards: Option<Cards> = ("NCCL_IB_HCA", ""),
+        hca_list: Option<HcaList> = ("NCCL_IB_HCA", ""),
         /// Numbers the cards by PCI address, as NCCL does. Off, they keep the order of libibverbs.
         pci_order: Switch = ("NCCL_IB_DEVICE_PCI_ORDER", "1"),
         /// The GID of every RoCE port. `auto` chooses for each port, and prefers a routable IPv4
         /// address over RoCE v2.
         gid_index: Number<255> = ("NCCL_IB_GID_INDEX", "auto"),
-        /// The GID of every InfiniBand port that has a floating LID in that slot, for routers. Other
-        /// ports use GID 0.
+        /// The GID of every InfiniBand port that has a floating LID in that slot, for routers.
+        /// Other ports use GID 0.
         routable_gid_index: Number<255> = ("NCCL_IB_ROUTABLE_FLID_GID_INDEX", "1"),
         /// The family of the GID to prefer.
         family: Option<Family> = ("NCCL_IB_ADDR_FAMILY", "auto"),
@@ -84,7 +84,8 @@ settings! {
         service_level: Number<255> = ("NCCL_IB_SL", "auto"),
         /// The RoCE traffic class. `auto` is the communicator's, or else 0.
         traffic_class: Number<255> = ("NCCL_IB_TC", "auto"),
-        /// The RoCE traffic class of credits, heartbeats and small messages. `auto` is that of data.
+        /// The RoCE traffic class of credits, heartbeats and small messages. `auto` is that of
+        /// data.
         control_class: Number<255> = ("NCCL_IB_FIFO_TC", "auto"),
         /// The queue pairs that take turns with a connection's data on each port. More than 32
         /// count as 32.
@@ -98,7 +99,8 @@ settings! {
         adaptive_routing: Switch = ("NCCL_IB_ADAPTIVE_ROUTING", "auto"),
         /// The bytes above which a message is large, for adaptive routing.
         adaptive_threshold: Number<{ u32::MAX as usize }> = ("NCCL_IB_AR_THRESHOLD", "8192"),
-        /// Lets the two NICs of a link agree on their vendor's features, such as congestion control.
+        /// Lets the two NICs of a link agree on their vendor's features, such as congestion
+        /// control.
         ece: Switch = ("NCCL_IB_ECE_ENABLE", "1"),
         /// Puts small messages inside their work requests. `auto` does where the NIC can.
         inline: Switch = ("NCCL_IB_USE_INLINE", "auto"),

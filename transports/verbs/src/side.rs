@@ -1,4 +1,4 @@
-//! The side channel: a TCP link on which two ends swap their queue pairs' numbers.
+//! The out-of-band channel: a TCP link on which two ends swap their queue pairs' numbers.
 //!
 //! It is the TCP transport, so it follows the same settings and shrugs off the same strangers. It
 //! also tells a dead process, whose host refuses a call, from a dead path, which is silent. It
@@ -20,7 +20,7 @@ pub type Door = <Tcp as Fabric>::Listener;
 
 /// An address that has not answered in this time is joined by the next.
 const HEAD_START: Duration = Duration::from_millis(200);
-/// After a link's side channel ends, the peer's last notes get this long to arrive.
+/// After a link's out-of-band channel ends, the peer's last notes get this long to arrive.
 const CLOSE_GRACE: Duration = Duration::from_millis(150);
 
 /// Beyond this many peers, [`Side::answered_at`] starts afresh.
@@ -165,7 +165,7 @@ pub fn say(line: &mut Line, note: &[u8]) -> Result<()> {
     }
 }
 
-/// The side channel of an open link.
+/// The out-of-band channel of an open link.
 #[derive(Default)]
 pub struct Watch {
     line: Option<Line>,

@@ -1,7 +1,7 @@
 //! What two ends tell each other before any RDMA: a listener's address, an offer and its answer.
 
 use crate::ece::Ece;
-use crate::gid::{Gid, Wire};
+use crate::gid::{Gid, GidType};
 use crate::settings::MAX_LANES;
 use crate::sys::{IBV_MTU_256, IBV_MTU_4096};
 use std::fmt;
@@ -26,46 +26,46 @@ fn check_version(reader: &mut Reader<'_>) -> Result<()> {
 }
 
 fn write_gid(gid: Gid, writer: &mut Writer<'_>) {
-    writer.put(gid.wire as u8).put(gid.address.octets());
+    writer.put(gid.kind as u8).put(gid.address.octets());
 }
 
 fn read_gid(reader: &mut Reader<'_>) -> Result<Gid> {
-    let wire = Wire::ALL.get(usize::from(reader.get::<u8>()?));
-    let wire = *wire.ok_or_else(|| error!(Remote, "the peer has an unknown kind of port"))?;
-    Ok(Gid { wire, address: reader.get::<[u8; 16]>()?.into() })
+    let kind = GidType::ALL.get(usize::from(reader.get::<u8>()?));
+    let kind = *kind.ok_or_else(|| error!(Remote, "the peer has an unknown kind of port"))?;
+    Ok(Gid { kind, address: reader.get::<[u8; 16]>()?.into() })
 }
 
 /// A listening port.
 #[derive(Debug, PartialEq)]
-pub struct Location {
+pub struct ListenerAddress {
     pub gid: Gid,
-    /// Where its side channel listens, the best first. Never empty.
-    pub sides: Vec<Address>,
+    /// Where its out-of-band channel listens, the best first. Never empty.
+    pub oob: Vec<Address>,
 }
 
-impl Location {
+impl ListenerAddress {
     pub fn encode(&self) -> Result<Address> {
         let mut bytes = [0; Address::MAX_LEN];
         let mut writer = Writer::new(&mut bytes);
         write_gid(self.gid, writer.put(VERSION));
-        self.sides.iter().for_each(|side| _ = writer.counted(side.bytes()));
+        self.oob.iter().for_each(|side| _ = writer.counted(side.bytes()));
         Address::new(writer.written())
     }
 
     pub fn decode(address: &Address) -> Result<Self> {
         let reader = &mut Reader::new(address.bytes());
         check_version(reader)?;
-        let (gid, mut sides) = (read_gid(reader)?, Vec::new());
-        while sides.is_empty() || !reader.rest().is_empty() {
-            sides.push(Address::new(reader.counted()?)?);
+        let (gid, mut oob) = (read_gid(reader)?, Vec::new());
+        while oob.is_empty() || !reader.rest().is_empty() {
+            oob.push(Address::new(reader.counted()?)?);
         }
-        Ok(Self { gid, sides })
+        Ok(Self { gid, oob })
     }
 }
 
 /// What the other end needs to send to a port.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Endpoint {
+pub struct PortAddress {
     pub gid: Gid,
     pub lid: u16,
     /// An `ibv_mtu`.
@@ -73,10 +73,10 @@ pub struct Endpoint {
     pub needs_global_header: bool,
 }
 
-impl fmt::Display for Endpoint {
+impl fmt::Display for PortAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.gid.wire {
-            Wire::InfiniBand => write!(f, "{} with LID {}", self.gid, self.lid),
+        match self.gid.kind {
+            GidType::InfiniBand => write!(f, "{} with LID {}", self.gid, self.lid),
             _ => self.gid.fmt(f),
         }
     }
@@ -84,7 +84,7 @@ impl fmt::Display for Endpoint {
 
 /// How the network should treat a link. The end that dials decides.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Service {
+pub struct ServiceClass {
     pub level: u8,
     pub data_class: u8,
     pub control_class: u8,
@@ -93,8 +93,8 @@ pub struct Service {
 /// One end of a link, described for the other.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Offer {
-    pub endpoint: Endpoint,
-    pub service: Service,
+    pub port_address: PortAddress,
+    pub service: ServiceClass,
     /// The sequence number of each queue pair's first packet.
     pub first_packet: u32,
     /// For all of its queue pairs, which are of one kind and on one port.
@@ -108,9 +108,12 @@ pub struct Offer {
 impl Offer {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = [0; NOTE_BYTES];
-        let (mut writer, Self { endpoint, service, .. }) = (Writer::new(&mut bytes), self);
-        write_gid(endpoint.gid, writer.put(VERSION).put(OFFER));
-        writer.put(endpoint.lid).put(endpoint.mtu).put(u8::from(endpoint.needs_global_header));
+        let (mut writer, Self { port_address, service, .. }) = (Writer::new(&mut bytes), self);
+        write_gid(port_address.gid, writer.put(VERSION).put(OFFER));
+        writer
+            .put(port_address.lid)
+            .put(port_address.mtu)
+            .put(u8::from(port_address.needs_global_header));
         writer.put([service.level, service.data_class, service.control_class]);
         writer.put(self.first_packet).put(self.grants.address).put(self.grants.key);
         let ece = self.ece.unwrap_or_default();
@@ -129,7 +132,8 @@ impl Offer {
             return Err(error!(Remote, "the peer could not open its end: {reason}"));
         }
         let (gid, lid, mtu) = (read_gid(reader)?, reader.get()?, reader.get()?);
-        let endpoint = Endpoint { gid, lid, mtu, needs_global_header: reader.get::<u8>()? != 0 };
+        let port_address =
+            PortAddress { gid, lid, mtu, needs_global_header: reader.get::<u8>()? != 0 };
         let [level, data_class, control_class] = reader.get()?;
         let first_packet = reader.get()?;
         let grants = Target { address: reader.get()?, key: reader.get()? };
@@ -140,8 +144,8 @@ impl Offer {
             return Err(error!(Remote, "the peer offered {lanes} queue pairs and MTU code {mtu}"));
         }
         let lanes = (0..lanes).map(|_| reader.get()).collect::<Result<_>>()?;
-        let service = Service { level, data_class, control_class };
-        Ok(Self { endpoint, service, first_packet, ece, grants, control, lanes })
+        let service = ServiceClass { level, data_class, control_class };
+        Ok(Self { port_address, service, first_packet, ece, grants, control, lanes })
     }
 }
 
@@ -155,10 +159,10 @@ mod tests {
     use super::*;
 
     fn offer(lanes: usize) -> Offer {
-        let gid = Gid { address: "fd00::7".parse().unwrap(), wire: Wire::RoceV2 };
+        let gid = Gid { address: "fd00::7".parse().unwrap(), kind: GidType::RoceV2 };
         Offer {
-            endpoint: Endpoint { gid, lid: 3, mtu: 5, needs_global_header: true },
-            service: Service { level: 1, data_class: 106, control_class: 192 },
+            port_address: PortAddress { gid, lid: 3, mtu: 5, needs_global_header: true },
+            service: ServiceClass { level: 1, data_class: 106, control_class: 192 },
             first_packet: 77,
             ece: Ece::new(0x15b3, 0x3000_0002),
             grants: Target { address: 1 << 40, key: 9 },
@@ -183,9 +187,9 @@ mod tests {
     }
 
     #[test]
-    fn a_location_has_room_for_two_ipv6_side_channels() {
-        let sides = vec![Address::new(&[5; 18]).unwrap(); 2];
-        let location = Location { gid: offer(1).endpoint.gid, sides };
-        assert_eq!(Location::decode(&location.encode().unwrap()).unwrap(), location);
+    fn a_listener_address_has_room_for_two_ipv6_oob_addresses() {
+        let oob = vec![Address::new(&[5; 18]).unwrap(); 2];
+        let listener = ListenerAddress { gid: offer(1).port_address.gid, oob };
+        assert_eq!(ListenerAddress::decode(&listener.encode().unwrap()).unwrap(), listener);
     }
 }

@@ -1,9 +1,9 @@
-//! The library's endpoints, and the flows between them.
+//! The library's endpoints, and the connections between them.
 //!
-//! Nothing is ordered. What has left a source outlives its endpoint, as in a kernel's socket. A flow
-//! may stall until one of its endpoints closes, stall and then deliver late, lose what it holds or
-//! only one tagged put in silence, or be reported lost. A write's signal may come long after its
-//! bytes, and after its sender has heard that it is done.
+//! Nothing is ordered. What has left a source outlives its endpoint, as in a kernel's socket. A
+//! connection may stall until one of its endpoints closes, stall and then deliver late, lose what
+//! it holds or only one tagged put in silence, or be reported lost. A write's signal may come long
+//! after its bytes, and after its sender has heard that it is done.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,7 +34,7 @@ struct Tagged {
 }
 
 #[derive(Default)]
-pub struct Endpoint {
+pub struct EndpointState {
     pub events: Vec<Event>,
     /// The work that has yet to end, by its token.
     pub pending: BTreeMap<usize, (Work, Buffer)>,
@@ -49,7 +49,7 @@ pub struct Endpoint {
     pub reads: Vec<usize>,
 }
 
-impl Endpoint {
+impl EndpointState {
     pub fn finish(&mut self, token: usize, len: usize, stamp: u32) {
         self.pending.remove(&token).expect("work ends once");
         self.events.push(Event::Done { token, len, stamp });
@@ -90,16 +90,16 @@ pub enum Packet {
 }
 
 #[derive(Default)]
-pub struct Flow {
+pub struct Connection {
     pub packets: Vec<Packet>,
     /// In microseconds.
     stalled_until: u64,
 }
 
 pub struct State {
-    pub endpoints: BTreeMap<EndpointId, Endpoint>,
+    pub endpoints: BTreeMap<EndpointId, EndpointState>,
     /// By source and destination.
-    pub flows: BTreeMap<(EndpointId, EndpointId), Flow>,
+    pub connections: BTreeMap<(EndpointId, EndpointId), Connection>,
     /// The address range of each registration.
     pub regions: BTreeMap<usize, std::ops::Range<usize>>,
     pub last_id: u64,
@@ -153,7 +153,7 @@ impl State {
                         } else {
                             self.unsignalled_writes += 1;
                         }
-                        self.flows
+                        self.connections
                             .entry((to, from))
                             .or_default()
                             .packets
@@ -169,8 +169,8 @@ impl State {
 
     /// Whether a write to `region` has left its source for an endpoint that is still open.
     pub fn may_write(&self, region: Region) -> bool {
-        let open = self.flows.iter().filter(|((_, to), _)| self.endpoints.contains_key(to));
-        open.flat_map(|(_, flow)| &flow.packets).any(|packet| {
+        let open = self.connections.iter().filter(|((_, to), _)| self.endpoints.contains_key(to));
+        open.flat_map(|(_, connection)| &connection.packets).any(|packet| {
             let Packet::Read { work, .. } = packet else { return false };
             target_of(*work).is_some_and(|target| target.key == region.0 as u64)
         })
@@ -179,10 +179,10 @@ impl State {
     /// Drops what two endpoints have under way, and fails the work that waited for it.
     fn disconnect(&mut self, ends: [EndpointId; 2], is_reported: bool) {
         for (here, there) in [(ends[0], ends[1]), (ends[1], ends[0])] {
-            self.flows.remove(&(here, there));
+            self.connections.remove(&(here, there));
             let Some(endpoint) = self.endpoints.get_mut(&here) else { continue };
             let is_cut = |_: &usize, (work, _): &mut (Work, Buffer)| {
-                crate::port::peer_of(*work) == Some(there)
+                crate::endpoint::peer_of(*work) == Some(there)
             };
             let failed =
                 endpoint.pending.extract_if(.., is_cut).map(|(token, _)| Event::Failed(token));
@@ -201,7 +201,7 @@ impl Library {
     pub fn new(seed: u64, clock: Clock) -> Self {
         let state = State {
             endpoints: BTreeMap::new(),
-            flows: BTreeMap::new(),
+            connections: BTreeMap::new(),
             regions: BTreeMap::new(),
             last_id: 0,
             rng: Rng(seed ^ 0x5eed),
@@ -221,17 +221,19 @@ impl Library {
 impl Medium for Library {
     fn step(&self) {
         let (state, now) = (&mut *self.lock(), self.clock.load(Relaxed));
-        let is_moving =
-            |(_, flow): &(_, &Flow)| flow.stalled_until <= now && !flow.packets.is_empty();
-        let moving: Vec<_> = state.flows.iter().filter(is_moving).map(|(&ends, _)| ends).collect();
+        let is_moving = |(_, connection): &(_, &Connection)| {
+            connection.stalled_until <= now && !connection.packets.is_empty()
+        };
+        let moving: Vec<_> =
+            state.connections.iter().filter(is_moving).map(|(&ends, _)| ends).collect();
         for ends in moving.into_iter().flat_map(|ends| [ends; 4]) {
-            let packets = &mut state.flows.get_mut(&ends).unwrap().packets;
+            let packets = &mut state.connections.get_mut(&ends).unwrap().packets;
             if !packets.is_empty() {
                 // Any of the oldest few may go first.
                 let position = state.rng.below(packets.len().min(4));
                 let packet = packets.remove(position);
                 if let Some(packet) = state.advance(ends, packet) {
-                    state.flows.get_mut(&ends).unwrap().packets.insert(position, packet);
+                    state.connections.get_mut(&ends).unwrap().packets.insert(position, packet);
                 }
             }
         }
@@ -246,7 +248,8 @@ impl Medium for Library {
 
     fn fail(&self) {
         let (state, now) = (&mut *self.lock(), self.clock.load(Relaxed));
-        let busiest = state.flows.iter().max_by_key(|(_, flow)| flow.packets.len());
+        let busiest =
+            state.connections.iter().max_by_key(|(_, connection)| connection.packets.len());
         let Some((&(from, to), _)) = busiest else { return };
         let stall = match state.rng.below(5) {
             0 => u64::MAX,
@@ -255,16 +258,16 @@ impl Medium for Library {
             other => return state.disconnect([from, to], other == 3),
         };
         // As into a socket's buffer, most of it has left its sources.
-        let packets = std::mem::take(&mut state.flows.get_mut(&(from, to)).unwrap().packets);
+        let packets = std::mem::take(&mut state.connections.get_mut(&(from, to)).unwrap().packets);
         let read = |packet| match packet {
             Packet::Unread(_) if !state.rng.one_in(4) => state.advance((from, to), packet),
             packet => Some(packet),
         };
         let packets = packets.into_iter().filter_map(read).collect();
-        state.flows.insert((from, to), Flow { packets, stalled_until: stall });
+        state.connections.insert((from, to), Connection { packets, stalled_until: stall });
     }
 
     fn heal(&self) {
-        self.lock().flows.values_mut().for_each(|flow| flow.stalled_until = 0);
+        self.lock().connections.values_mut().for_each(|connection| connection.stalled_until = 0);
     }
 }

@@ -1,11 +1,12 @@
 //! Drives two engines over shared endpoints, through a messaging library that takes every liberty
-//! that [`Port`](weft_mux::Port) allows. The side channels cross a seeded network of their own.
+//! that [`Endpoint`](weft_mux::Endpoint) allows. The out-of-band channels cross a seeded network of
+//! their own.
 //!
 //! `WEFT_SIMULATION_SEEDS=FIRST..END` chooses the seeds; `make simulate` runs many more.
 
+mod endpoint;
 mod flushing;
 mod library;
-mod port;
 
 use library::Library;
 use std::time::Duration;
@@ -17,7 +18,7 @@ use weft_testing::simulation::{Clock, World, devices, run, seeds};
 fn plan(transfer: Transfer, rails: usize) -> Plan {
     Plan {
         devices: devices(rails),
-        dialect: "any".into(),
+        compat_id: "any".into(),
         transfer,
         eager_limit: 0,
         patience: Duration::from_secs(1),
@@ -30,8 +31,8 @@ fn world_of(seed: u64, plan: impl Fn() -> Plan) -> (World<Mux<Library, Sim>>, Li
     let clock = Clock::default();
     let (network, library) = (Network::seeded(seed), Library::new(seed, clock.clone()));
     let fabrics = [plan(), plan()].map(|plan| {
-        let side = Sim::new(&network, devices(plan.devices.len()), Tuning::new(0, 1));
-        Mux::new(library.clone(), plan, side)
+        let oob = Sim::new(&network, devices(plan.devices.len()), Tuning::new(0, 1));
+        Mux::new(library.clone(), plan, oob)
     });
     let mut world = World::of(network, fabrics, clock, 0);
     world.medium = Some(Box::new(library.clone()));

@@ -8,7 +8,7 @@
 
 use super::pinned::Pinned;
 use super::receives::{BATCH, Receives};
-use super::work::{Id, aim, buffer, flag_if, kind, request};
+use super::work::{Id, buffer, flag_if, kind, request, set_remote};
 use crate::EAGER_LIMIT;
 use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
@@ -37,12 +37,13 @@ pub struct Control {
     granted: Pinned,
     granting: Pinned,
     pub peer_grants: Target,
-    // The requests that the send queue has taken, that are known to be done, and up to its last note.
+    // The requests that the send queue has taken, that are known to be done, and up to its last
+    // note.
     posted: u32,
     retired: u32,
     last_note: u32,
     // Notes sent, notes read and receives posted again, modulo 256.
-    told: u8,
+    notes_sent: u8,
     read: u8,
     reposted: u8,
     grant_is_due: bool,
@@ -63,7 +64,8 @@ impl Control {
         let id = Id { kind: kind::NOTE, lane: 0, number: 0 };
         let slots = memory.split(RECEIVES as usize * SLOT_BYTES);
         Ok(Self {
-            // SAFETY: `pair` is the first field, and on a failure the caller's `memory` outlives it.
+            // SAFETY: `pair` is the first field, and on a failure the caller's `memory` outlives
+            // it.
             receives: unsafe { Receives::post(&pair, id, slots, (RECEIVES, SLOT_BYTES)) }?,
             pair,
             staging: memory.split(NOTE_DEPTH as usize * SLOT_BYTES),
@@ -73,7 +75,7 @@ impl Control {
             posted: 0,
             retired: 0,
             last_note: 0,
-            told: 0,
+            notes_sent: 0,
             read: 0,
             reposted: 0,
             grant_is_due: false,
@@ -100,11 +102,12 @@ impl Control {
     pub fn tell(&mut self, note: &[u8]) -> Result<Posted> {
         // SAFETY: the byte is mapped, and a write of one byte is never seen in part.
         let granted = unsafe { self.granted.at(0, 1).read_volatile() };
-        if self.in_flight() >= NOTE_DEPTH || self.told.wrapping_sub(granted) >= RECEIVES as u8 {
+        if self.in_flight() >= NOTE_DEPTH || self.notes_sent.wrapping_sub(granted) >= RECEIVES as u8
+        {
             return Ok(Posted::Busy);
         }
         let (id, is_inline) = (self.next_id(), note.len() <= self.pair.inline);
-        (self.told, self.last_note) = (self.told.wrapping_add(1), id.number);
+        (self.notes_sent, self.last_note) = (self.notes_sent.wrapping_add(1), id.number);
         let mut source = match is_inline {
             true => buffer(note.as_ptr(), note.len(), 0),
             false => self.stage(id, note),
@@ -122,8 +125,8 @@ impl Control {
         self.staging.stage((id.number % NOTE_DEPTH) as usize * SLOT_BYTES, note)
     }
 
-    /// Starts to load the slots of the next two notes, whether they have come or not. A note and its
-    /// completion are each a cache miss, and a ready message may be waiting for a credit.
+    /// Starts to load the slots of the next two notes, whether they have come or not. A note and
+    /// its completion are each a cache miss, and a ready message may be waiting for a credit.
     #[inline(always)]
     pub fn prefetch(&self) {
         for ahead in 0..2 {
@@ -191,7 +194,7 @@ impl Control {
         let flags = IBV_SEND_SIGNALED | flag_if(len <= self.pair.inline, IBV_SEND_INLINE);
         let mut write = request(self.next_id(), IBV_WR_RDMA_WRITE, flags);
         write.sg_list = &mut source;
-        aim(&mut write, self.peer_grants);
+        set_remote(&mut write, self.peer_grants);
         // SAFETY: `granting` outlives the pair.
         unsafe { self.pair.send(&mut write) }
     }

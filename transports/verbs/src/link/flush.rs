@@ -3,12 +3,12 @@
 
 use super::path::Path;
 use super::pinned::Pinned;
-use super::work::{Id, aim, kind, request};
+use super::work::{Id, kind, request, set_remote};
 use crate::key::Key;
 use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
 use crate::sys::*;
-use crate::wire::Service;
+use crate::wire::ServiceClass;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,7 +24,7 @@ const READ_PATIENCE: Duration = Duration::from_millis(100);
 /// # Safety
 /// `last` must be registered with the port's card.
 pub unsafe fn flush_port(port: &Arc<Port>, last: Span<'_, Key>) -> Result<()> {
-    let path = Path::new(port, Service::default())?;
+    let path = Path::new(port, ServiceClass::default())?;
     let completions = CompletionQueue::new(&port.nic, Flusher::DEPTH)?;
     let mut flusher = Flusher::new(&mut Pinned::new(port, Flusher::BYTES)?);
     // SAFETY: the caller's promise, and the flusher is dropped before this returns.
@@ -75,7 +75,10 @@ impl Flusher {
         let id = Id { kind: kind::FLUSH, lane: 0, number: op };
         let mut read = request(id, IBV_WR_RDMA_READ, IBV_SEND_SIGNALED);
         read.sg_list = &mut sink;
-        aim(&mut read, Target { address: last.address.addr() as u64, key: last.key.remote.into() });
+        set_remote(
+            &mut read,
+            Target { address: last.address.addr() as u64, key: last.key.remote.into() },
+        );
         self.in_flight += 1;
         // SAFETY: the caller's promise, and `sink` outlives the pair.
         unsafe { pair.send(&mut read) }.map(|()| Posted::Yes)

@@ -6,7 +6,7 @@
 
 use super::pinned::Pinned;
 use super::receives::Receives;
-use super::work::{Id, aim, buffer, flag_if, kind, request};
+use super::work::{Id, buffer, flag_if, kind, request, set_remote};
 use crate::key::Key;
 use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
@@ -20,7 +20,8 @@ use weft_core::{MemoryKind, Result, error};
 
 /// The requests of a sending lane, and the receives of a receiving one.
 pub const DEPTH: u32 = 256;
-/// A put this long gets a completion of its own, or a slow lane would seem stalled for a whole batch.
+/// A put this long gets a completion of its own, or a slow lane would seem stalled for a whole
+/// batch.
 const SIGNALLED_BYTES: usize = 64 << 10;
 const LENGTH_BYTES: usize = size_of::<u32>();
 /// Each lane's share of the link's registered memory.
@@ -83,7 +84,10 @@ impl SendingLane {
         let address = put.target.address.wrapping_add(put.offset as u64);
         let is_adaptive = len > self.adaptive_threshold;
         let opcode = if is_adaptive { IBV_WR_RDMA_WRITE } else { IBV_WR_RDMA_WRITE_WITH_IMM };
-        aim(self.append(opcode, source, is_host, put.stamp), Target { address, ..put.target });
+        set_remote(
+            self.append(opcode, source, is_host, put.stamp),
+            Target { address, ..put.target },
+        );
         if is_adaptive {
             let offset = (self.posted % DEPTH) as usize * LENGTH_BYTES;
             let length = self.lengths.stage(offset, &(len as u32).to_le_bytes());

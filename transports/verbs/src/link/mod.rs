@@ -1,7 +1,7 @@
 //! An open link: a control queue pair and some lanes, which share one completion queue.
 
 mod control;
-mod farewells;
+mod draining;
 mod flush;
 mod heartbeat;
 mod lanes;
@@ -10,7 +10,7 @@ mod pinned;
 mod receives;
 mod work;
 
-pub use farewells::Farewells;
+pub use draining::DrainingQps;
 pub use flush::flush_port;
 
 use crate::key::Key;
@@ -19,7 +19,7 @@ use crate::queue::{CompletionQueue, QueuePair, Shape};
 use crate::settings::MAX_LANES;
 use crate::side::{Line, Watch};
 use crate::sys::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
-use crate::wire::{Offer, Service};
+use crate::wire::{Offer, ServiceClass};
 use control::Control;
 use flush::Flusher;
 use heartbeat::{Advice, Heartbeat};
@@ -60,7 +60,7 @@ pub struct VerbsLink {
 
 impl VerbsLink {
     /// The end that dials, and puts.
-    pub(crate) fn sending(port: &Arc<Port>, service: Service) -> Result<Self> {
+    pub(crate) fn sending(port: &Arc<Port>, service: ServiceClass) -> Result<Self> {
         let lanes = port.settings.lanes.0.min(MAX_LANES);
         let (mut link, mut memory) = Self::bare(port, service, lanes)?;
         for index in 0..lanes as u8 {
@@ -84,7 +84,7 @@ impl VerbsLink {
     }
 
     /// A link with room for `lanes` lanes, and the memory that is left for them.
-    fn bare(port: &Arc<Port>, service: Service, lanes: usize) -> Result<(Self, Pinned)> {
+    fn bare(port: &Arc<Port>, service: ServiceClass, lanes: usize) -> Result<(Self, Pinned)> {
         let path = Path::new(port, service)?;
         let mut memory = Pinned::new(port, Control::BYTES + Flusher::BYTES + lanes * lanes::BYTES)?;
         let entries = Control::COMPLETIONS + Flusher::DEPTH + lanes as u32 * lanes::DEPTH;
@@ -107,7 +107,7 @@ impl VerbsLink {
         Ok((link, memory))
     }
 
-    /// Gives it the side channel on which it was opened.
+    /// Gives it the out-of-band channel on which it was opened.
     pub(crate) fn watching(mut self, line: Line) -> Self {
         self.side = Watch::new(line);
         self
@@ -120,7 +120,7 @@ impl VerbsLink {
 
     pub(crate) fn offer(&self) -> Offer {
         Offer {
-            endpoint: self.path.local.endpoint,
+            port_address: self.path.local.port_address,
             service: self.path.service,
             first_packet: self.path.first_packet,
             ece: self.control.pair.ece(),
@@ -132,9 +132,9 @@ impl VerbsLink {
 
     /// Points the queue pairs at the peer's. It may block: see [`QueuePair::connect`].
     pub(crate) fn connect(&mut self, peer: &Offer) -> Result<()> {
-        (self.path.remote, self.control.peer_grants) = (peer.endpoint, peer.grants);
+        (self.path.remote, self.control.peer_grants) = (peer.port_address, peer.grants);
         let path = &self.path;
-        if !path.local.endpoint.gid.suits(peer.endpoint.gid) {
+        if !path.local.port_address.gid.suits(peer.port_address.gid) {
             return Err(path.mismatch());
         }
         if peer.lanes.len() != self.lanes().count() {
@@ -156,7 +156,7 @@ impl VerbsLink {
     }
 
     /// Sends a heartbeat that a switch with too small an MTU drops, as it would payload.
-    pub(crate) fn prove(&mut self) -> Result<()> {
+    pub(crate) fn send_mtu_probe(&mut self) -> Result<()> {
         self.control.grant_in_full_packet()
     }
 
@@ -300,7 +300,9 @@ unsafe impl Link for VerbsLink {
             }
             match self.heartbeat.check(now, heard, patience) {
                 Advice::Wait => Ok(()),
-                Advice::Beat if self.sending.iter().any(SendingLane::has_puts) => self.prove(),
+                Advice::Beat if self.sending.iter().any(SendingLane::has_puts) => {
+                    self.send_mtu_probe()
+                }
                 Advice::Beat => self.control.grant(),
                 Advice::GiveUp => Err(self.path.silence()),
             }
@@ -318,7 +320,7 @@ impl Drop for VerbsLink {
         // SAFETY: the field is not used again.
         let control = unsafe { ManuallyDrop::take(&mut self.control) };
         if !self.has_failed {
-            self.path.port.farewells.see_out(control);
+            self.path.port.draining.drain(control);
         }
     }
 }

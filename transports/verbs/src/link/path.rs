@@ -2,10 +2,10 @@
 
 use super::work::{Id, kind};
 use crate::api::Zeroed;
-use crate::port::{Local, Port, inactivity};
+use crate::port::{LocalAddress, Port, inactivity};
 use crate::queue::Destination;
 use crate::sys::*;
-use crate::wire::{Endpoint, Offer, Service};
+use crate::wire::{Offer, PortAddress, ServiceClass};
 use std::ffi::CStr;
 use std::sync::Arc;
 use std::{fmt, io};
@@ -15,29 +15,29 @@ const PACKET_NUMBER_MASK: u32 = 0xff_ffff;
 
 pub struct Path {
     pub port: Arc<Port>,
-    pub local: Local,
+    pub local: LocalAddress,
     /// The same as `local` until the peer has answered.
-    pub remote: Endpoint,
-    pub service: Service,
+    pub remote: PortAddress,
+    pub service: ServiceClass,
     /// Random, so that a late packet for an earlier pair of the same number is not taken for ours.
     pub first_packet: u32,
     outages: u32,
 }
 
 impl Path {
-    pub fn new(port: &Arc<Port>, service: Service) -> Result<Self> {
+    pub fn new(port: &Arc<Port>, service: ServiceClass) -> Result<Self> {
         let outages = port.nic.outages(port.number, true);
         let (local, first_packet) = (port.local()?, u32::from_le_bytes(random_bytes()?));
         let (port, first_packet) = (Arc::clone(port), first_packet & PACKET_NUMBER_MASK);
-        Ok(Self { port, local, remote: local.endpoint, service, first_packet, outages })
+        Ok(Self { port, local, remote: local.port_address, service, first_packet, outages })
     }
 
     /// The peer's queue pair `number`, in traffic class `class`. RoCE switches keep packets with
     /// one `flow` label on one route.
     pub fn to_peer(&self, peer: &Offer, number: u32, class: u8, flow: u32) -> Destination {
         Destination {
-            route: self.route(peer.endpoint, class, flow),
-            mtu: self.local.endpoint.mtu.min(peer.endpoint.mtu).into(),
+            route: self.route(peer.port_address, class, flow),
+            mtu: self.local.port_address.mtu.min(peer.port_address.mtu).into(),
             number,
             first_packets: (self.first_packet, peer.first_packet & PACKET_NUMBER_MASK),
             ece: peer.ece,
@@ -45,13 +45,13 @@ impl Path {
     }
 
     pub fn to_itself(&self, number: u32) -> Destination {
-        let own = self.local.endpoint;
+        let own = self.local.port_address;
         let route = self.route(own, self.service.data_class, 0);
         Destination { route, mtu: own.mtu.into(), number, first_packets: (0, 0), ece: None }
     }
 
-    fn route(&self, to: Endpoint, traffic_class: u8, flow: u32) -> ibv_ah_attr {
-        let (own, is_ethernet) = (self.local.endpoint, self.port.is_ethernet);
+    fn route(&self, to: PortAddress, traffic_class: u8, flow: u32) -> ibv_ah_attr {
+        let (own, is_ethernet) = (self.local.port_address, self.port.is_ethernet);
         let is_routed = !is_ethernet && !own.gid.shares_subnet(to.gid);
         let is_global =
             is_ethernet || is_routed || own.needs_global_header || to.needs_global_header;
@@ -168,8 +168,8 @@ impl Path {
 
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Local { endpoint, gid_index } = self.local;
-        write!(f, "on {} from {endpoint} (index {gid_index}) to {}", self.port, self.remote)
+        let LocalAddress { port_address, gid_index } = self.local;
+        write!(f, "on {} from {port_address} (index {gid_index}) to {}", self.port, self.remote)
     }
 }
 

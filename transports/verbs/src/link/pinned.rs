@@ -48,7 +48,8 @@ struct Registered {
 }
 
 /// A part of a link's registered memory, which it keeps mapped. The device writes it at any time,
-/// so it is reached only through raw pointers. Its owner drops it after the queue pair that uses it.
+/// so it is reached only through raw pointers. Its owner drops it after the queue pair that uses
+/// it.
 pub struct Pinned {
     start: *mut u8,
     len: usize,

@@ -43,7 +43,7 @@ pub fn request(id: Id, opcode: ibv_wr_opcode, send_flags: u32) -> ibv_send_wr {
 
 /// Names the remote memory of a read or a write.
 #[inline]
-pub fn aim(request: &mut ibv_send_wr, target: Target) {
+pub fn set_remote(request: &mut ibv_send_wr, target: Target) {
     request.wr.rdma.remote_addr = target.address;
     request.wr.rdma.rkey = target.key as u32;
 }

@@ -1,7 +1,7 @@
-//! More patience for flows that are too slow to finish one put within the usual.
+//! More patience for connections that are too slow to finish one put within the usual.
 //!
-//! No library tells of a put that is partly done, so such a flow looks dropped. Replacing it starts
-//! the put again, and the job would never advance. It shows itself by failing again at once.
+//! No library tells of a put that is partly done, so such a connection looks dropped. Replacing it
+//! starts the put again, and the job would never advance. It shows itself by failing again at once.
 
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ impl Grace {
         self.needed_at = now;
     }
 
-    /// A flow is being replaced. `has_carried` says that a put had crossed it.
+    /// A connection is being replaced. `has_carried` says that a put had crossed it.
     pub fn on_replaced(&mut self, now: Duration, has_carried: bool) {
         self.on_silence(now);
         let one_try = self.patience + self.at(now) + RECOVERY;

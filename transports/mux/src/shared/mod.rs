@@ -1,22 +1,22 @@
-//! One device's port, and the links that share it.
+//! One device's endpoint, and the links that share it.
 
-mod channel;
 mod closing;
 mod flushing;
 mod grace;
+mod link_state;
 mod pool;
 mod progress;
 mod reopening;
 mod transfers;
 
-use crate::frame::{Control, Frame, Header, Name, Tag};
-use crate::watch::Signs;
-use crate::{Buffer, Peer, Plan, Port, Slab, Start, Transfer, Work, longest_message};
-use channel::{Channel, MAX_OUTGOING};
-use flushing::Written;
+use crate::frame::{Control, Frame, Header, LinkId, Tag};
+use crate::monitor::Activity;
+use crate::{Buffer, Endpoint, PeerHandle, Plan, Slab, Start, Transfer, Work, longest_message};
+use flushing::UnflushedRegions;
 use grace::Grace;
+use link_state::{LinkState, MAX_OUTGOING};
 use pool::Pool;
-use progress::Chore;
+use progress::Deferred;
 use reopening::{Backoff, Reopening};
 use weft_core::wire::Writer;
 use weft_core::{Error, Result, error, random_bytes};
@@ -24,17 +24,18 @@ use weft_core::{Error, Result, error, random_bytes};
 /// The operations and completions for which there is room from the start.
 const EXPECTED_OPS: usize = 1024;
 
-/// Another port.
-struct Contact {
+/// Another endpoint.
+struct PeerEntry {
     address: Vec<u8>,
     /// `None` once it is lost.
-    peer: Option<Peer>,
+    peer: Option<PeerHandle>,
     /// Counts the puts that finished with it. They show a live path while pings queue behind them.
     transfers: u64,
-    /// Counts the times that it said, on a side channel, that writes to this port had finished.
+    /// Counts the times that it said, on an out-of-band channel, that writes to this endpoint had
+    /// finished.
     reports: u64,
     /// How many links lead to it.
-    links: usize,
+    link_count: usize,
     /// It has let a close go unanswered, so that others need not wait as long.
     is_unresponsive: bool,
 }
@@ -65,24 +66,24 @@ struct Op {
     buffer: Buffer,
 }
 
-pub struct Hub<P> {
-    // The port goes before the memory that it uses.
-    pub port: P,
+pub struct SharedEndpoint<P> {
+    // The endpoint goes before the memory that it uses.
+    pub endpoint: P,
     /// For outgoing frames.
     frames: Pool,
     /// What the library fills in place of a buffer of up to `polled_bytes`.
     staging: Pool,
     polled_bytes: usize,
-    pub channels: Slab<Channel>,
+    pub links: Slab<LinkState>,
     ops: Slab<Op>,
-    contacts: Vec<Contact>,
+    peers: Vec<PeerEntry>,
     /// The links whose backlog may not be empty.
     backlogged: Vec<usize>,
-    chores: Vec<Chore>,
+    deferred: Vec<Deferred>,
     transfer: Transfer,
     signals_writes: bool,
     /// What links that have been removed may have left unflushed.
-    orphaned: Written,
+    orphaned: UnflushedRegions,
     /// Why some of that could not be flushed.
     flush_failure: Option<Error>,
     /// How many receives wait for a put that may never come.
@@ -94,133 +95,137 @@ pub struct Hub<P> {
     /// packets must be left quickly.
     grace: Option<Grace>,
     /// How many links have been aborted with puts in doubt, since the endpoint opened.
-    leftovers: usize,
+    aborted_links: usize,
 }
 
-impl<P: Port> Hub<P> {
-    pub fn new(port: P, plan: &Plan) -> Result<Self> {
-        // SAFETY: the port's field comes before theirs.
+impl<P: Endpoint> SharedEndpoint<P> {
+    pub fn new(endpoint: P, plan: &Plan) -> Result<Self> {
+        // SAFETY: the endpoint's field comes before theirs.
         let [frames, staging] = [longest_message(plan.eager_limit), plan.polled_bytes]
             .map(|size| unsafe { Pool::new(size) });
-        let mut hub = Self {
-            port,
+        let mut shared = Self {
+            endpoint,
             frames,
             staging,
             polled_bytes: plan.polled_bytes,
-            channels: Slab::with_capacity(0),
+            links: Slab::with_capacity(0),
             ops: Slab::with_capacity(EXPECTED_OPS),
-            contacts: Vec::new(),
+            peers: Vec::new(),
             backlogged: Vec::with_capacity(EXPECTED_OPS),
-            chores: Vec::with_capacity(EXPECTED_OPS),
+            deferred: Vec::with_capacity(EXPECTED_OPS),
             transfer: plan.transfer,
             signals_writes: plan.signals_writes,
-            orphaned: Written::default(),
+            orphaned: UnflushedRegions::default(),
             flush_failure: None,
             waiting: 0,
             last_serial: 0,
             reopening: None,
             backoff: Backoff::default(),
             grace: (plan.devices.len() == 1).then(|| Grace::new(plan.patience)),
-            leftovers: 0,
+            aborted_links: 0,
         };
-        hub.frames.grow(&mut hub.port).map(|()| hub)
+        shared.frames.grow(&mut shared.endpoint).map(|()| shared)
     }
 
     /// Adds a link, which can be sent to at once and can send after [`join`](Self::join).
-    pub fn add(&mut self, accepted: bool) -> Result<Name> {
+    pub fn add(&mut self, accepted: bool) -> Result<LinkId> {
         let secret = u32::from_le_bytes(random_bytes()?);
         let mut serials = (1..=Tag::SERIALS).map(|step| (self.last_serial + step) % Tag::SERIALS);
         let unused =
-            |&serial: &u32| serial != 0 && self.channels.iter().all(|(_, c)| c.serial != serial);
+            |&serial: &u32| serial != 0 && self.links.iter().all(|(_, c)| c.serial != serial);
         self.last_serial = serials.find(unused).ok_or_else(|| error!(System, "too many links"))?;
-        let index = self.channels.insert(Channel::new(secret, self.last_serial, accepted));
-        Ok(Name { index: index as u32, secret })
+        let index = self.links.insert(LinkState::new(secret, self.last_serial, accepted));
+        Ok(LinkId { index: index as u32, secret })
     }
 
     /// Tells `link` where its other end is.
-    pub fn join(&mut self, link: usize, address: &[u8], remote: Name) -> Result<()> {
-        self.channels[link].failure.clone().map_or(Ok(()), Err)?;
-        let contact = self.contacts.iter().position(|contact| contact.address == address);
-        let contact = contact.unwrap_or_else(|| {
+    pub fn join(&mut self, link: usize, address: &[u8], remote: LinkId) -> Result<()> {
+        self.links[link].failure.clone().map_or(Ok(()), Err)?;
+        let entry = self.peers.iter().position(|entry| entry.address == address);
+        let entry = entry.unwrap_or_else(|| {
             let address = address.to_vec();
-            self.contacts.push(Contact {
+            self.peers.push(PeerEntry {
                 address,
                 peer: None,
                 transfers: 0,
                 reports: 0,
-                links: 0,
+                link_count: 0,
                 is_unresponsive: false,
             });
-            self.contacts.len() - 1
+            self.peers.len() - 1
         });
-        let peer = self.contacts[contact].peer.map_or_else(|| self.port.connect(address), Ok)?;
-        self.contacts[contact].peer = Some(peer);
-        self.contacts[contact].is_unresponsive = false;
-        self.contacts[contact].links += 1;
-        let channel = &mut self.channels[link];
-        (channel.remote, channel.peer, channel.contact) = (remote, peer, Some(contact));
+        let peer = self.peers[entry].peer.map_or_else(|| self.endpoint.connect(address), Ok)?;
+        self.peers[entry].peer = Some(peer);
+        self.peers[entry].is_unresponsive = false;
+        self.peers[entry].link_count += 1;
+        let state = &mut self.links[link];
+        (state.remote, state.peer, state.entry) = (remote, peer, Some(entry));
         Ok(())
     }
 
-    pub fn signs_of_life(&mut self, link: usize) -> Signs {
-        let channel = &mut self.channels[link];
-        let contact = channel.contact.map(|contact| &self.contacts[contact]);
-        Signs {
-            frames: channel.heard,
-            transfers: contact.map_or(0, |contact| contact.transfers),
-            reports: contact.map_or(0, |contact| contact.reports),
-            longest_queue: contact.map_or(0, |contact| (contact.links * MAX_OUTGOING) as u64),
-            grace: self.grace.as_ref().map(|grace| grace.at(self.port.now())).unwrap_or_default(),
-            misses_frame: channel.sequencer.has_gap(),
-            misses_put: channel.misses_puts(),
-            pending_flush: (channel.flushes > 0).then_some(channel.flushed),
+    pub fn activity(&mut self, link: usize) -> Activity {
+        let state = &mut self.links[link];
+        let entry = state.entry.map(|entry| &self.peers[entry]);
+        Activity {
+            frames: state.frames_received,
+            transfers: entry.map_or(0, |entry| entry.transfers),
+            reports: entry.map_or(0, |entry| entry.reports),
+            longest_queue: entry.map_or(0, |entry| (entry.link_count * MAX_OUTGOING) as u64),
+            grace: self
+                .grace
+                .as_ref()
+                .map(|grace| grace.at(self.endpoint.now()))
+                .unwrap_or_default(),
+            misses_frame: state.sequencer.has_gap(),
+            misses_put: state.misses_puts(),
+            pending_flush: (state.flushes > 0).then_some(state.flushed),
         }
     }
 
     /// How many RMA writes `link` has finished. It wraps.
     pub fn finished_writes(&self, link: usize) -> u32 {
-        let channel = &self.channels[link];
-        if self.transfer == Transfer::Rma { channel.puts_sent() } else { 0 }
+        let state = &self.links[link];
+        if self.transfer == Transfer::Rma { state.puts_sent() } else { 0 }
     }
 
     pub fn on_writes_reported(&mut self, link: usize) {
-        self.channels[link].contact.inspect(|&contact| self.contacts[contact].reports += 1);
+        self.links[link].entry.inspect(|&entry| self.peers[entry].reports += 1);
     }
 
     /// A link has been silent for half of the patience.
     pub fn on_silence(&mut self) {
-        self.grace.iter_mut().for_each(|grace| grace.on_silence(self.port.now()));
+        self.grace.iter_mut().for_each(|grace| grace.on_silence(self.endpoint.now()));
     }
 
     pub fn ping(&mut self, link: usize) {
-        let sent = self.channels[link].puts_sent();
+        let sent = self.links[link].puts_sent();
         self.send(link, Frame::Control(Control::Ping { sent }));
     }
 
     /// Sends `frame` after the link's earlier ones. A failure shows in the link.
     #[inline]
     pub fn send(&mut self, link: usize, frame: Frame<'_>) {
-        let channel = &mut self.channels[link];
-        if channel.contact.is_none() {
+        let state = &mut self.links[link];
+        if state.entry.is_none() {
             return;
         }
-        let mut buffer = match self.frames.take(&mut self.port) {
+        let mut buffer = match self.frames.take(&mut self.endpoint) {
             Ok(buffer) => buffer,
-            Err(error) => return channel.fail(error),
+            Err(error) => return state.fail(error),
         };
         // SAFETY: the buffer is initialised memory that is ours alone until it is started.
         let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.address, buffer.len) };
         let writer = &mut Writer::new(bytes);
-        Header { to: channel.remote, sequence: channel.next_sequence }.write(writer);
+        Header { to: state.remote, sequence: state.next_sequence }.write(writer);
         frame.write(writer);
         buffer.len = writer.written().len();
-        channel.next_sequence = channel.next_sequence.wrapping_add(1);
-        let work = Work::Message(channel.peer);
+        state.next_sequence = state.next_sequence.wrapping_add(1);
+        let work = Work::Message(state.peer);
         // SAFETY: the buffer is given back only when the operation ends.
         unsafe { self.submit(link, Purpose::Message, work, buffer) };
     }
 
-    /// Starts `work`, or keeps it until the port has room. Returns its token.
+    /// Starts `work`, or keeps it until the endpoint has room. Returns its token.
     ///
     /// # Safety
     /// The buffer must stay valid until the operation ends, or until the link is removed.
@@ -233,9 +238,9 @@ impl<P: Port> Hub<P> {
         buffer: Buffer,
     ) -> usize {
         let token = self.ops.insert(Op { link: Some(link), purpose, work, buffer });
-        *Self::tally(&mut self.channels[link], purpose) += 1;
-        if !self.channels[link].backlog.is_empty() || !self.start(token) {
-            self.channels[link].backlog.push_back(token);
+        *Self::pending_count(&mut self.links[link], purpose) += 1;
+        if !self.links[link].backlog.is_empty() || !self.start(token) {
+            self.links[link].backlog.push_back(token);
             if !self.backlogged.contains(&link) {
                 self.backlogged.push(link);
             }
@@ -244,23 +249,21 @@ impl<P: Port> Hub<P> {
     }
 
     #[inline]
-    fn tally(channel: &mut Channel, purpose: Purpose) -> &mut usize {
+    fn pending_count(state: &mut LinkState, purpose: Purpose) -> &mut usize {
         match purpose {
-            Purpose::Message => &mut channel.messages,
-            Purpose::Put { .. } => &mut channel.puts,
-            Purpose::Flush(_) => &mut channel.flushes,
-            Purpose::Waiting(_) | Purpose::Withdrawn | Purpose::Announced(_) => {
-                &mut channel.receives
-            }
+            Purpose::Message => &mut state.messages,
+            Purpose::Put { .. } => &mut state.puts,
+            Purpose::Flush(_) => &mut state.flushes,
+            Purpose::Waiting(_) | Purpose::Withdrawn | Purpose::Announced(_) => &mut state.receives,
         }
     }
 
-    /// Offers an operation to the port. Returns false if it must be offered again.
+    /// Offers an operation to the endpoint. Returns false if it must be offered again.
     #[inline]
     fn start(&mut self, token: usize) -> bool {
         let Op { work, buffer, .. } = self.ops[token];
         // SAFETY: the promise made to `submit`.
-        match unsafe { self.port.start(token, work, buffer) } {
+        match unsafe { self.endpoint.start(token, work, buffer) } {
             Ok(Start::Busy) => return false,
             Ok(Start::Pending) => {}
             Ok(Start::Done) => self.on_done(token, buffer.len, 0),
@@ -272,30 +275,30 @@ impl<P: Port> Hub<P> {
     fn start_backlogs(&mut self) {
         for position in (0..self.backlogged.len()).rev() {
             let link = self.backlogged[position];
-            while let Some(token) = self.channels[link].backlog.pop_front() {
+            while let Some(token) = self.links[link].backlog.pop_front() {
                 if !self.start(token) {
-                    self.channels[link].backlog.push_front(token);
+                    self.links[link].backlog.push_front(token);
                     break;
                 }
             }
-            if self.channels[link].backlog.is_empty() {
+            if self.links[link].backlog.is_empty() {
                 self.backlogged.swap_remove(position);
             }
         }
     }
 
-    /// Forgets an operation that the port no longer holds.
+    /// Forgets an operation that the endpoint no longer holds.
     #[inline]
     fn retire(&mut self, token: usize) -> Option<Op> {
         let op = self.ops.remove(token)?;
         if let Purpose::Message = op.purpose {
             self.frames.give_back(op.buffer);
         }
-        let channel = &mut self.channels[op.link?];
-        *Self::tally(channel, op.purpose) -= 1;
+        let state = &mut self.links[op.link?];
+        *Self::pending_count(state, op.purpose) -= 1;
         if let Purpose::Waiting(slot) = op.purpose {
             self.waiting -= 1;
-            if let Some(exposure) = &mut channel.exposures[usize::from(slot)] {
+            if let Some(exposure) = &mut state.exposures[usize::from(slot)] {
                 exposure.waiting = None;
             }
         }

@@ -1,18 +1,18 @@
 //! Tells a dead path from a peer that is stopped or starved of CPU.
 //!
 //! Only the peer's process answers pings, so silence alone proves nothing. The path is dead if the
-//! silence goes on although the peer has answered on the side channel.
+//! silence goes on although the peer has answered on the out-of-band channel.
 
 use std::time::Duration;
 
 /// A longer gap between two looks is this process's own pause, and is not the peer's silence.
 const LONGEST_STEP: Duration = Duration::from_millis(200);
-/// After the side channel closes, the peer's last notes get this long to arrive.
+/// After the out-of-band channel closes, the peer's last notes get this long to arrive.
 const CLOSE_GRACE: Duration = Duration::from_millis(150);
 
 /// What shows that a link's path works.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Signs {
+pub struct Activity {
     /// Counts the link's frames that arrived in order.
     pub frames: u64,
     /// Counts the puts that any link finished with this peer. A ping may be queued behind them.
@@ -35,14 +35,14 @@ pub struct Signs {
 
 /// What a link should do now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum Action {
     Rest,
     Ping,
-    /// Ask on the side channel whether the peer is running.
+    /// Ask on the out-of-band channel whether the peer is running.
     Ask,
     /// Check that the peer's host still answers there.
     Probe,
-    /// Fail: the side channel has closed.
+    /// Fail: the out-of-band channel has closed.
     HungUp,
     /// Fail: the peer is running, and has been silent for this long.
     Unheard(Duration),
@@ -61,10 +61,10 @@ enum Stage {
 }
 
 #[derive(Default)]
-pub struct Watch {
+pub struct PathMonitor {
     patience: Duration,
     looked: Duration,
-    signs: Signs,
+    activity: Activity,
     silence: Duration,
     /// The time since the link's own last frame or ping.
     since_frame: Duration,
@@ -76,7 +76,7 @@ pub struct Watch {
     hung_up: bool,
 }
 
-impl Watch {
+impl PathMonitor {
     pub fn new(patience: Duration) -> Self {
         Self { patience, ..Self::default() }
     }
@@ -87,7 +87,7 @@ impl Watch {
         }
     }
 
-    /// The last [`Step::Ask`] could not be taken.
+    /// The last [`Action::Ask`] could not be taken.
     pub fn ask_again(&mut self) {
         self.stage = Stage::Pinged;
     }
@@ -96,27 +96,27 @@ impl Watch {
         (self.hung_up, self.silence) = (true, Duration::ZERO);
     }
 
-    pub fn look(&mut self, now: Duration, signs: Signs) -> Step {
+    pub fn look(&mut self, now: Duration, activity: Activity) -> Action {
         let step = now.saturating_sub(std::mem::replace(&mut self.looked, now)).min(LONGEST_STEP);
-        let before = std::mem::replace(&mut self.signs, signs);
+        let before = std::mem::replace(&mut self.activity, activity);
         let is_stalled =
-            signs.pending_flush.is_some() && signs.pending_flush == before.pending_flush;
+            activity.pending_flush.is_some() && activity.pending_flush == before.pending_flush;
         self.flush_wait = if is_stalled { self.flush_wait + step } else { Duration::ZERO };
         if self.flush_wait > self.patience {
-            return Step::FlushStalled;
+            return Action::FlushStalled;
         }
-        let has_frames = signs.frames != before.frames;
+        let has_frames = activity.frames != before.frames;
         self.unanswered =
             self.unanswered.filter(|_| !has_frames).map(|(age, then)| (age + step, then));
         let overtaken = self
             .unanswered
-            .filter(|(_, then)| signs.transfers.abs_diff(*then) > signs.longest_queue);
-        let has_transfers = (signs.transfers != before.transfers && overtaken.is_none())
-            || signs.reports != before.reports;
-        let shows_life = if self.hung_up || signs.misses_frame {
+            .filter(|(_, then)| activity.transfers.abs_diff(*then) > activity.longest_queue);
+        let has_transfers = (activity.transfers != before.transfers && overtaken.is_none())
+            || activity.reports != before.reports;
+        let shows_life = if self.hung_up || activity.misses_frame {
             has_frames
         } else {
-            has_transfers || (has_frames && !signs.misses_put)
+            has_transfers || (has_frames && !activity.misses_put)
         };
         self.silence += step;
         self.since_frame = if has_frames { Duration::ZERO } else { self.since_frame + step };
@@ -128,23 +128,23 @@ impl Watch {
         }
         let (silence, patience) = (self.silence, self.patience);
         match self.stage {
-            _ if self.hung_up && silence > CLOSE_GRACE => Step::HungUp,
-            Stage::Answered(then) if silence > then + patience / 2 + signs.grace => {
-                Step::Unheard(silence)
+            _ if self.hung_up && silence > CLOSE_GRACE => Action::HungUp,
+            Stage::Answered(then) if silence > then + patience / 2 + activity.grace => {
+                Action::Unheard(silence)
             }
             // Other links' transfers must not keep this one from pinging: if its last frame was
             // lost, only a later one shows the peer so.
             Stage::Calm if silence.max(self.since_frame) > patience / 4 => {
                 (self.stage, self.since_frame) = (Stage::Pinged, Duration::ZERO);
-                self.unanswered.get_or_insert((Duration::ZERO, signs.transfers));
-                Step::Ping
+                self.unanswered.get_or_insert((Duration::ZERO, activity.transfers));
+                Action::Ping
             }
             Stage::Pinged if silence > patience / 2 => {
                 self.stage = Stage::Asked;
-                Step::Ask
+                Action::Ask
             }
-            Stage::Asked => Step::Probe,
-            _ => Step::Rest,
+            Stage::Asked => Action::Probe,
+            _ => Action::Rest,
         }
     }
 }
@@ -154,19 +154,20 @@ mod tests {
     use super::*;
 
     /// Looks every 100 ms for a minute, and returns the tick at which the link failed.
-    fn fails_at(mut each: impl FnMut(&mut Watch, u32, Step, &mut Signs)) -> Option<u32> {
-        let (mut watch, mut signs) = (Watch::new(Duration::from_secs(2)), Signs::default());
+    fn fails_at(mut each: impl FnMut(&mut PathMonitor, u32, Action, &mut Activity)) -> Option<u32> {
+        let (mut monitor, mut activity) =
+            (PathMonitor::new(Duration::from_secs(2)), Activity::default());
         (1..600).find(|&tick| {
-            let step = watch.look(Duration::from_millis(100) * tick, signs);
-            each(&mut watch, tick, step, &mut signs);
-            matches!(step, Step::HungUp | Step::Unheard(_))
+            let step = monitor.look(Duration::from_millis(100) * tick, activity);
+            each(&mut monitor, tick, step, &mut activity);
+            matches!(step, Action::HungUp | Action::Unheard(_))
         })
     }
 
     #[test]
     fn a_peer_that_answers_pings_or_is_stopped_never_fails() {
         assert_eq!(
-            fails_at(|_, _, step, signs| signs.frames += u64::from(step == Step::Ping)),
+            fails_at(|_, _, step, activity| activity.frames += u64::from(step == Action::Ping)),
             None
         );
         assert_eq!(fails_at(|_, _, _, _| {}), None);
@@ -174,36 +175,36 @@ mod tests {
 
     #[test]
     fn a_running_peer_that_is_not_heard_fails_after_the_patience() {
-        assert_eq!(fails_at(|watch, _, _, _| watch.on_answer()), Some(22));
+        assert_eq!(fails_at(|monitor, _, _, _| monitor.on_answer()), Some(22));
     }
 
     #[test]
     fn other_links_transfers_keep_a_link_alive_and_do_not_stop_its_pings() {
         let mut pings = 0;
-        let busy_neighbours = |watch: &mut Watch, _, step, signs: &mut Signs| {
-            watch.on_answer();
-            (signs.transfers, signs.longest_queue) = (signs.transfers + 1, 1000);
-            pings += u32::from(step == Step::Ping);
+        let busy_neighbours = |monitor: &mut PathMonitor, _, step, activity: &mut Activity| {
+            monitor.on_answer();
+            (activity.transfers, activity.longest_queue) = (activity.transfers + 1, 1000);
+            pings += u32::from(step == Action::Ping);
         };
         assert_eq!((fails_at(busy_neighbours), pings), (None, 99));
     }
 
     #[test]
     fn transfers_that_a_ping_cannot_be_queued_behind_keep_no_link_alive() {
-        let one_way_only = |watch: &mut Watch, _, _, signs: &mut Signs| {
-            watch.on_answer();
-            (signs.transfers, signs.longest_queue) = (signs.transfers + 10, 100);
+        let one_way_only = |monitor: &mut PathMonitor, _, _, activity: &mut Activity| {
+            monitor.on_answer();
+            (activity.transfers, activity.longest_queue) = (activity.transfers + 10, 100);
         };
         assert!(matches!(fails_at(one_way_only), Some(20..=32)));
     }
 
     #[test]
     fn a_hang_up_waits_for_the_last_notes() {
-        let talk_until_10 = |watch: &mut Watch, tick, _, signs: &mut Signs| {
+        let talk_until_10 = |monitor: &mut PathMonitor, tick, _, activity: &mut Activity| {
             if tick == 5 {
-                watch.on_hang_up();
+                monitor.on_hang_up();
             }
-            signs.frames += u64::from(tick < 10);
+            activity.frames += u64::from(tick < 10);
         };
         assert_eq!(fails_at(talk_until_10), Some(12));
     }

@@ -1,13 +1,13 @@
 //! Closes the endpoint and opens another, which is the one way to end a stalled transfer, and to
-//! make any library give up a flow that the network has dropped.
+//! make any library give up a connection that the network has dropped.
 //!
 //! Every link goes with the endpoint, and the engine dials them again. They are closed in good
 //! order first. Otherwise each peer would be left with writes in doubt, and would reopen its own
 //! endpoint in turn, round the whole job.
 
-use super::Hub;
-use super::closing::DRAIN;
-use crate::Port;
+use super::SharedEndpoint;
+use super::closing::DRAIN_TIMEOUT;
+use crate::Endpoint;
 use std::time::Duration;
 use weft_core::{Error, error};
 
@@ -15,7 +15,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(160);
 /// The library keeps something for each peer and each aborted link that it has seen. With this
 /// many more of those than there are links, reopening frees them.
-const MAX_LEFTOVERS: usize = 256;
+const MAX_STALE_ENTRIES: usize = 256;
 
 pub struct Reopening {
     deadline: Duration,
@@ -42,10 +42,10 @@ impl Backoff {
     }
 }
 
-impl<P: Port> Hub<P> {
+impl<P: Endpoint> SharedEndpoint<P> {
     /// Whether a link may be added. If not, this advances what it waits for.
     pub fn poll_ready(&mut self) -> bool {
-        if self.contacts.len() + self.leftovers > MAX_LEFTOVERS + self.channels.len() {
+        if self.peers.len() + self.aborted_links > MAX_STALE_ENTRIES + self.links.len() {
             self.begin_reopening(&error!(System, "the endpoint was reopened to forget old peers"));
         }
         if self.reopening.is_some() {
@@ -55,21 +55,21 @@ impl<P: Port> Hub<P> {
     }
 
     /// The peer of `link` is running and its host answers, yet nothing comes through the library.
-    pub fn replace_flow(&mut self, link: usize) {
-        let channel = &mut self.channels[link];
-        let has_worked = channel.heard > 0;
-        // Whatever came after a loss shows that the flow itself is sound.
-        let is_flowing = channel.sequencer.has_gap() || channel.misses_puts();
-        if let Some(contact) = channel.contact.filter(|_| !is_flowing)
-            && (has_worked || self.backoff.allows(self.port.now()))
+    pub fn replace_connection(&mut self, link: usize) {
+        let state = &mut self.links[link];
+        let has_worked = state.frames_received > 0;
+        // Whatever came after a loss shows that the connection itself is sound.
+        let is_connected = state.sequencer.has_gap() || state.misses_puts();
+        if let Some(entry) = state.entry.filter(|_| !is_connected)
+            && (has_worked || self.backoff.allows(self.endpoint.now()))
         {
             if let Some(grace) = &mut self.grace
                 && has_worked
                 && self.reopening.is_none()
             {
-                grace.on_replaced(self.port.now(), self.contacts[contact].transfers > 0);
+                grace.on_replaced(self.endpoint.now(), self.peers[entry].transfers > 0);
             }
-            self.contacts[contact].is_unresponsive = true;
+            self.peers[entry].is_unresponsive = true;
             self.begin_reopening(&error!(System, "the endpoint was reopened to replace a flow"));
         }
     }
@@ -77,10 +77,10 @@ impl<P: Port> Hub<P> {
     #[cold]
     pub(super) fn begin_reopening(&mut self, cause: &Error) {
         if self.reopening.is_none() {
-            let deadline = self.port.now() + DRAIN;
+            let deadline = self.endpoint.now() + DRAIN_TIMEOUT;
             self.reopening = Some(Reopening { deadline, cause: cause.clone() });
-            for link in self.links() {
-                self.channels[link].fail(cause.clone());
+            for link in self.link_indexes() {
+                self.links[link].fail(cause.clone());
                 self.send_close(link);
             }
         }
@@ -88,11 +88,11 @@ impl<P: Port> Hub<P> {
 
     #[cold]
     pub(super) fn advance_reopening(&mut self) {
-        let is_awaited = |(link, channel): (usize, &super::Channel)| {
-            let is_open = channel.contact.is_some() && channel.peer_closed.is_none();
-            (is_open || self.is_moving(link)) && !self.is_unresponsive(link)
+        let is_awaited = |(link, state): (usize, &super::LinkState)| {
+            let is_open = state.entry.is_some() && state.peer_closed.is_none();
+            (is_open || self.has_transfers(link)) && !self.is_unresponsive(link)
         };
-        let (is_drained, now) = (!self.channels.iter().any(is_awaited), self.port.now());
+        let (is_drained, now) = (!self.links.iter().any(is_awaited), self.endpoint.now());
         if let Some(done) = self.reopening.take_if(|it| is_drained || now > it.deadline) {
             self.reset(&done.cause);
         }
@@ -101,19 +101,19 @@ impl<P: Port> Hub<P> {
     /// Closes the endpoint now.
     #[cold]
     pub(super) fn reset(&mut self, cause: &Error) {
-        self.port.reset();
-        (self.reopening, self.leftovers) = (None, 0);
-        for link in self.links() {
-            self.cut_off(link, cause);
-            self.channels[link].is_revoked = true;
+        self.endpoint.reset();
+        (self.reopening, self.aborted_links) = (None, 0);
+        for link in self.link_indexes() {
+            self.disconnect(link, cause);
+            self.links[link].is_revoked = true;
         }
-        self.contacts.clear();
+        self.peers.clear();
         let tokens: Vec<_> = self.ops.iter().map(|(token, _)| token).collect();
         tokens.into_iter().for_each(|token| _ = self.retire(token));
     }
 
-    fn links(&self) -> Vec<usize> {
-        self.channels.iter().map(|(link, _)| link).collect()
+    fn link_indexes(&self) -> Vec<usize> {
+        self.links.iter().map(|(link, _)| link).collect()
     }
 }
 

@@ -22,13 +22,13 @@ impl Ids {
     }
 }
 
-pub struct Cards {
+pub struct HcaList {
     pub filter: NameFilter,
     /// One for each of the filter's patterns.
     ids: Vec<Ids>,
 }
 
-impl Cards {
+impl HcaList {
     /// Those of the first entry that names the port.
     pub fn ids(&self, name: &str, port: u8) -> Ids {
         let mut entries = self.filter.patterns().iter().zip(&self.ids);
@@ -37,7 +37,7 @@ impl Cards {
     }
 }
 
-impl Value for Cards {
+impl Value for HcaList {
     fn parse(text: &str) -> Option<Self> {
         let filter = NameFilter::parse(text)?;
         let ids = filter.patterns().iter().map(|pattern| Ids::parse(&pattern.text));

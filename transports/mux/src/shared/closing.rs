@@ -1,16 +1,16 @@
 //! Ends a link's access to the caller's memory, by the mildest step that proves it. Nothing here
 //! waits: the engine asks again until the link has closed.
 
-use super::{Hub, Purpose};
+use super::{Purpose, SharedEndpoint};
 use crate::frame::{Control, Frame};
-use crate::{Port, Transfer};
+use crate::{Endpoint, Transfer};
 use std::time::Duration;
 use weft_core::{Error, error};
 
 /// How long a peer gets to answer a close. An idle one looks at its links ten times a second.
-pub const DRAIN: Duration = Duration::from_millis(500);
+pub const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long anything gets that needs no answer.
-const MOMENT: Duration = Duration::from_millis(20);
+const LOCAL_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// How far a link has come in closing. A deadline only ever leads to a stronger step.
 #[derive(Clone, Copy)]
@@ -21,16 +21,19 @@ pub enum Closing {
     Cancelling { since: Duration },
 }
 
-impl<P: Port> Hub<P> {
+impl<P: Endpoint> SharedEndpoint<P> {
     /// Advances the closing of `link`, and returns whether it may be removed.
     pub fn poll_close(&mut self, link: usize) -> bool {
-        let now = self.port.now();
-        self.channels[link].closing.get_or_insert(Closing::Draining { since: now });
+        let now = self.endpoint.now();
+        self.links[link].closing.get_or_insert(Closing::Draining { since: now });
         self.send_close(link);
         self.progress();
-        if let Some(Closing::Draining { since }) = self.channels[link].closing {
-            if self.is_moving(link) {
-                if now <= since + if self.is_unresponsive(link) { MOMENT } else { DRAIN } {
+        if let Some(Closing::Draining { since }) = self.links[link].closing {
+            if self.has_transfers(link) {
+                if now
+                    <= since
+                        + if self.is_unresponsive(link) { LOCAL_TIMEOUT } else { DRAIN_TIMEOUT }
+                {
                     return false;
                 }
                 self.mark_unresponsive(link);
@@ -40,14 +43,13 @@ impl<P: Port> Hub<P> {
                 return false;
             }
             self.cancel(link);
-            self.channels[link].closing = Some(Closing::Cancelling { since: now });
+            self.links[link].closing = Some(Closing::Cancelling { since: now });
             self.progress();
         }
-        let channel = &self.channels[link];
-        let is_overdue =
-            matches!(channel.closing, Some(Closing::Cancelling { since }) if now > since + MOMENT);
-        if !channel.holds_buffers() {
-            return channel.messages == 0 || channel.heard == 0 || is_overdue;
+        let state = &self.links[link];
+        let is_overdue = matches!(state.closing, Some(Closing::Cancelling { since }) if now > since + LOCAL_TIMEOUT);
+        if !state.holds_buffers() {
+            return state.messages == 0 || state.frames_received == 0 || is_overdue;
         }
         if is_overdue {
             self.begin_reopening(&aborted());
@@ -60,93 +62,93 @@ impl<P: Port> Hub<P> {
         self.send_close(link);
         if !self.is_writable(link) {
             self.cancel(link);
-            if self.channels[link].holds_buffers() {
+            if self.links[link].holds_buffers() {
                 self.progress();
             }
         }
-        if self.is_writable(link) || self.channels[link].holds_buffers() {
+        if self.is_writable(link) || self.links[link].holds_buffers() {
             self.reset(&aborted());
         }
         self.drop_backlog(link);
-        self.leave_contact(link);
+        self.detach_peer(link);
         for (_, op) in self.ops.iter_mut() {
             op.link.take_if(|owner| *owner == link);
         }
-        let Some(channel) = self.channels.remove(link) else { return };
-        channel.exposures.into_iter().flatten().for_each(|exposure| self.unstage(exposure));
-        self.orphaned.absorb(channel.written);
+        let Some(state) = self.links.remove(link) else { return };
+        state.exposures.into_iter().flatten().for_each(|exposure| self.unstage(exposure));
+        self.orphaned.absorb(state.written);
     }
 
     /// Tells the peer, once, how many puts to expect in all.
     pub(super) fn send_close(&mut self, link: usize) {
-        let channel = &mut self.channels[link];
-        if !std::mem::replace(&mut channel.closed, true) {
-            let puts = channel.puts_started;
+        let state = &mut self.links[link];
+        if !std::mem::replace(&mut state.closed, true) {
+            let puts = state.puts_started;
             self.send(link, Frame::Control(Control::Close { puts }));
         }
     }
 
     /// Whether a put or a flush of ours is under way, or a put of the peer's may be.
-    pub(super) fn is_moving(&self, link: usize) -> bool {
-        let channel = &self.channels[link];
-        channel.contact.is_some() && (channel.puts + channel.flushes > 0 || channel.expects_puts())
+    pub(super) fn has_transfers(&self, link: usize) -> bool {
+        let state = &self.links[link];
+        state.entry.is_some() && (state.puts + state.flushes > 0 || state.expects_puts())
     }
 
     /// Whether a write of the peer's could still land, which no cancellation prevents.
     ///
-    /// Only its count of puts proves otherwise. A closed side channel does not, nor does its exit:
-    /// its kernel or a switch may still hold the bytes.
+    /// Only its count of puts proves otherwise. A closed out-of-band channel does not, nor does its
+    /// exit: its kernel or a switch may still hold the bytes.
     fn is_writable(&self, link: usize) -> bool {
-        self.transfer == Transfer::Rma && self.channels[link].expects_puts()
+        self.transfer == Transfer::Rma && self.links[link].expects_puts()
     }
 
     pub(super) fn is_unresponsive(&self, link: usize) -> bool {
-        let channel = &self.channels[link];
-        channel.is_unheard || channel.contact.is_some_and(|it| self.contacts[it].is_unresponsive)
+        let state = &self.links[link];
+        state.has_timed_out || state.entry.is_some_and(|it| self.peers[it].is_unresponsive)
     }
 
     /// Spares the peer's other links the same wait.
     fn mark_unresponsive(&mut self, link: usize) {
-        if let Some(contact) = self.channels[link].contact {
-            self.contacts[contact].is_unresponsive = true;
+        if let Some(entry) = self.links[link].entry {
+            self.peers[entry].is_unresponsive = true;
         }
     }
 
     /// Drops the transfers that have not started, and cancels the receives that have not matched.
     fn cancel(&mut self, link: usize) {
         // The library keeps a put that arrives for no receive.
-        self.leftovers += usize::from(self.channels[link].expects_puts());
-        if std::mem::replace(&mut self.channels[link].is_revoked, true) {
+        self.aborted_links += usize::from(self.links[link].expects_puts());
+        if std::mem::replace(&mut self.links[link].is_revoked, true) {
             return;
         }
-        for token in std::mem::take(&mut self.channels[link].backlog) {
+        for token in std::mem::take(&mut self.links[link].backlog) {
             match self.ops[token].purpose {
-                Purpose::Message => self.channels[link].backlog.push_back(token),
+                Purpose::Message => self.links[link].backlog.push_back(token),
                 _ => _ = self.retire(token),
             }
         }
         for (token, op) in self.ops.iter_mut().filter(|(_, op)| op.link == Some(link)) {
             if let Purpose::Waiting(_) | Purpose::Announced(_) = op.purpose {
-                self.port.cancel(token);
+                self.endpoint.cancel(token);
             }
         }
     }
 
     /// Fails a link whose peer can no longer be named.
-    pub(super) fn cut_off(&mut self, link: usize, cause: &Error) {
-        self.leave_contact(link);
-        self.channels[link].fail(cause.clone());
+    pub(super) fn disconnect(&mut self, link: usize, cause: &Error) {
+        self.detach_peer(link);
+        self.links[link].fail(cause.clone());
         self.drop_backlog(link);
     }
 
-    fn leave_contact(&mut self, link: usize) {
-        if let Some(contact) = self.channels[link].contact.take() {
-            self.contacts[contact].links -= 1;
+    fn detach_peer(&mut self, link: usize) {
+        if let Some(entry) = self.links[link].entry.take() {
+            self.peers[entry].link_count -= 1;
         }
     }
 
     fn drop_backlog(&mut self, link: usize) {
-        while let Some(token) = self.channels[link].backlog.pop_front() {
+        while let Some(token) = self.links[link].backlog.pop_front() {
             self.retire(token);
         }
         self.backlogged.retain(|&other| other != link);

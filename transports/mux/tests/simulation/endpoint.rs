@@ -1,13 +1,14 @@
-//! The library's interface, which also checks that the hub keeps its side of the contract.
+//! The library's interface, which also checks that the shared endpoint keeps its side of the
+//! contract.
 
-use crate::library::{Endpoint, EndpointId, Event, Library, Packet};
+use crate::library::{EndpointId, EndpointState, Event, Library, Packet};
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use weft_core::fabric::Target;
 use weft_core::settings::Declaration;
 use weft_core::{Device, DeviceId, Env, Memory, Report, Result, error};
-use weft_mux::{Buffer, Completion, Peer, Plan, Port, Region, Stack, Start, Work};
+use weft_mux::{Buffer, Completion, Endpoint, PeerHandle, Plan, Provider, Region, Start, Work};
 
 pub fn peer_of(work: Work) -> Option<EndpointId> {
     match work {
@@ -19,45 +20,46 @@ pub fn peer_of(work: Work) -> Option<EndpointId> {
     }
 }
 
-pub struct SimPort {
+pub struct SimEndpoint {
     library: Library,
     endpoint: Option<EndpointId>,
     peers: BTreeSet<EndpointId>,
 }
 
-impl Stack for Library {
+impl Provider for Library {
     const NAME: &'static str = "simulated";
     const SETTINGS: &'static [Declaration] = &[];
 
-    type Port = SimPort;
+    type Endpoint = SimEndpoint;
 
     fn discover(_: &Env, _: &[Device], _: &mut Report) -> Result<(Self, Plan)> {
         Err(error!(Usage, "the test makes the plan"))
     }
 
-    fn open_port(&self, _: DeviceId) -> Result<SimPort> {
-        let mut port = SimPort { library: self.clone(), endpoint: None, peers: BTreeSet::new() };
-        port.address().map(|_| port)
+    fn open_endpoint(&self, _: DeviceId) -> Result<SimEndpoint> {
+        let mut endpoint =
+            SimEndpoint { library: self.clone(), endpoint: None, peers: BTreeSet::new() };
+        endpoint.address().map(|_| endpoint)
     }
 }
 
 // SAFETY: a buffer is touched only while its work is pending at an open endpoint, and a write lands
 // only at the endpoint that it was sent to.
-unsafe impl Port for SimPort {
+unsafe impl Endpoint for SimEndpoint {
     fn address(&mut self) -> Result<Vec<u8>> {
         let open = || {
             let state = &mut *self.library.lock();
             state.last_id += 1;
-            state.endpoints.insert(state.last_id, Endpoint::default());
+            state.endpoints.insert(state.last_id, EndpointState::default());
             state.last_id
         };
         Ok(self.endpoint.get_or_insert_with(open).to_le_bytes().into())
     }
 
-    fn connect(&mut self, address: &[u8]) -> Result<Peer> {
+    fn connect(&mut self, address: &[u8]) -> Result<PeerHandle> {
         let peer = EndpointId::from_le_bytes(address.try_into().unwrap());
         assert!(self.peers.insert(peer), "a peer was connected twice");
-        Ok(Peer(peer))
+        Ok(PeerHandle(peer))
     }
 
     unsafe fn register(&mut self, memory: Memory<'_>) -> Result<Region> {
@@ -95,7 +97,7 @@ unsafe impl Port for SimPort {
         assert!(endpoint.pending.insert(token, (work, buffer)).is_none(), "a token is in use");
         if let Some(peer) = peer_of(work) {
             assert!(self.peers.contains(&peer), "work was started for a peer that is lost");
-            state.flows.entry((here, peer)).or_default().packets.push(Packet::Unread(token));
+            state.connections.entry((here, peer)).or_default().packets.push(Packet::Unread(token));
         } else if let Work::Flush = work {
             if !std::mem::take(&mut state.loses_next_read) {
                 endpoint.reads.push(token);
@@ -138,7 +140,7 @@ unsafe impl Port for SimPort {
                 Event::Cancelled(token) => sink(Completion::Cancelled(token)),
                 Event::Failed(token) => sink(Completion::Failed(token, reset())),
                 Event::Lost(peer) if self.peers.remove(&peer) => {
-                    sink(Completion::Lost(Peer(peer), reset()))
+                    sink(Completion::Lost(PeerHandle(peer), reset()))
                 }
                 Event::Lost(_) => {}
             }
@@ -156,7 +158,7 @@ unsafe impl Port for SimPort {
     }
 }
 
-impl Drop for SimPort {
+impl Drop for SimEndpoint {
     fn drop(&mut self) {
         self.reset();
     }

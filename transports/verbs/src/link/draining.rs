@@ -17,10 +17,10 @@ const LINGER: Duration = Duration::from_secs(1);
 const LAST_LINGER: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct Farewells(Mutex<Vec<(Control, Instant)>>);
+pub struct DrainingQps(Mutex<Vec<(Control, Instant)>>);
 
-impl Farewells {
-    pub(super) fn see_out(&self, mut control: Control) {
+impl DrainingQps {
+    pub(super) fn drain(&self, mut control: Control) {
         if !control.is_delivered() && control.grant().is_ok() {
             lock(&self.0).push((control, Instant::now()));
         }

@@ -1,8 +1,8 @@
 use super::closing::Closing;
-use super::flushing::Written;
-use crate::frame::{Control, Frame, Name};
-use crate::inbox::{Records, Sequencer};
-use crate::{Buffer, Peer};
+use super::flushing::UnflushedRegions;
+use crate::frame::{Control, Frame, LinkId};
+use crate::reorder::{Records, Sequencer};
+use crate::{Buffer, PeerHandle};
 use std::collections::VecDeque;
 use std::{ptr, slice};
 use weft_core::fabric::{Event, SLOTS, Target};
@@ -17,26 +17,26 @@ const NOTES_AHEAD: usize = 20 << 10;
 pub struct Exposure {
     /// What the library fills.
     pub buffer: Buffer,
-    /// The caller's buffer, if `buffer` is the hub's own and stands in for it.
+    /// The caller's buffer, if `buffer` is the shared endpoint's own and stands in for it.
     pub staged_for: Option<usize>,
     /// The receive that waits for a put at offset 0, until it ends.
     pub waiting: Option<usize>,
 }
 
-/// One link, as its hub sees it.
-pub struct Channel {
+/// One link, as its shared endpoint sees it.
+pub struct LinkState {
     pub secret: u32,
-    /// Unique among the hub's links, and not used again soon. It is part of every tag.
+    /// Unique among the shared endpoint's links, and not used again soon. It is part of every tag.
     pub serial: u32,
-    /// The other end, and its position among the hub's contacts. Set by the handshake.
-    pub remote: Name,
-    pub peer: Peer,
-    pub contact: Option<usize>,
+    /// The other end, and its position among the shared endpoint's peers. Set by the handshake.
+    pub remote: LinkId,
+    pub peer: PeerHandle,
+    pub entry: Option<usize>,
     pub next_sequence: u32,
     pub sequencer: Sequencer,
     pub notes: Records,
     pub events: Vec<Event<'static>>,
-    /// Tokens that the port has yet to take, oldest first.
+    /// Tokens that the endpoint has yet to take, oldest first.
     pub backlog: VecDeque<usize>,
     /// The operations that have not ended: messages, puts, receives and flushes.
     pub messages: usize,
@@ -46,7 +46,7 @@ pub struct Channel {
     /// Counts the flushes that have finished.
     pub flushed: u64,
     /// The GPU memory that it has exposed.
-    pub written: Written,
+    pub written: UnflushedRegions,
     /// Empty at the end that dialled.
     pub exposures: Vec<Option<Exposure>>,
     /// The slots that are staged for writes, and the target of each.
@@ -65,21 +65,21 @@ pub struct Channel {
     /// This end has sent its own count.
     pub closed: bool,
     pub closing: Option<Closing>,
-    /// Its watch has given the peer up, so a close will hardly be answered.
-    pub is_unheard: bool,
+    /// Its monitor has given the peer up, so a close will hardly be answered.
+    pub has_timed_out: bool,
     /// Counts the frames that arrived in order.
-    pub heard: u64,
+    pub frames_received: u64,
     pub failure: Option<Error>,
 }
 
-impl Channel {
+impl LinkState {
     pub fn new(secret: u32, serial: u32, accepted: bool) -> Self {
         Self {
             secret,
             serial,
-            remote: Name::default(),
-            peer: Peer(0),
-            contact: None,
+            remote: LinkId::default(),
+            peer: PeerHandle(0),
+            entry: None,
             next_sequence: 0,
             sequencer: Sequencer::starting_at(0),
             notes: Records::with_capacity(if accepted { NOTES_AHEAD } else { NOTES_AHEAD / 4 }),
@@ -90,7 +90,7 @@ impl Channel {
             receives: 0,
             flushes: 0,
             flushed: 0,
-            written: Written::default(),
+            written: UnflushedRegions::default(),
             exposures: (0..if accepted { SLOTS } else { 0 }).map(|_| None).collect(),
             staged_targets: Vec::new(),
             is_revoked: false,
@@ -101,8 +101,8 @@ impl Channel {
             peer_closed: None,
             closed: false,
             closing: None,
-            is_unheard: false,
-            heard: 0,
+            has_timed_out: false,
+            frames_received: 0,
             failure: None,
         }
     }
@@ -120,7 +120,7 @@ impl Channel {
             && self.exposures.iter().any(Option::is_some)
     }
 
-    /// Whether the port holds any buffer for a put, at either end, or for a flush.
+    /// Whether the endpoint holds any buffer for a put, at either end, or for a flush.
     pub fn holds_buffers(&self) -> bool {
         self.puts + self.receives + self.flushes > 0
     }
@@ -176,7 +176,7 @@ impl Channel {
         mut control: impl FnMut(Control),
     ) -> Result<()> {
         self.sequencer.arrive(sequence, frame, |frame| {
-            self.heard += 1;
+            self.frames_received += 1;
             match Frame::read(frame)? {
                 Frame::Note(note) => self.notes.push(0, note)?,
                 Frame::Control(frame) => control(frame),

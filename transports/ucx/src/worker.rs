@@ -1,15 +1,15 @@
 //! The data path: a worker, or over TCP one for each direction, and one endpoint for each peer.
 
 use crate::api::request;
+use crate::callbacks::{self, CallbackEvent, CallbackQueue, MAX_MESSAGE};
 use crate::context::{Context, memory_type};
 use crate::mapping::Mapping;
 use crate::sys::*;
-use crate::tray::{self, MAX_MESSAGE, News, Tray};
 use std::ffi::c_void;
 use std::{mem, ptr, slice};
 use weft_core::{Memory, MemoryKind, Result, error};
 use weft_loader::keeping_signals;
-use weft_mux::{Buffer, Completion, Peer, Port, Region, SPARE_TAG, Slab, Start, Work};
+use weft_mux::{Buffer, Completion, Endpoint, PeerHandle, Region, SPARE_TAG, Slab, Start, Work};
 
 /// The active message that carries all of ours.
 const MESSAGE_ID: u32 = 0;
@@ -17,21 +17,22 @@ const MESSAGE_ID: u32 = 0;
 const TAG_MASK: u64 = u32::MAX as u64;
 /// UCX parses an address without knowing its length, so it gets room to overshoot.
 const ADDRESS_SLACK: usize = 4096;
-/// One call to `progress` goes round at most this often, so that its caller gets the news.
+/// One call to `progress` goes round at most this often, so that its caller gets the events.
 const MAX_ROUNDS: usize = 8;
-/// The receives that wait for tagged messages. They have the first tickets, and tokens follow.
-const MAILBOXES: usize = 8;
+/// The receives that wait for tagged messages. They have the first request contexts, and tokens
+/// follow.
+const RECV_BUFFERS: usize = 8;
 
 /// What carries a [`Work::Message`].
 #[derive(Clone, Copy, PartialEq)]
 pub enum Carrier {
     /// They stay eager whatever `RNDV_THRESH` is.
     ActiveMessages,
-    /// They need no wire-up. See [`for_tcp`](crate::changes::for_tcp).
+    /// They need no wire-up. See [`for_tcp`](crate::config::for_tcp).
     TaggedMessages,
 }
 
-pub struct UcxPort {
+pub struct UcxWorker {
     /// The one that peers send to. Null after a reset.
     worker: ucp_worker_h,
     /// Over TCP, the one that has the endpoints; otherwise null.
@@ -46,28 +47,28 @@ pub struct UcxPort {
     /// The byte into which flushes read. It is reached only through a pointer.
     flushed: Vec<u8>,
     mappings: Slab<Mapping>,
-    tray: *mut Tray,
+    queue: *mut CallbackQueue,
     carrier: Carrier,
-    /// The mailboxes, end to end. UCX writes them, so they are reached only through pointers.
-    mailboxes: Vec<u8>,
+    /// The receive buffers, end to end. UCX writes them, so they are reached only through pointers.
+    recv_buffers: Vec<u8>,
     context: Context,
 }
 
 // SAFETY: the worker's mode lets any thread use it, one at a time, and the rest is ours alone.
-unsafe impl Send for UcxPort {}
+unsafe impl Send for UcxWorker {}
 
 #[inline]
-fn endpoint(peer: Peer) -> ucp_ep_h {
+fn endpoint(peer: PeerHandle) -> ucp_ep_h {
     ptr::with_exposed_provenance_mut(peer.0 as usize)
 }
 
-impl UcxPort {
+impl UcxWorker {
     pub fn open(context: Context, carrier: Carrier) -> Result<Self> {
-        let mut port = Self {
+        let mut this = Self {
             carrier,
-            mailboxes: match carrier {
+            recv_buffers: match carrier {
                 Carrier::ActiveMessages => Vec::new(),
-                Carrier::TaggedMessages => vec![0; MAILBOXES * MAX_MESSAGE],
+                Carrier::TaggedMessages => vec![0; RECV_BUFFERS * MAX_MESSAGE],
             },
             worker: ptr::null_mut(),
             outbound: ptr::null_mut(),
@@ -75,10 +76,10 @@ impl UcxPort {
             loopback: ptr::null_mut(),
             flushed: vec![0],
             mappings: Slab::with_capacity(0),
-            tray: Tray::new(context.ucp),
+            queue: CallbackQueue::new(context.ucp),
             context,
         };
-        port.reopen().map(|()| port)
+        this.reopen().map(|()| this)
     }
 
     /// Creates the workers, if there are none.
@@ -95,10 +96,10 @@ impl UcxPort {
                 .into(),
             id: MESSAGE_ID,
             flags: UCP_AM_FLAG_WHOLE_MSG,
-            cb: Some(tray::on_message),
-            arg: self.tray.cast(),
+            cb: Some(callbacks::on_message),
+            arg: self.queue.cast(),
         };
-        // SAFETY: all zeros are valid parameters, and the tray outlives the worker.
+        // SAFETY: all zeros are valid parameters, and the callback queue outlives the worker.
         keeping_signals(|| unsafe {
             let params = ucp_worker_params_t {
                 field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
@@ -120,8 +121,10 @@ impl UcxPort {
             }
         })
         .inspect_err(|_| self.reset())?;
-        let mut mailboxes = 0..self.mailboxes.len() / MAX_MESSAGE;
-        mailboxes.try_for_each(|mailbox| self.post_mailbox(mailbox)).inspect_err(|_| self.reset())
+        let mut recv_buffers = 0..self.recv_buffers.len() / MAX_MESSAGE;
+        recv_buffers
+            .try_for_each(|recv_buffer| self.post_receive(recv_buffer))
+            .inspect_err(|_| self.reset())
     }
 
     #[inline]
@@ -130,36 +133,38 @@ impl UcxPort {
     }
 
     #[inline]
-    fn mailbox(&mut self, mailbox: usize) -> *mut u8 {
-        self.mailboxes.as_mut_ptr().wrapping_add(mailbox * MAX_MESSAGE)
+    fn recv_buffer(&mut self, recv_buffer: usize) -> *mut u8 {
+        self.recv_buffers.as_mut_ptr().wrapping_add(recv_buffer * MAX_MESSAGE)
     }
 
     #[inline]
-    fn post_mailbox(&mut self, mailbox: usize) -> Result<()> {
-        let (address, kind) = (self.mailbox(mailbox), MemoryKind::Host);
-        // SAFETY: the mailbox and its ticket are unused, and outlive the worker.
-        unsafe { self.post(mailbox, Work::Receive(SPARE_TAG), (address, MAX_MESSAGE), kind, None) }
-            .map(drop)
+    fn post_receive(&mut self, recv_buffer: usize) -> Result<()> {
+        let (address, kind) = (self.recv_buffer(recv_buffer), MemoryKind::Host);
+        // SAFETY: the receive buffer and its request context are unused, and outlive the worker.
+        unsafe {
+            self.post(recv_buffer, Work::Receive(SPARE_TAG), (address, MAX_MESSAGE), kind, None)
+        }
+        .map(drop)
     }
 
     /// # Safety
-    /// The `len` bytes at `start` must stay valid and the ticket unused until the work ends, and
-    /// `work` must name no peer that is lost.
+    /// The `len` bytes at `start` must stay valid and the request context unused until the work
+    /// ends, and `work` must name no peer that is lost.
     #[inline]
     unsafe fn post(
         &mut self,
-        ticket: usize,
+        request_id: usize,
         work: Work,
         (start, len): (*mut u8, usize),
         kind: MemoryKind,
         mapping: Option<ucp_mem_h>,
     ) -> Result<Start> {
         let (ucp, start) = (&self.context.ucp, start.cast());
-        // SAFETY: the buffer, the ticket and the endpoint outlast the request.
+        // SAFETY: the buffer, the request context and the endpoint outlast the request.
         unsafe {
             match work {
                 Work::Message(peer) => {
-                    self.issue("ucp_am_send_nbx", ticket, kind, mapping, |param| {
+                    self.issue("ucp_am_send_nbx", request_id, kind, mapping, |param| {
                         param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
                         param.flags = UCP_AM_SEND_FLAG_EAGER;
                         (ucp.ucp_am_send_nbx)(
@@ -174,15 +179,15 @@ impl UcxPort {
                     })
                 }
                 Work::Send { peer, tag, stamp } => {
-                    self.issue("ucp_tag_send_nbx", ticket, kind, mapping, |param| {
+                    self.issue("ucp_tag_send_nbx", request_id, kind, mapping, |param| {
                         let tag = u64::from(stamp) << 32 | u64::from(tag);
                         (ucp.ucp_tag_send_nbx)(endpoint(peer), start, len, tag, param)
                     })
                 }
                 Work::Receive(tag) => {
-                    self.issue("ucp_tag_recv_nbx", ticket, kind, mapping, |param| {
+                    self.issue("ucp_tag_recv_nbx", request_id, kind, mapping, |param| {
                         param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-                        param.cb.recv = Some(tray::on_received);
+                        param.cb.recv = Some(callbacks::on_received);
                         (ucp.ucp_tag_recv_nbx)(self.worker, start, len, tag.into(), TAG_MASK, param)
                     })
                 }
@@ -194,8 +199,8 @@ impl UcxPort {
     /// Has the NIC read the first byte of `buffer`, as it would for a peer.
     ///
     /// # Safety
-    /// The buffer must stay mapped and the ticket unused until the read ends.
-    unsafe fn read_back(&mut self, ticket: usize, buffer: Buffer) -> Result<Start> {
+    /// The buffer must stay mapped and the request context unused until the read ends.
+    unsafe fn read_back(&mut self, request_id: usize, buffer: Buffer) -> Result<Start> {
         if self.loopback.is_null() {
             let own = self.address()?;
             self.loopback = endpoint(self.connect(&own)?);
@@ -205,7 +210,7 @@ impl UcxPort {
         // Nothing reads the room, so flushes may share it.
         unsafe {
             let key = self.mappings[buffer.region.0].key(&self.context, self.loopback)?;
-            self.issue("ucp_get_nbx", ticket, MemoryKind::Host, None, |param| {
+            self.issue("ucp_get_nbx", request_id, MemoryKind::Host, None, |param| {
                 (self.context.ucp.ucp_get_nbx)(self.loopback, room, 1, address, key, param)
             })
         }
@@ -220,38 +225,39 @@ impl UcxPort {
         }
     }
 
-    /// Runs `start`, which makes the `_nbx` call of this name, so that its end reaches `ticket`.
+    /// Runs `start`, which makes the `_nbx` call of this name, so that its end reaches
+    /// `request_id`.
     ///
     /// # Safety
-    /// The ticket must stay unused until the request ends.
+    /// The request context must stay unused until the request ends.
     #[inline]
     unsafe fn issue(
         &self,
         call: &str,
-        ticket: usize,
+        request_id: usize,
         kind: MemoryKind,
         mapping: Option<ucp_mem_h>,
         start: impl FnOnce(&mut ucp_request_param_t) -> *mut c_void,
     ) -> Result<Start> {
-        // SAFETY: all zeros are valid parameters, and the ticket outlasts the request.
+        // SAFETY: all zeros are valid parameters, and the request context outlasts the request.
         unsafe {
-            let ticket = Tray::ticket(self.tray, ticket);
+            let context = CallbackQueue::request_context(self.queue, request_id);
             let mut param = ucp_request_param_t {
                 op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK
                     | UCP_OP_ATTR_FIELD_USER_DATA
                     | UCP_OP_ATTR_FIELD_MEMORY_TYPE
                     | if mapping.is_some() { UCP_OP_ATTR_FIELD_MEMH } else { 0 },
-                user_data: ticket.cast(),
+                user_data: context.cast(),
                 memory_type: memory_type(kind),
                 memh: mapping.unwrap_or(ptr::null_mut()),
                 ..mem::zeroed()
             };
-            param.cb.send = Some(tray::on_sent);
+            param.cb.send = Some(callbacks::on_sent);
             // A callback that runs at once clears this.
-            (*ticket).request = ticket.cast();
+            (*context).request = context.cast();
             let started = request(start(&mut param));
-            if !(*ticket).request.is_null() {
-                (*ticket).request = started.unwrap_or(ptr::null_mut());
+            if !(*context).request.is_null() {
+                (*context).request = started.unwrap_or(ptr::null_mut());
             }
             started.map_or_else(
                 |status| self.context.ucp.check(call, status).map(|()| Start::Done),
@@ -260,10 +266,10 @@ impl UcxPort {
         }
     }
 
-    fn cancel_ticket(&mut self, ticket: usize) {
-        // SAFETY: a ticket's request is pending, or else null.
+    fn cancel_request(&mut self, request_id: usize) {
+        // SAFETY: a request context's request is pending, or else null.
         unsafe {
-            let request = (*Tray::ticket(self.tray, ticket)).request;
+            let request = (*CallbackQueue::request_context(self.queue, request_id)).request;
             if !request.is_null() {
                 (self.context.ucp.ucp_request_cancel)(self.worker, request);
             }
@@ -289,41 +295,41 @@ impl UcxPort {
         true
     }
 
-    fn tray(&mut self) -> &mut Tray {
-        // SAFETY: it is ours, and this borrow of the port keeps UCX from being called.
-        unsafe { &mut *self.tray }
+    fn queue(&mut self) -> &mut CallbackQueue {
+        // SAFETY: it is ours, and this borrow of `self` keeps UCX from being called.
+        unsafe { &mut *self.queue }
     }
 
     fn report(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()> {
         let (mut next, mut read, mut outcome) = (0, 0, Ok(()));
-        // Closing an endpoint adds news, and so may posting a mailbox.
-        while let Some(&news) = self.tray().news.get(next) {
+        // Closing an endpoint adds events, and so may posting a receive buffer.
+        while let Some(&events) = self.queue().events.get(next) {
             next += 1;
             let ucp = &self.context.ucp;
-            match news {
-                News::Message { len } => {
-                    sink(Completion::Message(&self.tray().mail[read..read + len]));
+            match events {
+                CallbackEvent::Message { len } => {
+                    sink(Completion::Message(&self.queue().message_bytes[read..read + len]));
                     read += len;
                 }
                 // After a failure `len` is 0, and the link that has lost a message fails later.
-                News::Ended { ticket: mailbox @ ..MAILBOXES, len, .. } => {
-                    let (start, len) = (self.mailbox(mailbox), len.min(MAX_MESSAGE));
-                    // SAFETY: UCX has given this mailbox back.
+                CallbackEvent::Ended { request_id: recv_buffer @ ..RECV_BUFFERS, len, .. } => {
+                    let (start, len) = (self.recv_buffer(recv_buffer), len.min(MAX_MESSAGE));
+                    // SAFETY: UCX has given this receive buffer back.
                     sink(Completion::Message(unsafe { slice::from_raw_parts(start, len) }));
-                    outcome = outcome.and(self.post_mailbox(mailbox));
+                    outcome = outcome.and(self.post_receive(recv_buffer));
                 }
-                News::Ended { ticket, status, len, tag } => {
-                    let token = ticket - MAILBOXES;
+                CallbackEvent::Ended { request_id, status, len, tag } => {
+                    let token = request_id - RECV_BUFFERS;
                     sink(match status {
                         UCS_OK => Completion::Done { token, len, stamp: (tag >> 32) as u32 },
                         UCS_ERR_CANCELED => Completion::Cancelled(token),
                         _ => Completion::Failed(token, ucp.error("a transfer failed", status)),
                     });
                 }
-                News::Lost(endpoint, status) => {
+                CallbackEvent::Lost(endpoint, status) => {
                     let error = ucp.error("UCX lost the peer", status);
                     if self.close(endpoint) {
-                        sink(Completion::Lost(Peer(endpoint.addr() as u64), error));
+                        sink(Completion::Lost(PeerHandle(endpoint.addr() as u64), error));
                     }
                     if endpoint == self.loopback {
                         self.forget_loopback();
@@ -331,15 +337,15 @@ impl UcxPort {
                 }
             }
         }
-        self.tray().news.clear();
-        self.tray().mail.clear();
+        self.queue().events.clear();
+        self.queue().message_bytes.clear();
         outcome
     }
 }
 
 // SAFETY: UCX is done with a buffer when its request ends, and destroying a worker destroys the
 // interfaces through which any transfer runs. No peer is given a key to write with.
-unsafe impl Port for UcxPort {
+unsafe impl Endpoint for UcxWorker {
     fn address(&mut self) -> Result<Vec<u8>> {
         self.reopen()?;
         let ucp = &self.context.ucp;
@@ -360,12 +366,12 @@ unsafe impl Port for UcxPort {
         }
     }
 
-    fn connect(&mut self, address: &[u8]) -> Result<Peer> {
+    fn connect(&mut self, address: &[u8]) -> Result<PeerHandle> {
         self.reopen()?;
         let padded = [address, &[0; ADDRESS_SLACK]].concat();
         let (ucp, mut endpoint) = (&self.context.ucp, ptr::null_mut());
-        // SAFETY: all zeros are valid parameters, the address is a peer's worker's, and the tray
-        // outlives the endpoint.
+        // SAFETY: all zeros are valid parameters, the address is a peer's worker's, and the
+        // callback queue outlives the endpoint.
         let status = unsafe {
             let params = ucp_ep_params_t {
                 field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
@@ -374,7 +380,10 @@ unsafe impl Port for UcxPort {
                     .into(),
                 address: padded.as_ptr().cast(),
                 err_mode: UCP_ERR_HANDLING_MODE_PEER,
-                err_handler: ucp_err_handler_t { cb: Some(tray::on_lost), arg: self.tray.cast() },
+                err_handler: ucp_err_handler_t {
+                    cb: Some(callbacks::on_lost),
+                    arg: self.queue.cast(),
+                },
                 ..mem::zeroed()
             };
             let worker = if self.outbound.is_null() { self.worker } else { self.outbound };
@@ -382,7 +391,7 @@ unsafe impl Port for UcxPort {
         };
         ucp.check("ucp_ep_create", status)?;
         self.endpoints.push(endpoint);
-        Ok(Peer(endpoint.expose_provenance() as u64))
+        Ok(PeerHandle(endpoint.expose_provenance() as u64))
     }
 
     unsafe fn register(&mut self, memory: Memory<'_>) -> Result<Region> {
@@ -409,27 +418,28 @@ unsafe impl Port for UcxPort {
                 (Work::Send { peer, tag: SPARE_TAG, stamp: 0 }, None)
             }
             Work::Message(_) => (work, None),
-            // SAFETY: the hub keeps the buffer mapped and the token unused until the work ends.
-            Work::Flush => return unsafe { self.read_back(MAILBOXES + token, buffer) },
+            // SAFETY: the shared endpoint keeps the buffer mapped and the token unused until the
+            // work ends.
+            Work::Flush => return unsafe { self.read_back(RECV_BUFFERS + token, buffer) },
             _ => (work, Some(self.mappings[buffer.region.0].handle)),
         };
         let bytes = (buffer.address, buffer.len);
-        // SAFETY: the hub keeps the buffer valid and the token unused until the work ends, and
-        // names only peers that are not lost.
-        unsafe { self.post(MAILBOXES + token, work, bytes, buffer.kind, mapping) }
+        // SAFETY: the shared endpoint keeps the buffer valid and the token unused until the work
+        // ends, and names only peers that are not lost.
+        unsafe { self.post(RECV_BUFFERS + token, work, bytes, buffer.kind, mapping) }
     }
 
     fn cancel(&mut self, token: usize) {
-        self.cancel_ticket(MAILBOXES + token);
+        self.cancel_request(RECV_BUFFERS + token);
     }
 
     #[inline]
     fn progress(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()> {
         for _ in 0..MAX_ROUNDS {
-            // SAFETY: the worker exists, and the tray is not borrowed.
+            // SAFETY: the worker exists, and the callback queue is not borrowed.
             let advance = |worker| unsafe { (self.context.ucp.ucp_worker_progress)(worker) };
             let events: u32 = self.workers().map(advance).sum();
-            if events == 0 || !self.tray().news.is_empty() {
+            if events == 0 || !self.queue().events.is_empty() {
                 break;
             }
         }
@@ -441,7 +451,7 @@ unsafe impl Port for UcxPort {
             return;
         }
         // UCX complains of requests and endpoints that are left when its worker goes.
-        (0..self.tray().tickets()).for_each(|ticket| self.cancel_ticket(ticket));
+        (0..self.queue().request_contexts()).for_each(|request_id| self.cancel_request(request_id));
         while let Some(&endpoint) = self.endpoints.last() {
             self.close(endpoint);
         }
@@ -453,22 +463,23 @@ unsafe impl Port for UcxPort {
                 (self.context.ucp.ucp_worker_destroy)(worker);
             }
             (self.worker, self.outbound) = (ptr::null_mut(), ptr::null_mut());
-            for ticket in 0..self.tray().tickets() {
-                (*Tray::ticket(self.tray, ticket)).request = ptr::null_mut();
+            for request_id in 0..self.queue().request_contexts() {
+                (*CallbackQueue::request_context(self.queue, request_id)).request = ptr::null_mut();
             }
         }
-        self.tray().news.clear();
-        self.tray().mail.clear();
+        self.queue().events.clear();
+        self.queue().message_bytes.clear();
     }
 }
 
-impl Drop for UcxPort {
+impl Drop for UcxWorker {
     fn drop(&mut self) {
         self.reset();
-        // SAFETY: with the worker gone, nothing uses the mappings or the tray, which is a box.
+        // SAFETY: with the worker gone, nothing uses the mappings or the callback queue, which is a
+        // box.
         unsafe {
             self.mappings.iter_mut().for_each(|(_, mapping)| mapping.unmap(&self.context));
-            drop(Box::from_raw(self.tray));
+            drop(Box::from_raw(self.queue));
         }
     }
 }

@@ -5,12 +5,13 @@
 //! signals its own arrival where it can, and is otherwise followed by a frame once it is in place.
 //!
 //! No library promises the order in which it stores, and the GPU may be polling a short host buffer
-//! for flags. So the library fills a *staging* buffer in its place, and the hub copies in order.
+//! for flags. So the library fills a *staging* buffer in its place, and the shared endpoint copies
+//! in order.
 
-use super::channel::{Channel, Exposure};
-use super::{Hub, Purpose};
+use super::link_state::{Exposure, LinkState};
+use super::{Purpose, SharedEndpoint};
 use crate::frame::{Control, Frame, Signal, Tag};
-use crate::{Buffer, Port, Transfer, Work};
+use crate::{Buffer, Endpoint, Transfer, Work};
 use weft_core::fabric::{SLOTS, Target};
 use weft_core::{MemoryKind, Result, error};
 
@@ -24,38 +25,38 @@ const IS_WAITING: u64 = 1;
 /// write went, for which a signal has no room.
 const IS_STAGED: u64 = 1 << 63;
 
-impl<P: Port> Hub<P> {
+impl<P: Endpoint> SharedEndpoint<P> {
     /// # Safety
     /// The buffer must stay valid until the slot is withdrawn or the link is removed.
     #[inline]
     pub unsafe fn expose(&mut self, link: usize, slot: u8, mut buffer: Buffer) -> Result<Target> {
         // The error follows in the next poll, after the notes that came before it. Until then the
         // link takes no note, so the peer never learns this target.
-        if self.channels[link].failure.is_some() {
+        if self.links[link].failure.is_some() {
             return Ok(Target::default());
         }
         let mut staged_for = None;
         if buffer.kind == MemoryKind::Host && buffer.len <= self.polled_bytes {
             staged_for = Some(buffer.address.expose_provenance());
-            buffer = Buffer { len: buffer.len, ..self.staging.take(&mut self.port)? };
+            buffer = Buffer { len: buffer.len, ..self.staging.take(&mut self.endpoint)? };
         }
-        let (channel, exposure) =
-            (&mut self.channels[link], Exposure { buffer, staged_for, waiting: None });
-        channel.exposures[usize::from(slot)] = Some(exposure);
+        let (state, exposure) =
+            (&mut self.links[link], Exposure { buffer, staged_for, waiting: None });
+        state.exposures[usize::from(slot)] = Some(exposure);
         if buffer.kind == MemoryKind::Cuda {
-            channel.written.add(buffer);
+            state.written.add(buffer);
         }
         if self.transfer == Transfer::Rma {
-            let target = self.port.target(buffer);
+            let target = self.endpoint.target(buffer);
             if staged_for.is_none() {
                 return Ok(target);
             }
-            channel.staged_targets.push((slot, target));
+            state.staged_targets.push((slot, target));
             return Ok(Target { address: target.address | IS_STAGED, ..target });
         }
-        let Tag(tag) = Tag::first(channel.serial, slot);
-        // Half of the port's room is kept for announced puts, which always finish.
-        if self.waiting >= MAX_WAITING.min(self.port.receive_depth() / 2) {
+        let Tag(tag) = Tag::first(state.serial, slot);
+        // Half of the endpoint's room is kept for announced puts, which always finish.
+        if self.waiting >= MAX_WAITING.min(self.endpoint.receive_depth() / 2) {
             return Ok(Target { address: tag.into(), key: 0 });
         }
         self.waiting += 1;
@@ -63,27 +64,27 @@ impl<P: Port> Hub<P> {
         let token =
             unsafe { self.submit(link, Purpose::Waiting(slot), Work::Receive(tag), buffer) };
         let waiting = self.ops.get_mut(token).map(|_| token);
-        self.channels[link].exposures[usize::from(slot)] = Some(Exposure { waiting, ..exposure });
+        self.links[link].exposures[usize::from(slot)] = Some(Exposure { waiting, ..exposure });
         Ok(Target { address: tag.into(), key: IS_WAITING })
     }
 
     #[inline]
     pub fn withdraw(&mut self, link: usize, slot: u8) {
-        let Some(exposure) = self.channels[link].exposures[usize::from(slot)].take() else {
+        let Some(exposure) = self.links[link].exposures[usize::from(slot)].take() else {
             return;
         };
         self.unstage(exposure);
-        let channel = &mut self.channels[link];
-        channel.staged_targets.retain(|&(staged, _)| staged != slot);
+        let state = &mut self.links[link];
+        state.staged_targets.retain(|&(staged, _)| staged != slot);
         // The message was eager, or its first piece took another rail.
         let Some(token) = exposure.waiting else { return };
-        if let Some(position) = channel.backlog.iter().position(|&queued| queued == token) {
-            channel.backlog.remove(position);
+        if let Some(position) = state.backlog.iter().position(|&queued| queued == token) {
+            state.backlog.remove(position);
             self.retire(token);
         } else {
             self.ops[token].purpose = Purpose::Withdrawn;
             self.waiting -= 1;
-            self.port.cancel(token);
+            self.endpoint.cancel(token);
         }
     }
 
@@ -98,25 +99,25 @@ impl<P: Port> Hub<P> {
     /// A write of `len` bytes is in place, in a buffer that is not staged.
     #[inline]
     pub(super) fn on_signal(&mut self, signal: Signal, len: usize) {
-        let receives = |channel: &&mut Channel| !channel.exposures.is_empty();
-        if let Some(channel) = self.channels.get_mut(signal.link()).filter(receives) {
-            channel.contact.inspect(|&contact| self.contacts[contact].transfers += 1);
-            channel.on_landed(signal.stamp(), len);
+        let receives = |state: &&mut LinkState| !state.exposures.is_empty();
+        if let Some(state) = self.links.get_mut(signal.link()).filter(receives) {
+            state.entry.inspect(|&entry| self.peers[entry].transfers += 1);
+            state.on_landed(signal.stamp(), len);
         }
     }
 
     /// The peer says that its write to `target` is in place.
     #[inline]
     pub(super) fn on_written(&mut self, link: usize, target: Target, len: usize, stamp: u32) {
-        let channel = &mut self.channels[link];
-        let staged = channel.staged_targets.iter().find_map(|&(slot, start)| {
+        let state = &mut self.links[link];
+        let staged = state.staged_targets.iter().find_map(|&(slot, start)| {
             let offset = target.address.wrapping_sub(start.address) as usize;
-            let room = channel.exposures[usize::from(slot)]?.buffer.len;
+            let room = state.exposures[usize::from(slot)]?.buffer.len;
             (target.key == start.key && offset < room).then_some((slot, offset))
         });
         match staged {
-            Some((slot, offset)) => channel.place(slot, offset, len, stamp),
-            None => channel.on_landed(stamp, len),
+            Some((slot, offset)) => state.place(slot, offset, len, stamp),
+            None => state.on_landed(stamp, len),
         }
     }
 
@@ -130,21 +131,21 @@ impl<P: Port> Hub<P> {
         source: Buffer,
         (target, offset): (Target, usize),
     ) {
-        let channel = &mut self.channels[link];
-        channel.puts_started = channel.puts_started.wrapping_add(1);
-        let (peer, first) = (channel.peer, Tag(target.address as u32));
+        let state = &mut self.links[link];
+        state.puts_started = state.puts_started.wrapping_add(1);
+        let (peer, first) = (state.peer, Tag(target.address as u32));
         let work = if self.transfer == Transfer::Rma {
             let may_signal = self.signals_writes && target.address & IS_STAGED == 0;
             let address = (target.address & !IS_STAGED).wrapping_add(offset as u64);
             let target = Target { address, ..target };
-            match Signal::new(channel.remote.index, stamp).filter(|_| may_signal) {
+            match Signal::new(state.remote.index, stamp).filter(|_| may_signal) {
                 Some(Signal(signal)) => Work::SignalledWrite(peer, target, signal),
                 None => Work::Write(peer, target),
             }
         } else if offset == 0 && target.key == IS_WAITING {
             Work::Send { peer, tag: first.0, stamp }
         } else {
-            let ordinal = &mut channel.ordinals[usize::from(first.slot())];
+            let ordinal = &mut state.ordinals[usize::from(first.slot())];
             *ordinal = *ordinal % (Tag::ORDINALS - 1) + 1;
             let Tag(tag) = first.with_ordinal(*ordinal);
             let (offset, len) = (offset as u32, source.len as u32);
@@ -156,19 +157,19 @@ impl<P: Port> Hub<P> {
     }
 
     pub(super) fn on_announce(&mut self, link: usize, tag: u32, offset: usize, len: usize) {
-        let channel = &mut self.channels[link];
+        let state = &mut self.links[link];
         let slot = Tag(tag).slot();
-        let exposure = channel.exposures.get(usize::from(slot)).and_then(Option::as_ref);
-        let exposure = exposure.filter(|_| !channel.is_revoked);
+        let exposure = state.exposures.get(usize::from(slot)).and_then(Option::as_ref);
+        let exposure = exposure.filter(|_| !state.is_revoked);
         let fits = |buffer: &Buffer| offset <= buffer.len && len <= buffer.len - offset;
-        let is_ours = Tag(tag).serial() == channel.serial && channel.receives < MAX_RECEIVES;
+        let is_ours = Tag(tag).serial() == state.serial && state.receives < MAX_RECEIVES;
         match exposure.map(|exposure| exposure.buffer).filter(|buffer| is_ours && fits(buffer)) {
             Some(whole) => {
                 let part = Buffer { address: whole.address.wrapping_add(offset), len, ..whole };
                 // SAFETY: the part lies in a buffer that stays exposed until its puts have landed.
                 unsafe { self.submit(link, Purpose::Announced(slot), Work::Receive(tag), part) };
             }
-            None => channel.fail(error!(Remote, "the peer sent bytes for no exposed buffer")),
+            None => state.fail(error!(Remote, "the peer sent bytes for no exposed buffer")),
         }
     }
 }

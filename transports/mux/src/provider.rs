@@ -1,4 +1,4 @@
-//! What a messaging library supplies: [`Stack`] to find devices, [`Port`] to move bytes.
+//! What a messaging library supplies: [`Provider`] to find devices, [`Endpoint`] to move bytes.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -7,35 +7,35 @@ use weft_core::settings::Declaration;
 use weft_core::{Device, DeviceId, Env, Error, Memory, MemoryKind, Report, Result};
 
 /// A messaging library.
-pub trait Stack: Send + Sync + Sized + 'static {
+pub trait Provider: Send + Sync + Sized + 'static {
     /// Its name in `WEFT_TRANSPORT`.
     const NAME: &'static str;
     /// The settings that [`discover`](Self::discover) reads.
     const SETTINGS: &'static [Declaration];
 
     /// Its endpoint on one device.
-    type Port: Port;
+    type Endpoint: Endpoint;
 
     /// Loads the library and chooses devices. `interfaces` are those that TCP would use.
     fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)>;
 
-    /// Opens the one port of `device`, when it is first needed.
-    fn open_port(&self, device: DeviceId) -> Result<Self::Port>;
+    /// Opens the one endpoint of `device`, when it is first needed.
+    fn open_endpoint(&self, device: DeviceId) -> Result<Self::Endpoint>;
 }
 
-/// What a [`Stack`] has decided.
+/// What a [`Provider`] has decided.
 pub struct Plan {
     /// The devices. One that has an interface's name is taken to be that interface.
     pub devices: Vec<Device>,
     /// What both ends of a link must have in common, in words that can stand in an error.
-    pub dialect: String,
+    pub compat_id: String,
     /// How puts travel.
     pub transfer: Transfer,
     /// See [`Tuning::eager_limit`](weft_core::fabric::Tuning::eager_limit).
     pub eager_limit: usize,
     /// How long a running peer may go unheard before its path counts as dead.
     pub patience: Duration,
-    /// The ports take [`Work::SignalledWrite`].
+    /// The endpoints take [`Work::SignalledWrite`].
     pub signals_writes: bool,
     /// See [`longest_polled_receive`](weft_core::settings::Protocols::longest_polled_receive).
     pub polled_bytes: usize,
@@ -50,11 +50,11 @@ pub enum Transfer {
     Rma,
 }
 
-/// A port's name for another port.
+/// An endpoint's name for another endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Peer(pub u64);
+pub struct PeerHandle(pub u64);
 
-/// A port's name for a registration.
+/// An endpoint's name for a registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Region(pub usize);
 
@@ -74,16 +74,16 @@ pub struct Buffer {
 // SAFETY: it only names memory. Whoever starts work on it answers for the access.
 unsafe impl Send for Buffer {}
 
-/// What a port does with a buffer. All of it is reliable, and none of it is ordered.
+/// What an endpoint does with a buffer. All of it is reliable, and none of it is ordered.
 #[derive(Clone, Copy, Debug)]
 pub enum Work {
     /// Sends it to the peer's [`Completion::Message`]. It is no longer than
     /// [`longest_message`](crate::longest_message).
-    Message(Peer),
+    Message(PeerHandle),
     /// Sends it to the peer's receive of the same tag, which may be started later.
     Send {
         /// Where to.
-        peer: Peer,
+        peer: PeerHandle,
         /// Selects the receive.
         tag: u32,
         /// Reaches the peer in [`Completion::Done`].
@@ -92,14 +92,15 @@ pub enum Work {
     /// Fills it from a send with this tag, from any peer.
     Receive(u32),
     /// Writes it to a peer's memory, and is done only when the bytes are in place there.
-    Write(Peer, Target),
+    Write(PeerHandle, Target),
     /// The same, and the peer gets this number in a [`Completion::Signal`].
-    SignalledWrite(Peer, Target, u32),
-    /// Has this port's own NIC read it, which is one byte of GPU memory, and discards the result.
+    SignalledWrite(PeerHandle, Target, u32),
+    /// Has this endpoint's own NIC read it, which is one byte of GPU memory, and discards the
+    /// result.
     Flush,
 }
 
-/// What came of [`Port::start`].
+/// What came of [`Endpoint::start`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Start {
     /// A completion will follow.
@@ -110,7 +111,7 @@ pub enum Start {
     Busy,
 }
 
-/// What a port reports.
+/// What an endpoint reports.
 pub enum Completion<'a> {
     /// A peer's message.
     Message(&'a [u8]),
@@ -135,7 +136,7 @@ pub enum Completion<'a> {
     /// The work with this token has failed, and no longer touches its buffer.
     Failed(usize, Error),
     /// This peer can no longer be named. Its pending work still completes or fails.
-    Lost(Peer, Error),
+    Lost(PeerHandle, Error),
 }
 
 /// One endpoint that reaches any number of peers. It gets one call at a time, from any thread.
@@ -143,17 +144,17 @@ pub enum Completion<'a> {
 /// # Safety
 /// Work touches its buffer only until its completion is reported, or until
 /// [`reset`](Self::reset) returns. After that no peer's write lands either.
-pub unsafe trait Port: Send + 'static {
+pub unsafe trait Endpoint: Send + 'static {
     /// What a peer passes to [`connect`](Self::connect). After a reset, this opens a new endpoint.
     fn address(&mut self) -> Result<Vec<u8>>;
 
     /// Learns of a peer. It is asked once for each address, until that peer is lost.
-    fn connect(&mut self, address: &[u8]) -> Result<Peer>;
+    fn connect(&mut self, address: &[u8]) -> Result<PeerHandle>;
 
     /// Registers memory, even while no endpoint can be opened. The registration outlasts resets.
     ///
     /// # Safety
-    /// The memory must stay mapped until it is deregistered or the port is dropped.
+    /// The memory must stay mapped until it is deregistered or the endpoint is dropped.
     unsafe fn register(&mut self, memory: Memory<'_>) -> Result<Region>;
 
     /// Ends a registration on which no work is pending.
@@ -176,13 +177,13 @@ pub unsafe trait Port: Send + 'static {
     /// Cancels a pending receive, unless it has matched.
     fn cancel(&mut self, token: usize);
 
-    /// Advances all work. After an error the port is reset.
+    /// Advances all work. After an error the endpoint is reset.
     fn progress(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()>;
 
     /// Closes the endpoint, and forgets every peer and all pending work.
     fn reset(&mut self);
 
-    /// A monotonic time, by which the hub sets all its deadlines.
+    /// A monotonic time, by which the shared endpoint sets all its deadlines.
     fn now(&self) -> Duration {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
         START.elapsed()

@@ -5,11 +5,11 @@ use std::ffi::CStr;
 use weft_core::Env;
 
 /// A name for `ucp_config_modify`, and its value.
-pub type Change = (&'static CStr, &'static str);
+pub type Override = (&'static CStr, &'static str);
 
 /// With these, every put is a read by the receiver's NIC, and none passes through a CUDA copy.
 /// UCX would not read what is short enough to arrive within a completion.
-pub const ZERO_COPY: [Change; 3] =
+pub const ZERO_COPY: [Override; 3] =
     [(c"RNDV_THRESH", "0"), (c"RNDV_SCHEME", "get_zcopy"), (c"IB_TX_INLINE_RESP", "0")];
 
 /// Whether the user's own settings leave [`ZERO_COPY`] to us, or agree with it.
@@ -22,7 +22,7 @@ pub fn allows_zero_copy(env: &Env) -> bool {
 const SEGMENT_SIZES: [&str; 2] = ["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"];
 
 /// What both ends must have in common. UCX does not check that a segment fits its receiver.
-pub fn dialect(over_tcp: bool, env: &Env) -> String {
+pub fn compat_id(over_tcp: bool, env: &Env) -> String {
     match SEGMENT_SIZES.iter().find(|name| env.get(name).is_some()) {
         Some(_) if over_tcp => "UCP with UCX_TCP_TX_SEG_SIZE or RX_SEG_SIZE set".into(),
         _ => "UCP".into(),
@@ -31,9 +31,9 @@ pub fn dialect(over_tcp: bool, env: &Env) -> String {
 
 /// What a device with only `tcp` needs. All but the segment sizes keep UCX from ending or hanging
 /// the process, and so hold whatever the user has set.
-pub fn for_tcp(version: Version, env: &Env) -> Vec<Change> {
+pub fn for_tcp(version: Version, env: &Env) -> Vec<Override> {
     let named = |bare, prefixed| if version < (1, 17) { bare } else { prefixed };
-    let mut changes = vec![
+    let mut overrides = vec![
         // If a socket fails in the middle of a send that was not copied, UCX completes that send
         // twice, and a build with assertions aborts.
         (c"ZCOPY_THRESH", "inf"),
@@ -49,10 +49,10 @@ pub fn for_tcp(version: Version, env: &Env) -> Vec<Change> {
     ];
     if SEGMENT_SIZES.iter().all(|name| env.get(name).is_none()) {
         // Long segments win much of the copy's cost back.
-        changes.push((named(c"TX_SEG_SIZE", c"TCP_TX_SEG_SIZE"), "256k"));
-        changes.push((named(c"RX_SEG_SIZE", c"TCP_RX_SEG_SIZE"), "256k"));
+        overrides.push((named(c"TX_SEG_SIZE", c"TCP_TX_SEG_SIZE"), "256k"));
+        overrides.push((named(c"RX_SEG_SIZE", c"TCP_RX_SEG_SIZE"), "256k"));
     }
-    changes
+    overrides
 }
 
 #[cfg(test)]

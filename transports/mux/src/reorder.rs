@@ -2,7 +2,7 @@
 
 use weft_core::{Result, error};
 
-/// Far more than the engine's flow control lets an honest peer send ahead.
+/// Far more than the engine's connection control lets an honest peer send ahead.
 const MAX_HELD: usize = 8 << 20;
 const PREFIX: usize = 8;
 

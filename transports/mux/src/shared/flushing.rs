@@ -5,8 +5,8 @@
 //! flush is no substitute, since it does nothing where the CPU has a path of its own to the GPU,
 //! as Grace does.
 
-use super::{Hub, Purpose};
-use crate::{Buffer, Port, Region, Work};
+use super::{Purpose, SharedEndpoint};
+use crate::{Buffer, Endpoint, Region, Work};
 use std::time::Duration;
 use weft_core::{Result, error};
 
@@ -18,9 +18,9 @@ use weft_core::{Result, error};
 /// buffer's next message. `flush_closed_links` comes only after the links have closed, and is given
 /// no buffer to read.
 #[derive(Default)]
-pub struct Written(Vec<Buffer>);
+pub struct UnflushedRegions(Vec<Buffer>);
 
-impl Written {
+impl UnflushedRegions {
     #[inline]
     pub fn add(&mut self, buffer: Buffer) {
         if self.0.iter().rev().all(|known| known.region != buffer.region) {
@@ -37,7 +37,7 @@ impl Written {
     }
 }
 
-impl<P: Port> Hub<P> {
+impl<P: Endpoint> SharedEndpoint<P> {
     /// # Safety
     /// `last` must stay valid until it is reported flushed, or until the link is removed.
     #[inline]
@@ -48,21 +48,21 @@ impl<P: Port> Hub<P> {
 
     /// Ends a registration that no link is using.
     pub fn deregister(&mut self, region: Region) {
-        self.channels.iter_mut().for_each(|(_, channel)| channel.written.forget(region));
+        self.links.iter_mut().for_each(|(_, state)| state.written.forget(region));
         self.orphaned.forget(region);
-        self.port.deregister(region);
+        self.endpoint.deregister(region);
     }
 
     /// Flushes for the links that have been removed. It waits for the NIC, which needs no peer.
     ///
     /// A failure is reported from then on, since the memory may be another thread's.
     pub fn flush_closed_links(&mut self, patience: Duration) -> Result<()> {
-        let Written(buffers) = std::mem::take(&mut self.orphaned);
+        let UnflushedRegions(buffers) = std::mem::take(&mut self.orphaned);
         if !buffers.is_empty() {
-            let deadline = self.port.now() + patience;
+            let deadline = self.endpoint.now() + patience;
             let mut read = self.read_back(&buffers, deadline);
             // What closed the links may have begun to reopen the endpoint, which fails a read.
-            if read.is_err() && self.port.now() < deadline {
+            if read.is_err() && self.endpoint.now() < deadline {
                 read = self.read_back(&buffers, deadline);
             }
             self.flush_failure = self.flush_failure.take().or(read.err());
@@ -73,19 +73,19 @@ impl<P: Port> Hub<P> {
     /// Flushes `buffers` on a link of its own, which leads nowhere.
     fn read_back(&mut self, buffers: &[Buffer], deadline: Duration) -> Result<()> {
         // This opens the endpoint, if it is closed.
-        self.port.address()?;
+        self.endpoint.address()?;
         let link = self.add(false)?.index as usize;
         for &buffer in buffers {
-            // SAFETY: its region is still registered, and stays so while the hub is borrowed. The
-            // link is removed below.
+            // SAFETY: its region is still registered, and stays so while the shared endpoint is
+            // borrowed. The link is removed below.
             unsafe { self.flush(link, 0, buffer) };
         }
         let outcome = loop {
-            let is_late = self.port.now() > deadline;
+            let is_late = self.endpoint.now() > deadline;
             self.progress();
-            match &self.channels[link].failure {
+            match &self.links[link].failure {
                 Some(error) => break Err(error.clone()),
-                None if self.channels[link].flushes == 0 => break Ok(()),
+                None if self.links[link].flushes == 0 => break Ok(()),
                 None if is_late => break Err(error!(System, "the NIC does not answer a read")),
                 None => std::thread::yield_now(),
             }
