@@ -128,7 +128,7 @@ impl Api {
 /// # Safety
 /// `pointer` must be null or point to a terminated string.
 pub unsafe fn text(pointer: Text) -> String {
-    // SAFETY: the caller's promise.
+    // SAFETY: it is not null here, so it points to a terminated string.
     let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) });
     text.unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -1,4 +1,4 @@
-//! The few things that are newer than the headers from which `sys` is generated.
+//! The constants and structs that are newer than the headers from which `sys` is generated.
 #![allow(non_camel_case_types)]
 
 use std::ffi::{c_int, c_void};

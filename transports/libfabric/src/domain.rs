@@ -7,6 +7,7 @@ use crate::orphans::Sockets;
 use crate::rdm::RdmEndpoint;
 use crate::shared_receive;
 use crate::sys::*;
+use slab::Slab;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::{mem, ptr};
@@ -14,7 +15,7 @@ use weft_core::fabric::Target;
 use weft_core::{CloseOnFork, Context, Memory, MemoryKind, Result, error, random_bytes};
 use weft_cuda::cudarc::driver::sys as cuda;
 use weft_loader::keeping_signals;
-use weft_mux::{Buffer, Region, Slab, Transfer};
+use weft_mux::{Buffer, Region, Transfer};
 
 const KEY_ATTEMPTS: usize = 64;
 
@@ -47,7 +48,7 @@ pub struct Domain {
 impl Domain {
     pub fn new(offer: &Offer, transfer: Transfer) -> Result<Self> {
         Ok(Self {
-            ranges: Slab::with_capacity(0),
+            ranges: Slab::new(),
             objects: None,
             offer: offer.duplicate()?,
             terms: shared_receive::terms(offer)?,
@@ -101,7 +102,7 @@ impl Domain {
     }
 
     pub fn deregister(&mut self, region: Region) {
-        self.ranges.remove(region.0);
+        self.ranges.try_remove(region.0);
     }
 
     /// Closes `endpoint`, and all that it was opened on.

@@ -1,4 +1,4 @@
-//! The data path.
+//! The data path: the shared endpoint's operations, as libfabric calls.
 
 use crate::api::call;
 use crate::domain::Domain;
@@ -28,7 +28,7 @@ struct Context {
     number: usize,
 }
 
-/// Memory that the provider reads and writes behind our back, and that therefore never moves.
+/// Memory that the provider reads and writes between our calls, and that therefore never moves.
 struct StableSlice<T>(*mut [T]);
 
 // SAFETY: it owns the memory.
@@ -106,7 +106,7 @@ impl LibfabricEndpoint {
         if self.endpoint.is_some() {
             return Ok(());
         }
-        // SAFETY: the order of the fields.
+        // SAFETY: `self.domain` is declared after `self.endpoint`, and so outlives it.
         let endpoint = unsafe { RdmEndpoint::open(&mut self.domain) }?;
         for &setting in &self.settings {
             self.domain.offer.api.check("fi_setopt", endpoint.set(setting))?;
@@ -115,7 +115,8 @@ impl LibfabricEndpoint {
         let bound = self.domain.bind(&endpoint.object).and_then(|()| {
             if self.recv_region.is_none() {
                 let recv_memory = Memory::host(self.recv_memory.at(0), self.recv_memory.0.len());
-                // SAFETY: the order of the fields.
+                // SAFETY: `self.recv_memory` is declared after `self.domain`, and so outlives the
+                // registration.
                 self.recv_region =
                     Some(unsafe { self.domain.register(recv_memory, Some(&endpoint.object)) }?);
             }
@@ -164,7 +165,8 @@ impl LibfabricEndpoint {
         let desc = self.recv_region.map_or(ptr::null_mut(), |it| self.domain.descriptor(it));
         let (room, len) =
             (self.recv_memory.at(self.recv_buffers * self.recv_len), buffer.len.min(FLUSH_BYTES));
-        // SAFETY: the caller's promise. Nothing reads the room, so flushes may share it.
+        // SAFETY: `read_back` requires the buffer to stay registered and the context unused.
+        // Nothing reads the room, so flushes may share it.
         Ok(unsafe { call!(ep, rma.read(ep, room.cast(), len, desc, own, address, key, context)) })
     }
 
@@ -189,7 +191,8 @@ impl LibfabricEndpoint {
 /// `context` must be null, or come from [`LibfabricEndpoint::context`].
 #[inline]
 unsafe fn number_of(context: *mut c_void) -> Option<usize> {
-    // SAFETY: the caller's promise. The provider touches only the scratch space.
+    // SAFETY: it points to one of our contexts, which never move. The provider touches only the
+    // scratch space.
     (!context.is_null()).then(|| unsafe { (*context.cast::<Context>()).number })
 }
 
@@ -327,7 +330,7 @@ unsafe impl Endpoint for LibfabricEndpoint {
                 }
             }
             match failure {
-                // SAFETY: as above.
+                // SAFETY: every context that the provider holds is ours.
                 Some(Failure { context, error }) => match unsafe { number_of(context) } {
                     // The link that has lost a message falls silent, and fails then.
                     None => {}

@@ -29,6 +29,7 @@ use std::time::Duration;
 use weft_core::settings::{Bytes, Declaration, Protocols, Value};
 use weft_core::{Device, DeviceId, Env, Report, Result, Verdict, error, settings};
 use weft_mux::{Mux, Plan, Provider, Transfer, longest_message};
+use weft_oob::{Network, Tcp};
 
 /// The libfabric fabric.
 pub type Libfabric = Mux<LibfabricProvider>;
@@ -75,7 +76,12 @@ impl Provider for LibfabricProvider {
     const NAME: &'static str = "libfabric";
     const SETTINGS: &'static [Declaration] = Settings::DECLARED;
 
+    type OobFabric = Tcp;
     type Endpoint = LibfabricEndpoint;
+
+    fn open_oob(env: &Env, report: &mut Report) -> Result<Network> {
+        Network::open(Self::NAME, env, report)
+    }
 
     fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)> {
         let Settings { prefix, transfer, eager_limit: Bytes(eager_limit), patience } =

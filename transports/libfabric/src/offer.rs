@@ -28,14 +28,14 @@ pub struct Offer {
 
 // SAFETY: it is plain data, which changes only through `&mut self`.
 unsafe impl Send for Offer {}
-// SAFETY: as above.
+// SAFETY: a shared reference only reads it.
 unsafe impl Sync for Offer {}
 
 impl Offer {
     /// # Safety
     /// `info` must be null, for an empty one, or come from the library.
     unsafe fn copy(api: Api, info: *const fi_info) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `fi_dupinfo` takes null or an `fi_info` of the library's, as `copy` requires.
         let info = NonNull::new(unsafe { (api.dupinfo)(info) });
         Ok(Self { api, info: info.ok_or_else(|| error!(System, "fi_dupinfo: out of memory"))? })
     }

@@ -9,7 +9,7 @@ pub const fn longest_message(eager_limit: usize) -> usize {
     Header::SIZE + 1 + NOTE_BYTES + eager_limit
 }
 
-/// Names one end of a link at its shared endpoint.
+/// Identifies one end of a link at its shared endpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LinkId {
     pub index: u32,

@@ -6,7 +6,8 @@ use crate::reorder::Sequencer;
 use weft_core::fabric::Address;
 use weft_core::wire::{Reader, Writer};
 
-/// Reads each of `messages` as an address, as a card and as the next message of one link.
+/// Reads each of `messages` as an address, as a connect message and as the next message of one
+/// link.
 pub fn messages(messages: &[&[u8]]) {
     let (mut sequencer, mut arrived, mut delivered) = (Sequencer::starting_at(0), Vec::new(), 0);
     for &message in messages {

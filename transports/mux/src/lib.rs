@@ -17,22 +17,20 @@ mod monitor;
 mod provider;
 mod reorder;
 mod shared;
-mod slab;
 
 pub use frame::{SPARE_TAG, longest_message};
 pub use provider::{
     Buffer, Completion, Endpoint, PeerHandle, Plan, Provider, Region, Start, Transfer, Work,
 };
-pub use slab::Slab;
 
 use handshake::{Dial, Listener, ListenerAddress};
 use link::{Key, MuxLink};
-use shared::SharedEndpoint;
+use shared::{EndpointRef, SharedEndpoint};
 use std::sync::{Arc, Mutex};
 use weft_core::fabric::{Address, Fabric, Reach, Tuning};
 use weft_core::settings::Declaration;
 use weft_core::{Context, Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict, lock};
-use weft_tcp::Tcp;
+use weft_oob::Network;
 
 /// The longest put: a 32nd of the longest message.
 pub const LONGEST_PUT: usize = 64 << 20;
@@ -40,15 +38,13 @@ pub const LONGEST_PUT: usize = 64 << 20;
 /// of this size ends within the default patience on any connection that gets 4 Mbit/s.
 const USUAL_PUT: usize = 1 << 20;
 
-type EndpointRef<P> = Arc<Mutex<SharedEndpoint<P>>>;
-
-/// The [`Fabric`] over the library `S`, whose out-of-band channels are links of `T`.
-pub struct Mux<S: Provider, T: Fabric = Tcp> {
+/// The [`Fabric`] over the library `P`.
+pub struct Mux<P: Provider> {
     /// One for each device, once it has been used.
-    endpoints: Mutex<Vec<Option<EndpointRef<S::Endpoint>>>>,
-    provider: S,
+    endpoints: Mutex<Vec<Option<EndpointRef<P::Endpoint>>>>,
+    provider: P,
     plan: Plan,
-    oob: T,
+    oob: Network<P::OobFabric>,
 }
 
 /// Of the `offered` devices of an IP-based provider, keeps those that TCP would use. If there are
@@ -69,13 +65,13 @@ pub fn prefer_interfaces<T>(
     }
 }
 
-impl<S: Provider, T: Fabric> Mux<S, T> {
+impl<P: Provider> Mux<P> {
     /// Joins parts that are open already.
-    pub fn new(provider: S, plan: Plan, oob: T) -> Self {
+    pub fn new(provider: P, plan: Plan, oob: Network<P::OobFabric>) -> Self {
         Self { endpoints: vec![None; plan.devices.len()].into(), provider, plan, oob }
     }
 
-    fn shared(&self, device: DeviceId) -> Result<EndpointRef<S::Endpoint>> {
+    fn shared(&self, device: DeviceId) -> Result<EndpointRef<P::Endpoint>> {
         let mut endpoints = lock(&self.endpoints);
         if let Some(shared) = &endpoints[device] {
             return Ok(Arc::clone(shared));
@@ -89,45 +85,41 @@ impl<S: Provider, T: Fabric> Mux<S, T> {
         Ok(Arc::clone(endpoints[device].insert(Arc::new(shared.into()))))
     }
 
-    /// The interface that `device` is, if it is one. Its out-of-band channels then share its fate.
+    /// The interface that `device` is, if it is one. Its out-of-band channels then fail when it
+    /// does.
     fn interface(&self, device: DeviceId) -> Option<DeviceId> {
-        let name = &self.plan.devices[device].name;
-        self.oob.devices().iter().position(|interface| interface.name == *name)
+        self.oob.find_interface(&self.plan.devices[device].name)
     }
 
     /// The interface on which `device` listens for out-of-band channels. Devices that are not
     /// interfaces take turns, so that losing one interface does not put them all out of reach.
     fn oob_interface(&self, device: DeviceId) -> DeviceId {
-        self.interface(device).unwrap_or(device % self.oob.devices().len())
+        self.interface(device).unwrap_or(device % self.oob.interfaces().len())
     }
 
     /// The interface for an out-of-band channel from `device` to `listener`.
     fn interface_towards(&self, device: DeviceId, listener: &ListenerAddress) -> DeviceId {
         let nearest = || {
-            let all = (0..self.oob.devices().len()).rev();
+            let all = (0..self.oob.interfaces().len()).rev();
             all.max_by_key(|&interface| self.oob.reach(interface, &listener.oob))
         };
         self.interface(device).or_else(nearest).unwrap_or(0)
     }
 }
 
-impl<S: Provider, T: Fabric> Fabric for Mux<S, T> {
-    const NAME: &'static str = S::NAME;
-    const SETTINGS: &'static [Declaration] = S::SETTINGS;
+impl<P: Provider> Fabric for Mux<P> {
+    const NAME: &'static str = P::NAME;
+    const SETTINGS: &'static [Declaration] = P::SETTINGS;
 
-    type Key = Key<S::Endpoint>;
-    type Listener = Listener<S::Endpoint, T>;
-    type Dial = Dial<S::Endpoint, T>;
-    type Link = MuxLink<S::Endpoint, T::Link>;
+    type Key = Key<P::Endpoint>;
+    type Listener = Listener<P::Endpoint, P::OobFabric>;
+    type Dial = Dial<P::Endpoint, P::OobFabric>;
+    type Link = MuxLink<P::Endpoint, P::OobFabric>;
 
     fn open(env: &Env, report: &mut Report) -> Result<Self> {
-        let idle = ["WEFT_TCP_WORKERS", "WEFT_TCP_STREAMS", "WEFT_TCP_EAGER_LIMIT"];
-        let bare = idle.iter().fold(env.clone(), |env, setting| env.with(setting, 0));
-        let oob = T::open(&bare, &mut Report::default())
-            .context(|| format!("{} sets its links up over TCP", S::NAME))?;
-        let (provider, plan) = S::discover(env, oob.devices(), report)?;
-        let names: Vec<_> = oob.devices().iter().map(|interface| &*interface.name).collect();
-        report.add(Verdict::Note, S::NAME, format!("links are set up over {}", names.join(", ")));
+        let oob = P::open_oob(env, report)?;
+        let (provider, plan) = P::discover(env, oob.interfaces(), report)?;
+        oob.report_interfaces(P::NAME, report);
         Ok(Self::new(provider, plan, oob))
     }
 
@@ -174,7 +166,7 @@ impl<S: Provider, T: Fabric> Fabric for Mux<S, T> {
 
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Self::Key> {
         let name = &self.plan.devices[device].name;
-        // SAFETY: the caller's promise.
+        // SAFETY: `register` requires the memory to stay mapped until the key is dropped.
         unsafe { Key::new(self.shared(device)?, memory) }
             .context(|| format!("cannot register {} bytes with {name}", memory.len))
     }

@@ -2,13 +2,16 @@
 
 use crate::frame::{Frame, LinkId};
 use crate::monitor::{Action, Activity, PathMonitor};
-use crate::shared::SharedEndpoint;
-use crate::{Buffer, Endpoint, EndpointRef, Plan, Region};
+use crate::provider::{Buffer, Endpoint, Plan, Region};
+use crate::shared::{EndpointRef, SharedEndpoint};
 use std::sync::MutexGuard;
 use std::time::Duration;
-use weft_core::fabric::{Event, Link, Posted, Put, Span, Target};
+use weft_core::fabric::{Event, Fabric, Link, Posted, Put, Span, Target};
 use weft_core::{Memory, Result, error, lock};
+use weft_oob::{Channel, peer_hung_up};
 
+// The messages on an open link's out-of-band channel.
+/// Asks whether the peer's process is running.
 const STATUS_REQUEST: &[u8] = b"?";
 const STATUS_REPLY: &[u8] = b"!";
 /// Writes of this end's have finished. The peer's library does not tell it so, and the frames that
@@ -16,38 +19,38 @@ const STATUS_REPLY: &[u8] = b"!";
 const WRITES_DONE: &[u8] = b"+";
 
 /// A registration with one shared endpoint.
-pub struct Key<P: Endpoint> {
-    shared: EndpointRef<P>,
+pub struct Key<E: Endpoint> {
+    shared: EndpointRef<E>,
     region: Region,
 }
 
-impl<P: Endpoint> Key<P> {
+impl<E: Endpoint> Key<E> {
     /// # Safety
     /// The memory must stay mapped until the key is dropped.
-    pub(crate) unsafe fn new(shared: EndpointRef<P>, memory: Memory<'_>) -> Result<Self> {
+    pub(crate) unsafe fn new(shared: EndpointRef<E>, memory: Memory<'_>) -> Result<Self> {
         // SAFETY: the memory stays mapped until `drop` deregisters it.
         let region = unsafe { lock(&shared).endpoint.register(memory) }?;
         Ok(Self { shared, region })
     }
 }
 
-impl<P: Endpoint> Drop for Key<P> {
+impl<E: Endpoint> Drop for Key<E> {
     fn drop(&mut self) {
         lock(&self.shared).deregister(self.region);
     }
 }
 
 #[inline]
-fn buffer<P: Endpoint>(span: Span<'_, Key<P>>) -> Buffer {
+fn buffer<E: Endpoint>(span: Span<'_, Key<E>>) -> Buffer {
     Buffer { address: span.address, len: span.len, kind: span.kind, region: span.key.region }
 }
 
-/// A link on the endpoint `P`, with an out-of-band channel `S`.
-pub struct MuxLink<P: Endpoint, S: Link> {
-    shared: EndpointRef<P>,
+/// A link on the endpoint `E`, whose out-of-band channel crosses the fabric `F`.
+pub struct MuxLink<E: Endpoint, F: Fabric> {
+    shared: EndpointRef<E>,
     index: usize,
     /// `None` once the peer has hung up.
-    oob: Option<S>,
+    oob: Option<Channel<F>>,
     monitor: PathMonitor,
     /// The peer asks only once, so an answer that finds no room must be kept.
     owes_answer: bool,
@@ -55,29 +58,29 @@ pub struct MuxLink<P: Endpoint, S: Link> {
     reported_writes: u32,
 }
 
-impl<P: Endpoint, S: Link> MuxLink<P, S> {
-    /// Also returns what the other end needs: the endpoint's address, and the link's name there.
+impl<E: Endpoint, F: Fabric> MuxLink<E, F> {
+    /// Also returns what the other end needs: the endpoint's address, and the link's id there.
     pub(crate) fn new(
-        handle: &EndpointRef<P>,
-        mut shared: MutexGuard<'_, SharedEndpoint<P>>,
-        oob: S,
+        handle: &EndpointRef<E>,
+        mut shared: MutexGuard<'_, SharedEndpoint<E>>,
+        oob: Channel<F>,
         plan: &Plan,
         accepted: bool,
     ) -> Result<(Self, Vec<u8>, LinkId)> {
-        let (address, name) = (shared.endpoint.address()?, shared.add(accepted)?);
+        let (address, id) = (shared.endpoint.address()?, shared.add(accepted)?);
         let link = Self {
             shared: EndpointRef::clone(handle),
-            index: name.index as usize,
+            index: id.index as usize,
             oob: Some(oob),
             monitor: PathMonitor::new(plan.patience),
             owes_answer: false,
             reported_writes: 0,
         };
-        Ok((link, address, name))
+        Ok((link, address, id))
     }
 
-    pub(crate) fn oob(&mut self) -> &mut S {
-        self.oob.as_mut().expect("only an open link serves its side channel")
+    pub(crate) fn oob(&mut self) -> &mut Channel<F> {
+        self.oob.as_mut().expect("the channel is kept until the handshake is done")
     }
 
     pub(crate) fn join(&mut self, address: &[u8], remote: LinkId) -> Result<()> {
@@ -103,10 +106,10 @@ impl<P: Endpoint, S: Link> MuxLink<P, S> {
     fn poll_oob(&mut self) {
         let Some(oob) = &mut self.oob else { return };
         let mut wrote = false;
-        let polled = oob.poll(&mut |event| match event {
-            Event::Note(STATUS_REQUEST) => self.owes_answer = true,
-            Event::Note(STATUS_REPLY) => self.monitor.on_answer(),
-            Event::Note(WRITES_DONE) => wrote = true,
+        let polled = oob.receive(|message| match message {
+            STATUS_REQUEST => self.owes_answer = true,
+            STATUS_REPLY => self.monitor.on_status_reply(),
+            WRITES_DONE => wrote = true,
             _ => {}
         });
         if polled.is_err() {
@@ -119,33 +122,31 @@ impl<P: Endpoint, S: Link> MuxLink<P, S> {
         }
         let writes = shared.finished_writes(self.index);
         drop(shared);
-        // A failure to say either shows in the next poll.
+        // A failure to send either shows in the next poll.
         if self.owes_answer {
-            self.owes_answer = matches!(say(oob, STATUS_REPLY), Ok(Posted::Busy));
+            self.owes_answer = matches!(oob.send(STATUS_REPLY), Ok(Posted::Busy));
         }
         if std::mem::replace(&mut self.reported_writes, writes) != writes {
-            let _ = say(oob, WRITES_DONE);
+            let _ = oob.send(WRITES_DONE);
         }
     }
 
     fn check(&mut self, now: Duration) -> Result<()> {
         self.poll_oob();
         let activity = lock(&self.shared).activity(self.index);
-        match (self.monitor.look(now, activity), &mut self.oob) {
+        match (self.monitor.check(now, activity), &mut self.oob) {
             (Action::Ping, _) => self.ping(),
-            (Action::Ask, Some(oob)) => match say(oob, STATUS_REQUEST) {
-                Ok(Posted::Busy) => self.monitor.ask_again(),
+            (Action::RequestStatus, Some(oob)) => match oob.send(STATUS_REQUEST) {
+                Ok(Posted::Busy) => self.monitor.on_request_blocked(),
                 // A failure shows in the next poll.
                 Ok(Posted::Yes) | Err(_) => lock(&self.shared).on_silence(),
             },
-            (Action::Probe, Some(oob)) => oob.tend(now)?,
-            (Action::HungUp, _) => {
-                return Err(error!(Remote, "the peer has exited, or has dropped the link"));
-            }
+            (Action::CheckHost, Some(oob)) => oob.check_host(now)?,
+            (Action::HungUp, _) => return Err(peer_hung_up()),
             (Action::FlushStalled, _) => {
                 return Err(error!(System, "the NIC did not finish a flush of GPU memory"));
             }
-            (Action::Unheard(silence), _) => {
+            (Action::TimedOut(silence), _) => {
                 self.replace_connection();
                 return Err(error!(
                     Remote,
@@ -158,12 +159,7 @@ impl<P: Endpoint, S: Link> MuxLink<P, S> {
     }
 }
 
-pub fn say(oob: &mut impl Link, note: &[u8]) -> Result<Posted> {
-    let posted = oob.tell(note)?;
-    oob.push().map(|_| posted)
-}
-
-impl<P: Endpoint, S: Link> Drop for MuxLink<P, S> {
+impl<E: Endpoint, F: Fabric> Drop for MuxLink<E, F> {
     fn drop(&mut self) {
         lock(&self.shared).remove(self.index);
     }
@@ -172,8 +168,8 @@ impl<P: Endpoint, S: Link> Drop for MuxLink<P, S> {
 // SAFETY: `SharedEndpoint::remove` returns only when the endpoint holds none of the link's buffers
 // and the peer can write none. The shared endpoint itself fills host buffers that the GPU may poll,
 // and devices claim GPU memory only under the rule in `gpu`.
-unsafe impl<P: Endpoint, S: Link> Link for MuxLink<P, S> {
-    type Key = Key<P>;
+unsafe impl<E: Endpoint, F: Fabric> Link for MuxLink<E, F> {
+    type Key = Key<E>;
 
     #[inline]
     fn tell(&mut self, note: &[u8]) -> Result<Posted> {
@@ -186,7 +182,7 @@ unsafe impl<P: Endpoint, S: Link> Link for MuxLink<P, S> {
     }
 
     #[inline]
-    unsafe fn expose(&mut self, slot: u8, span: Span<'_, Key<P>>) -> Result<Target> {
+    unsafe fn expose(&mut self, slot: u8, span: Span<'_, Key<E>>) -> Result<Target> {
         // SAFETY: the buffer stays valid until the slot is withdrawn, or `drop` removes the link.
         unsafe { lock(&self.shared).expose(self.index, slot, buffer(span)) }
     }
@@ -197,7 +193,7 @@ unsafe impl<P: Endpoint, S: Link> Link for MuxLink<P, S> {
     }
 
     #[inline]
-    unsafe fn put(&mut self, put: Put<'_, Key<P>>) -> Result<Posted> {
+    unsafe fn put(&mut self, put: Put<'_, Key<E>>) -> Result<Posted> {
         let mut shared = lock(&self.shared);
         if shared.links[self.index].is_busy() {
             return Ok(Posted::Busy);
@@ -208,7 +204,7 @@ unsafe impl<P: Endpoint, S: Link> Link for MuxLink<P, S> {
         Ok(Posted::Yes)
     }
 
-    unsafe fn flush(&mut self, op: u32, last: Span<'_, Key<P>>) -> Result<Posted> {
+    unsafe fn flush(&mut self, op: u32, last: Span<'_, Key<E>>) -> Result<Posted> {
         let mut shared = lock(&self.shared);
         if shared.links[self.index].failure.is_some() {
             return Ok(Posted::Busy);
@@ -228,7 +224,7 @@ unsafe impl<P: Endpoint, S: Link> Link for MuxLink<P, S> {
     fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
         let mut shared = lock(&self.shared);
         let state = &shared.links[self.index];
-        // Another link's poll may have brought news already, and progress can cost a system call.
+        // Another link's poll may have brought events already, and progress can cost a system call.
         if state.notes.is_empty() && state.events.is_empty() {
             shared.progress();
         }

@@ -2,9 +2,10 @@
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
-use weft_core::fabric::Target;
+use weft_core::fabric::{Fabric, Target};
 use weft_core::settings::Declaration;
 use weft_core::{Device, DeviceId, Env, Error, Memory, MemoryKind, Report, Result};
+use weft_oob::Network;
 
 /// A messaging library.
 pub trait Provider: Send + Sync + Sized + 'static {
@@ -15,6 +16,11 @@ pub trait Provider: Send + Sync + Sized + 'static {
 
     /// Its endpoint on one device.
     type Endpoint: Endpoint;
+    /// What its out-of-band channels cross: TCP, except in a simulation.
+    type OobFabric: Fabric;
+
+    /// Chooses the interfaces for out-of-band channels.
+    fn open_oob(env: &Env, report: &mut Report) -> Result<Network<Self::OobFabric>>;
 
     /// Loads the library and chooses devices. `interfaces` are those that TCP would use.
     fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)>;

@@ -44,7 +44,7 @@ use pool::Pools;
 use settings::Settings;
 use std::net::IpAddr;
 use weft_core::fabric::{Address, Fabric, Reach, Tuning};
-use weft_core::settings::{Declaration, Protocols};
+use weft_core::settings::{Bytes, Count, Declaration, Protocols};
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict};
 
 /// Beyond this many streams, one connection gains nothing and only uses more descriptors.
@@ -72,25 +72,18 @@ fn addresses(interface: &Interface) -> impl Iterator<Item = IpAddr> {
 }
 
 impl Tcp {
-    fn leaves_through_a_nic(&self, socket: &socket2::Socket, peer: IpAddr) -> bool {
-        let pinned = socket.device_index_v4().ok().flatten().map(u32::from);
-        let routed =
-            || route::outgoing_interface(socket.local_addr().ok()?.as_socket()?.ip(), peer);
-        !self.nics.is_empty() && pinned.or_else(routed).is_some_and(|it| self.nics.contains(&it))
+    /// Opens it for links that carry only short notes: no workers, data streams or eager messages.
+    pub fn open_control_only(env: &Env, report: &mut Report) -> Result<Self> {
+        let settings = Settings {
+            workers: Some(Count(0)),
+            streams: Some(Count(0)),
+            eager_limit: Bytes(0),
+            ..Settings::read(env)?
+        };
+        Self::with_settings(settings, env, report)
     }
-}
 
-impl Fabric for Tcp {
-    const NAME: &'static str = "tcp";
-    const SETTINGS: &'static [Declaration] = Settings::DECLARED;
-
-    type Key = ();
-    type Listener = Listener;
-    type Dial = Dial;
-    type Link = TcpLink;
-
-    fn open(env: &Env, report: &mut Report) -> Result<Self> {
-        let settings = Settings::read(env)?;
+    fn with_settings(settings: Settings, env: &Env, report: &mut Report) -> Result<Self> {
         settings.try_out()?;
         let found = interfaces::list()?;
         let interfaces = selection::choose(&found, &settings, env, report)?;
@@ -113,6 +106,27 @@ impl Fabric for Tcp {
             paths: Paths::default(),
             settings,
         })
+    }
+
+    fn leaves_through_a_nic(&self, socket: &socket2::Socket, peer: IpAddr) -> bool {
+        let pinned = socket.device_index_v4().ok().flatten().map(u32::from);
+        let routed =
+            || route::outgoing_interface(socket.local_addr().ok()?.as_socket()?.ip(), peer);
+        !self.nics.is_empty() && pinned.or_else(routed).is_some_and(|it| self.nics.contains(&it))
+    }
+}
+
+impl Fabric for Tcp {
+    const NAME: &'static str = "tcp";
+    const SETTINGS: &'static [Declaration] = Settings::DECLARED;
+
+    type Key = ();
+    type Listener = Listener;
+    type Dial = Dial;
+    type Link = TcpLink;
+
+    fn open(env: &Env, report: &mut Report) -> Result<Self> {
+        Self::with_settings(Settings::read(env)?, env, report)
     }
 
     fn devices(&self) -> &[Device] {

@@ -52,7 +52,7 @@ impl CallbackQueue {
     /// `queue` must come from [`new`](Self::new), and not be borrowed.
     #[inline]
     pub unsafe fn request_context(queue: *mut Self, number: usize) -> *mut RequestContext {
-        // SAFETY: the caller's promise.
+        // SAFETY: `queue` is a live box that nothing else borrows.
         let blocks = unsafe { &mut (*queue).request_contexts };
         while number >= blocks.len() * BLOCK_LEN {
             let first = blocks.len() * BLOCK_LEN;

@@ -84,7 +84,7 @@ impl Context {
             memory_type: memory_type(memory.kind),
         };
         let mut mapping = ptr::null_mut();
-        // SAFETY: the caller's promise.
+        // SAFETY: the context is open, and `map` requires the memory to outlive the mapping.
         let status = unsafe { (self.ucp.ucp_mem_map)(self.raw, &params, &mut mapping) };
         self.ucp.check("ucp_mem_map", status).map(|()| mapping).map_err(|error| {
             error!(System, "{error}; check the limit on locked memory with `ulimit -l`")
@@ -94,7 +94,7 @@ impl Context {
     /// # Safety
     /// `mapping` must be this context's, and out of use.
     pub unsafe fn unmap(&self, mapping: ucp_mem_h) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `unmap` requires an unused mapping of this context.
         unsafe { (self.ucp.ucp_mem_unmap)(self.raw, mapping) };
     }
 }

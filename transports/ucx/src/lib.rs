@@ -23,6 +23,7 @@ use weft_core::{Context as _, Device, DeviceId, Env, Report, Result, settings};
 use weft_cuda::Driver;
 use weft_mux::gpu::{self, GpuPath};
 use weft_mux::{Mux, Plan, Provider, Transfer};
+use weft_oob::{Network, Tcp};
 use worker::{Carrier, UcxWorker};
 
 /// The UCX fabric.
@@ -57,7 +58,12 @@ impl Provider for UcxProvider {
     const NAME: &'static str = "ucx";
     const SETTINGS: &'static [Declaration] = Settings::DECLARED;
 
+    type OobFabric = Tcp;
     type Endpoint = UcxWorker;
+
+    fn open_oob(env: &Env, report: &mut Report) -> Result<Network> {
+        Network::open(Self::NAME, env, report)
+    }
 
     fn discover(env: &Env, interfaces: &[Device], report: &mut Report) -> Result<(Self, Plan)> {
         let settings = Settings::read(env)?;

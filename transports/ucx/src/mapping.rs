@@ -17,7 +17,7 @@ impl Mapping {
     /// # Safety
     /// The memory must stay valid until [`unmap`](Self::unmap).
     pub unsafe fn new(context: &Context, memory: Memory<'_>) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `new` requires the memory to stay valid until it is unmapped.
         let handle = unsafe { context.map(memory) }?;
         let mut mapping = Self { handle, packed_key: Vec::new(), key: ptr::null_mut() };
         if memory.kind == MemoryKind::Cuda {
@@ -62,7 +62,7 @@ impl Mapping {
     /// No read may use the key any more, and the loopback endpoint's worker must still exist.
     pub unsafe fn forget_key(&mut self, context: &Context) {
         if !self.key.is_null() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the key is unpacked, no read uses it, and its worker still exists.
             unsafe { (context.ucp.ucp_rkey_destroy)(self.key) };
             self.key = ptr::null_mut();
         }
@@ -71,7 +71,8 @@ impl Mapping {
     /// # Safety
     /// It must be `context`'s, and must not be used again.
     pub unsafe fn unmap(&mut self, context: &Context) {
-        // SAFETY: the caller's promise. A key is forgotten before its worker goes.
+        // SAFETY: the mapping is `context`'s and out of use. A key is forgotten before its worker
+        // goes.
         unsafe {
             self.forget_key(context);
             context.unmap(self.handle);

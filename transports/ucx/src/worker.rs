@@ -5,11 +5,12 @@ use crate::callbacks::{self, CallbackEvent, CallbackQueue, MAX_MESSAGE};
 use crate::context::{Context, memory_type};
 use crate::mapping::Mapping;
 use crate::sys::*;
+use slab::Slab;
 use std::ffi::c_void;
 use std::{mem, ptr, slice};
 use weft_core::{Memory, MemoryKind, Result, error};
 use weft_loader::keeping_signals;
-use weft_mux::{Buffer, Completion, Endpoint, PeerHandle, Region, SPARE_TAG, Slab, Start, Work};
+use weft_mux::{Buffer, Completion, Endpoint, PeerHandle, Region, SPARE_TAG, Start, Work};
 
 /// The active message that carries all of ours.
 const MESSAGE_ID: u32 = 0;
@@ -75,7 +76,7 @@ impl UcxWorker {
             endpoints: Vec::new(),
             loopback: ptr::null_mut(),
             flushed: vec![0],
-            mappings: Slab::with_capacity(0),
+            mappings: Slab::new(),
             queue: CallbackQueue::new(context.ucp),
             context,
         };
@@ -206,8 +207,9 @@ impl UcxWorker {
             self.loopback = endpoint(self.connect(&own)?);
         }
         let (room, address) = (self.flushed.as_mut_ptr().cast(), buffer.address.addr() as u64);
-        // SAFETY: the caller's promise. The endpoint is open, and its keys are forgotten with it.
-        // Nothing reads the room, so flushes may share it.
+        // SAFETY: `read_back` requires the buffer to stay mapped and the request context unused.
+        // The endpoint is open, and its keys are forgotten with it. Nothing reads the room, so
+        // flushes may share it.
         unsafe {
             let key = self.mappings[buffer.region.0].key(&self.context, self.loopback)?;
             self.issue("ucp_get_nbx", request_id, MemoryKind::Host, None, |param| {
@@ -395,12 +397,13 @@ unsafe impl Endpoint for UcxWorker {
     }
 
     unsafe fn register(&mut self, memory: Memory<'_>) -> Result<Region> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `register` requires the memory to stay mapped until `deregister` or `drop` unmaps
+        // it.
         Ok(Region(self.mappings.insert(unsafe { Mapping::new(&self.context, memory) }?)))
     }
 
     fn deregister(&mut self, region: Region) {
-        if let Some(mut mapping) = self.mappings.remove(region.0) {
+        if let Some(mut mapping) = self.mappings.try_remove(region.0) {
             // SAFETY: no work is pending on it.
             unsafe { mapping.unmap(&self.context) };
         }

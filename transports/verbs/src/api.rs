@@ -1,7 +1,6 @@
 //! The functions that libibverbs exports, at the versions whose layouts [`sys`](crate::sys) has.
 //! The data path's calls are not exported: they sit in each device's table of operations.
 
-use crate::ece::Ece;
 use crate::sys::*;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
@@ -12,6 +11,17 @@ use weft_core::Result;
 use weft_loader::{Library, Symbol, Wanted};
 
 const WANTED: Wanted = Wanted::new("libibverbs.so.1", "rdma-core (libibverbs1)");
+
+/// A queue pair's options for enhanced connection establishment.
+#[repr(C)]
+#[derive(Default)]
+#[allow(non_camel_case_types)]
+pub struct ibv_ece {
+    pub vendor_id: u32,
+    pub options: u32,
+    /// Reserved, and 0.
+    pub comp_mask: u32,
+}
 
 macro_rules! functions {
     (
@@ -74,9 +84,9 @@ functions! {
         reg_mr_iova2 = c"ibv_reg_mr_iova2" @ c"IBVERBS_1.8":
             unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
         query_ece = c"ibv_query_ece" @ c"IBVERBS_1.10":
-            unsafe extern "C" fn(*mut ibv_qp, *mut Ece) -> c_int;
+            unsafe extern "C" fn(*mut ibv_qp, *mut ibv_ece) -> c_int;
         set_ece = c"ibv_set_ece" @ c"IBVERBS_1.10":
-            unsafe extern "C" fn(*mut ibv_qp, *mut Ece) -> c_int;
+            unsafe extern "C" fn(*mut ibv_qp, *mut ibv_ece) -> c_int;
         reg_dmabuf_mr = c"ibv_reg_dmabuf_mr" @ c"IBVERBS_1.12":
             unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_uint) -> *mut ibv_mr;
         is_fork_initialized = c"ibv_is_fork_initialized" @ c"IBVERBS_1.13":

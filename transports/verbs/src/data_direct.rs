@@ -3,8 +3,7 @@
 //! registered for it goes that way.
 
 use crate::api::succeeded;
-use crate::nic::Nic;
-use crate::port::Port;
+
 use crate::sys::*;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;
@@ -51,22 +50,26 @@ pub struct DataDirect {
 }
 
 impl DataDirect {
-    pub fn find(nic: &Nic, report: &mut Report) -> Option<Self> {
+    /// The function of the card called `name`, if it has one.
+    ///
+    /// # Safety
+    /// `context` must be open.
+    pub unsafe fn find(context: *mut ibv_context, name: &str, report: &mut Report) -> Option<Self> {
         let (mlx5, mut path) = (MLX5.as_ref()?, [0_u8; libc::PATH_MAX as usize]);
         // SAFETY: the context is open, so its device lives. Only a context of this provider gets
         // the second call, which writes no more than it is told.
         let found = unsafe {
-            if !(mlx5.is_supported)((*nic.context()).device) {
+            if !(mlx5.is_supported)((*context).device) {
                 return None;
             }
-            succeeded((mlx5.sysfs_path)(nic.context(), path.as_mut_ptr().cast(), path.len()))
+            succeeded((mlx5.sysfs_path)(context, path.as_mut_ptr().cast(), path.len()))
         };
         if let Err(cause) = found {
             // These come from a card with no such function, and from an older kernel.
             let usual = [libc::ENODEV, libc::EOPNOTSUPP, libc::EPROTONOSUPPORT];
             if !usual.map(Some).contains(&cause.raw_os_error()) {
                 let reason = format!("off, because its function cannot be found: {cause}");
-                report.add(Verdict::Warning, subject(nic), reason).remedy("see `dmesg`");
+                report.add(Verdict::Warning, subject(name), reason).remedy("see `dmesg`");
             }
             return None;
         }
@@ -76,31 +79,7 @@ impl DataDirect {
     }
 }
 
-fn subject(nic: &Nic) -> String {
-    format!("Data Direct on {}", nic.name)
-}
-
-/// Moves each port that can to its card's Data Direct function, or adds it there a second time.
-///
-/// No registration with that function is tried first. It may reach only its own GPU, and every rank
-/// of a host must list the same devices.
-pub fn apply(ports: Vec<Port>, report: &mut Report) -> Vec<Port> {
-    let mut applied = Vec::new();
-    for mut port in ports {
-        if let Some(DataDirect { function, .. }) = &port.nic.data_direct {
-            let reason = if port.gpu.dmabuf {
-                format!("through {}", function.display())
-            } else {
-                "off, because it takes only GPU memory that comes as a dma-buf".into()
-            };
-            report.add(Verdict::Note, subject(&port.nic), reason);
-            if port.gpu.dmabuf && port.settings.lists_both_functions() {
-                let second = port.listed_again();
-                applied.push(std::mem::replace(&mut port, second));
-            }
-            port.uses_data_direct = port.gpu.dmabuf;
-        }
-        applied.push(port);
-    }
-    applied
+/// What a report's findings about the card called `name` are headed with.
+pub fn subject(name: &str) -> String {
+    format!("Data Direct on {name}")
 }

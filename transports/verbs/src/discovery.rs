@@ -66,7 +66,7 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
     }
     memlock::report(survey.report);
     survey.probe_gpudirect();
-    Ok(data_direct::apply(survey.chosen, survey.report))
+    Ok(apply_data_direct(survey.chosen, survey.report))
 }
 
 impl Survey<'_> {
@@ -110,7 +110,8 @@ impl Survey<'_> {
     fn open(&mut self, card: Listed<'_>) -> Result<Arc<Nic>> {
         let mut nic = card.open()?;
         if self.settings.data_direct.0 != 0 {
-            nic.data_direct = DataDirect::find(&nic, self.report);
+            // SAFETY: `nic` holds its context open.
+            nic.data_direct = unsafe { DataDirect::find(nic.context(), &nic.name, self.report) };
         }
         Ok(Arc::new(nic))
     }
@@ -204,4 +205,29 @@ impl Survey<'_> {
             card.iter_mut().for_each(|port| port.gpu = modes);
         }
     }
+}
+
+/// Moves each port that can to its card's Data Direct function, or adds it there a second time.
+///
+/// No registration with that function is tried first. It may reach only its own GPU, and every rank
+/// of a host must list the same devices.
+fn apply_data_direct(ports: Vec<Port>, report: &mut Report) -> Vec<Port> {
+    let mut applied = Vec::new();
+    for mut port in ports {
+        if let Some(DataDirect { function, .. }) = &port.nic.data_direct {
+            let reason = if port.gpu.dmabuf {
+                format!("through {}", function.display())
+            } else {
+                "off, because it takes only GPU memory that comes as a dma-buf".into()
+            };
+            report.add(Verdict::Note, data_direct::subject(&port.nic.name), reason);
+            if port.gpu.dmabuf && port.settings.lists_both_functions() {
+                let second = port.listed_again();
+                applied.push(std::mem::replace(&mut port, second));
+            }
+            port.uses_data_direct = port.gpu.dmabuf;
+        }
+        applied.push(port);
+    }
+    applied
 }

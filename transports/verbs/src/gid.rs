@@ -4,7 +4,7 @@ use crate::settings::Settings;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 use std::{fmt, fs};
-use weft_core::settings::Value;
+
 use weft_core::{Result, error};
 
 /// What a GID's packets travel as. Two ends must agree.
@@ -150,55 +150,6 @@ fn best(entries: impl Iterator<Item = Entry>, settings: &Settings) -> Option<Ent
         let unmet = preferences_met(gid, settings).map(|(_, met)| !met);
         (unmet, gid.is_link_local(), gid.kind != GidType::RoceV2, gid.ip().is_ipv6())
     })
-}
-
-#[derive(Clone, Copy)]
-pub struct Family {
-    is_ipv4: bool,
-}
-
-impl Value for Family {
-    fn parse(text: &str) -> Option<Self> {
-        match text.to_ascii_uppercase().as_str() {
-            "AF_INET" => Some(Self { is_ipv4: true }),
-            "AF_INET6" => Some(Self { is_ipv4: false }),
-            _ => None,
-        }
-    }
-
-    fn expected() -> String {
-        "AF_INET or AF_INET6".into()
-    }
-}
-
-/// The addresses that share their first `bits` with `base`.
-#[derive(Clone, Copy)]
-pub struct Range {
-    base: IpAddr,
-    bits: u32,
-}
-
-impl Range {
-    fn contains(self, ip: IpAddr) -> bool {
-        let shared = match (self.base, ip) {
-            (IpAddr::V4(base), IpAddr::V4(ip)) => (base.to_bits() ^ ip.to_bits()).leading_zeros(),
-            (IpAddr::V6(base), IpAddr::V6(ip)) => (base.to_bits() ^ ip.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        shared >= self.bits
-    }
-}
-
-impl Value for Range {
-    fn parse(text: &str) -> Option<Self> {
-        let (base, bits) = text.split_once('/')?;
-        let (base, bits) = (IpAddr::parse(base)?, bits.parse().ok()?);
-        (bits <= if base.is_ipv4() { 32 } else { 128 }).then_some(Self { base, bits })
-    }
-
-    fn expected() -> String {
-        "a subnet, such as 10.1.0.0/16".into()
-    }
 }
 
 #[cfg(test)]

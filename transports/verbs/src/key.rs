@@ -23,7 +23,7 @@ pub struct Key {
 
 // SAFETY: the region is only ever passed to `ibv_dereg_mr`, which any thread may call.
 unsafe impl Send for Key {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared reference only reads the two keys, which never change.
 unsafe impl Sync for Key {}
 
 impl Key {
@@ -37,7 +37,8 @@ impl Key {
         access: u32,
     ) -> io::Result<Self> {
         let (start, strict) = (address.cast(), access & !IBV_ACCESS_RELAXED_ORDERING);
-        // SAFETY: the caller's promise, and the domain is open.
+        // SAFETY: `by_address` requires the range to outlive the key, and `nic` holds the domain
+        // open.
         unsafe {
             let region = match nic.api.reg_mr_iova2.filter(|_| access != strict) {
                 Some(register) => register(nic.pd(), start, len, address.addr() as u64, access),
@@ -82,7 +83,7 @@ impl Key {
     /// `region` must be what a registration with `nic` has just returned.
     unsafe fn adopt(nic: &Arc<Nic>, region: *mut ibv_mr) -> io::Result<Self> {
         let region = created(region)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: a registration has just returned `region`, and it is not null.
         let ibv_mr { lkey, rkey, .. } = unsafe { region.read() };
         Ok(Self { local: lkey, remote: rkey, region, nic: Arc::clone(nic) })
     }

@@ -1,9 +1,10 @@
 //! Weft over InfiniBand and RoCE, through a libibverbs that is loaded at run time.
 //!
 //! A link is a *control* queue pair for notes and heartbeats, and one or more *lanes*, queue pairs
-//! that write payload straight into the receiver's buffers. Links are opened over a TCP side
-//! channel. See `docs/verbs.md`.
+//! that write payload straight into the receiver's buffers. Links are opened over an out-of-band
+//! TCP channel. See `docs/verbs.md`.
 
+mod address_filter;
 mod api;
 mod data_direct;
 mod discovery;
@@ -24,7 +25,7 @@ mod partition;
 mod port;
 mod queue;
 mod settings;
-mod side;
+
 mod sys;
 mod timeouts;
 mod wire;
@@ -32,22 +33,21 @@ mod wire;
 pub use settings::is_disabled;
 
 use gid::GidType;
-use handshake::{Dial, Listener};
+use handshake::{Connector, Dial, Listener};
 use key::Key;
-use link::VerbsLink;
+use link::{EAGER_LIMIT, VerbsLink};
 use port::Port;
 use settings::Settings;
-use side::Side;
+
 use std::sync::Arc;
 use std::time::Duration;
 use weft_core::fabric::{Address, Fabric, Reach, Span, Tuning};
 use weft_core::settings::Declaration;
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, error, info};
+use weft_oob::Network;
 use weft_tcp::Subnet;
 use wire::ListenerAddress;
 
-/// With the engine's header, a message of this size is still inline.
-const EAGER_LIMIT: usize = 192;
 /// A piece that takes less time on the wire saves less than its handling costs.
 const LEAST_SHARE_MICROSECONDS: usize = 2;
 
@@ -55,10 +55,10 @@ const LEAST_SHARE_MICROSECONDS: usize = 2;
 pub struct Verbs {
     devices: Vec<Device>,
     /// One for each device.
-    ports: Vec<Arc<Port>>,
+    connectors: Vec<Arc<Connector>>,
     subnets: Vec<Subnet>,
-    side: Side,
-    /// Whether the CUDA driver can flush in the stead of a port that is down. `None` if nothing
+    oob: Network,
+    /// Whether the CUDA driver can flush for a port that is down. `None` if nothing
     /// needs flushing.
     driver_flush: Option<Result<()>>,
 }
@@ -73,6 +73,12 @@ fn probe_driver_flush(ports: &[Port]) -> Result<()> {
         ));
     }
     weft_cuda::Driver::probe_with_flush().map(drop)
+}
+
+impl Verbs {
+    fn port(&self, device: DeviceId) -> &Arc<Port> {
+        &self.connectors[device].port
+    }
 }
 
 impl Fabric for Verbs {
@@ -92,11 +98,12 @@ impl Fabric for Verbs {
         let verbs = Self {
             driver_flush: is_flushed.then(|| probe_driver_flush(&ports)),
             devices,
-            ports: ports.into_iter().map(Arc::new).collect(),
+            connectors: ports.into_iter().map(Connector::new).map(Arc::new).collect(),
             subnets: weft_tcp::subnets()?,
-            side: Side::open(env, report)?,
+            oob: Network::open(Self::NAME, env, report)?,
         };
-        timeouts::report(&verbs.ports[0].settings, verbs.tuning(), report);
+        verbs.oob.report_interfaces(Self::NAME, report);
+        timeouts::report(&verbs.port(0).settings, verbs.tuning(), report);
         Ok(verbs)
     }
 
@@ -105,7 +112,7 @@ impl Fabric for Verbs {
     }
 
     fn tuning(&self) -> Tuning {
-        let settings = &self.ports[0].settings;
+        let settings = &self.port(0).settings;
         let splits = settings.split.0 == Some(true) && settings.lanes.0 > 1;
         let mut tuning = Tuning::new(EAGER_LIMIT, if splits { 64 << 10 } else { 1 << 20 });
         tuning.min_timeout = settings.retry_time();
@@ -118,19 +125,19 @@ impl Fabric for Verbs {
     }
 
     fn listen(&self, device: DeviceId) -> Result<(Listener, Address)> {
-        Listener::open(&self.side, &self.ports[device])
+        Listener::open(&self.oob, &self.connectors[device])
     }
 
     fn poll_accept(&self, listener: &mut Listener) -> Result<Option<VerbsLink>> {
-        listener.poll(&self.side)
+        listener.poll(&self.oob)
     }
 
     fn dial(&self, device: DeviceId, peer: &Address, qos: Qos) -> Result<Dial> {
-        Dial::start(&self.side, &self.ports[device], ListenerAddress::decode(peer)?, qos)
+        Ok(Dial::start(&self.oob, &self.connectors[device], ListenerAddress::decode(peer)?, qos))
     }
 
     fn poll_dial(&self, dial: &mut Dial) -> Result<Option<VerbsLink>> {
-        dial.poll(&self.side)
+        dial.poll(&self.oob)
     }
 
     fn awaits_peer(&self, dial: &Dial) -> bool {
@@ -138,8 +145,8 @@ impl Fabric for Verbs {
     }
 
     unsafe fn flush_device(&self, device: DeviceId, last: Span<'_, Key>) -> bool {
-        // SAFETY: the caller's promise.
-        let flush = || unsafe { link::flush_port(&self.ports[device], last) };
+        // SAFETY: `flush_device` requires `last` to be registered with this device.
+        let flush = || unsafe { link::flush_port(self.port(device), last) };
         self.driver_flush.is_none()
             || flush().inspect_err(|cause| info!("cannot flush for a lost link: {cause}")).is_ok()
     }
@@ -157,8 +164,8 @@ impl Fabric for Verbs {
     }
 
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Key> {
-        // SAFETY: the caller's promise.
-        unsafe { self.ports[device].register(memory) }
+        // SAFETY: `register` requires the memory to stay mapped for as long as the key needs it.
+        unsafe { self.port(device).register(memory) }
     }
 
     fn shares_keys_with_parts(&self) -> bool {
@@ -166,7 +173,7 @@ impl Fabric for Verbs {
     }
 
     fn reach(&self, device: DeviceId, peer: &Address) -> Reach {
-        let own = self.ports[device].entry().gid;
+        let own = self.port(device).entry().gid;
         let peer = ListenerAddress::decode(peer).map(|listener| listener.gid);
         let Some(peer) = peer.ok().filter(|&peer| own.suits(peer)) else { return Reach::Never };
         let holds_both = |subnet: &Subnet| subnet.address == own.ip() && subnet.contains(peer.ip());
@@ -179,7 +186,7 @@ impl Fabric for Verbs {
 
     fn describe(&self, peer: &Address) -> String {
         match ListenerAddress::decode(peer) {
-            Ok(ListenerAddress { gid, oob }) => format!("{} ({gid})", self.side.describe(&oob[0])),
+            Ok(ListenerAddress { gid, oob }) => format!("{} ({gid})", self.oob.describe(&oob[0])),
             Err(error) => format!("an unreadable address ({error})"),
         }
     }

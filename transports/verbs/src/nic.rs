@@ -115,7 +115,7 @@ pub struct Nic {
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for Nic {}
-// SAFETY: as for `Send`.
+// SAFETY: libibverbs locks the context and the domain itself, and the rest is `Sync`.
 unsafe impl Sync for Nic {}
 
 impl Nic {

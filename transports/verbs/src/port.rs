@@ -5,7 +5,6 @@ use crate::gid::{Entry, Table};
 use crate::gpudirect::{GPU_ACCESS, Modes};
 use crate::hca_list::Ids;
 use crate::key::{Key, WRITABLE};
-use crate::link::DrainingQps;
 use crate::memlock;
 use crate::nic::Nic;
 use crate::partition::Partition;
@@ -13,7 +12,6 @@ use crate::settings::Settings;
 use crate::sys::*;
 use crate::wire::PortAddress;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 use weft_core::{Context, Device, Memory, MemoryKind, Result, error, info, lock, pci_function};
@@ -34,9 +32,6 @@ pub struct Port {
     pub uses_data_direct: bool,
     /// Its position among the devices of NCCL's own transport, if it is one of them.
     pub nccl_index: Option<usize>,
-    pub draining: DrainingQps,
-    /// The threads that are connecting its queue pairs.
-    pub builders: AtomicUsize,
     folder: PathBuf,
     entry: Mutex<Entry>,
     /// What it had when it was opened.
@@ -78,8 +73,6 @@ impl Port {
             gpu: Modes::default(),
             uses_data_direct: false,
             nccl_index: None,
-            draining: DrainingQps::default(),
-            builders: AtomicUsize::new(0),
             folder,
             entry: Mutex::new(entry),
             first_entry: entry,
@@ -93,8 +86,6 @@ impl Port {
             settings: Arc::clone(&self.settings),
             partition: Arc::clone(&self.partition),
             nccl_index: self.nccl_index.map(|index| index + 1),
-            draining: DrainingQps::default(),
-            builders: AtomicUsize::new(0),
             folder: self.folder.clone(),
             entry: Mutex::new(self.entry()),
             ..*self
@@ -192,7 +183,7 @@ impl Port {
         let (range, on_gpu) = ((memory.address, memory.len), memory.kind == MemoryKind::Cuda);
         let relaxed = if self.relaxes_ordering() { IBV_ACCESS_RELAXED_ORDERING } else { 0 };
         let access = relaxed | if on_gpu { GPU_ACCESS } else { WRITABLE };
-        // SAFETY: the caller's promise.
+        // SAFETY: `register` requires the memory to stay mapped until the key is dropped.
         let by_address = || unsafe { Key::by_address(&self.nic, range, access) };
         let has_address = !on_gpu || self.gpu.peermem;
         let key = match memory.dmabuf.filter(|_| self.gpu.dmabuf) {

@@ -27,7 +27,7 @@ pub struct CompletionQueue {
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for CompletionQueue {}
-// SAFETY: as for `Send`.
+// SAFETY: libibverbs locks a completion queue while it polls it.
 unsafe impl Sync for CompletionQueue {}
 
 fn missing_operation() -> Error {
@@ -221,7 +221,7 @@ impl QueuePair {
     #[inline]
     pub unsafe fn send(&self, first: *mut ibv_send_wr) -> Result<()> {
         let mut rejected = MaybeUninit::uninit();
-        // SAFETY: the caller's promise.
+        // SAFETY: the pair exists, and `send` requires a valid chain over registered memory.
         self.posted(unsafe { (self.post_send)(self.pair.as_ptr(), first, rejected.as_mut_ptr()) })
     }
 
@@ -230,7 +230,7 @@ impl QueuePair {
     #[inline]
     pub unsafe fn receive(&self, first: *mut ibv_recv_wr) -> Result<()> {
         let mut rejected = MaybeUninit::uninit();
-        // SAFETY: the caller's promise.
+        // SAFETY: the pair exists, and `receive` requires a valid chain over registered memory.
         self.posted(unsafe { (self.post_recv)(self.pair.as_ptr(), first, rejected.as_mut_ptr()) })
     }
 

@@ -1,4 +1,4 @@
-use crate::gid::{Family, Range};
+use crate::address_filter::{Family, Range};
 use crate::hca_list::HcaList;
 use std::time::Duration;
 use weft_core::settings::{Count, Value};

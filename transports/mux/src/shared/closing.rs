@@ -1,9 +1,10 @@
 //! Ends a link's access to the caller's memory, by the mildest step that proves it. Nothing here
 //! waits: the engine asks again until the link has closed.
 
-use super::{Purpose, SharedEndpoint};
+use super::link_state::Closing;
+use super::state::{Purpose, SharedEndpoint};
 use crate::frame::{Control, Frame};
-use crate::{Endpoint, Transfer};
+use crate::provider::{Endpoint, Transfer};
 use std::time::Duration;
 use weft_core::{Error, error};
 
@@ -12,16 +13,7 @@ pub const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long anything gets that needs no answer.
 const LOCAL_TIMEOUT: Duration = Duration::from_millis(20);
 
-/// How far a link has come in closing. A deadline only ever leads to a stronger step.
-#[derive(Clone, Copy)]
-pub enum Closing {
-    /// The ends exchange counts of their puts, and finish those.
-    Draining { since: Duration },
-    /// The receives that had not matched are being cancelled, and the last frames are leaving.
-    Cancelling { since: Duration },
-}
-
-impl<P: Endpoint> SharedEndpoint<P> {
+impl<E: Endpoint> SharedEndpoint<E> {
     /// Advances the closing of `link`, and returns whether it may be removed.
     pub fn poll_close(&mut self, link: usize) -> bool {
         let now = self.endpoint.now();
@@ -30,10 +22,9 @@ impl<P: Endpoint> SharedEndpoint<P> {
         self.progress();
         if let Some(Closing::Draining { since }) = self.links[link].closing {
             if self.has_transfers(link) {
-                if now
-                    <= since
-                        + if self.is_unresponsive(link) { LOCAL_TIMEOUT } else { DRAIN_TIMEOUT }
-                {
+                let timeout =
+                    if self.is_unresponsive(link) { LOCAL_TIMEOUT } else { DRAIN_TIMEOUT };
+                if now <= since + timeout {
                     return false;
                 }
                 self.mark_unresponsive(link);
@@ -47,7 +38,10 @@ impl<P: Endpoint> SharedEndpoint<P> {
             self.progress();
         }
         let state = &self.links[link];
-        let is_overdue = matches!(state.closing, Some(Closing::Cancelling { since }) if now > since + LOCAL_TIMEOUT);
+        let is_overdue = match state.closing {
+            Some(Closing::Cancelling { since }) => now > since + LOCAL_TIMEOUT,
+            _ => false,
+        };
         if !state.holds_buffers() {
             return state.messages == 0 || state.frames_received == 0 || is_overdue;
         }
@@ -71,10 +65,14 @@ impl<P: Endpoint> SharedEndpoint<P> {
         }
         self.drop_backlog(link);
         self.detach_peer(link);
-        for (_, op) in self.ops.iter_mut() {
-            op.link.take_if(|owner| *owner == link);
+        let state = self.links.remove(link);
+        self.serials.remove(&state.serial);
+        // Only messages can be pending by now.
+        if state.messages > 0 {
+            for (_, op) in self.ops.iter_mut() {
+                op.link.take_if(|owner| *owner == link);
+            }
         }
-        let Some(state) = self.links.remove(link) else { return };
         state.exposures.into_iter().flatten().for_each(|exposure| self.unstage(exposure));
         self.orphaned.absorb(state.written);
     }
@@ -127,7 +125,10 @@ impl<P: Endpoint> SharedEndpoint<P> {
                 _ => _ = self.retire(token),
             }
         }
-        for (token, op) in self.ops.iter_mut().filter(|(_, op)| op.link == Some(link)) {
+        if self.links[link].receives == 0 {
+            return;
+        }
+        for (token, op) in self.ops.iter().filter(|(_, op)| op.link == Some(link)) {
             if let Purpose::Waiting(_) | Purpose::Announced(_) = op.purpose {
                 self.endpoint.cancel(token);
             }
@@ -151,7 +152,9 @@ impl<P: Endpoint> SharedEndpoint<P> {
         while let Some(token) = self.links[link].backlog.pop_front() {
             self.retire(token);
         }
-        self.backlogged.retain(|&other| other != link);
+        if std::mem::take(&mut self.links[link].is_backlogged) {
+            self.backlogged.retain(|&other| other != link);
+        }
     }
 }
 

@@ -5,44 +5,18 @@
 //! flush is no substitute, since it does nothing where the CPU has a path of its own to the GPU,
 //! as Grace does.
 
-use super::{Purpose, SharedEndpoint};
-use crate::{Buffer, Endpoint, Region, Work};
+use super::state::{Purpose, SharedEndpoint};
+use crate::provider::{Buffer, Endpoint, Region, Work};
 use std::time::Duration;
 use weft_core::{Result, error};
 
-/// GPU memory that the NIC may have written: one buffer of each region.
-///
-/// [`flush_device`](weft_core::fabric::Fabric::flush_device) would need no such list, but it comes
-/// too early. The engine calls it once, while a lost link may still be draining the peer's puts.
-/// One that landed after that read would never be flushed, and could reach the GPU on top of the
-/// buffer's next message. `flush_closed_links` comes only after the links have closed, and is given
-/// no buffer to read.
-#[derive(Default)]
-pub struct UnflushedRegions(Vec<Buffer>);
-
-impl UnflushedRegions {
-    #[inline]
-    pub fn add(&mut self, buffer: Buffer) {
-        if self.0.iter().rev().all(|known| known.region != buffer.region) {
-            self.0.push(buffer);
-        }
-    }
-
-    pub fn absorb(&mut self, other: Self) {
-        other.0.into_iter().for_each(|buffer| self.add(buffer));
-    }
-
-    fn forget(&mut self, region: Region) {
-        self.0.retain(|buffer| buffer.region != region);
-    }
-}
-
-impl<P: Endpoint> SharedEndpoint<P> {
+impl<E: Endpoint> SharedEndpoint<E> {
     /// # Safety
     /// `last` must stay valid until it is reported flushed, or until the link is removed.
     #[inline]
     pub unsafe fn flush(&mut self, link: usize, op: u32, last: Buffer) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `flush` requires the buffer to stay valid until the read ends or the link is
+        // removed.
         unsafe { self.submit(link, Purpose::Flush(op), Work::Flush, Buffer { len: 1, ..last }) };
     }
 
@@ -57,7 +31,7 @@ impl<P: Endpoint> SharedEndpoint<P> {
     ///
     /// A failure is reported from then on, since the memory may be another thread's.
     pub fn flush_closed_links(&mut self, patience: Duration) -> Result<()> {
-        let UnflushedRegions(buffers) = std::mem::take(&mut self.orphaned);
+        let buffers = std::mem::take(&mut self.orphaned).into_buffers();
         if !buffers.is_empty() {
             let deadline = self.endpoint.now() + patience;
             let mut read = self.read_back(&buffers, deadline);

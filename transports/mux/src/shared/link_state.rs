@@ -1,9 +1,9 @@
-use super::closing::Closing;
-use super::flushing::UnflushedRegions;
+use super::unflushed::UnflushedRegions;
 use crate::frame::{Control, Frame, LinkId};
+use crate::provider::{Buffer, PeerHandle};
 use crate::reorder::{Records, Sequencer};
-use crate::{Buffer, PeerHandle};
 use std::collections::VecDeque;
+use std::time::Duration;
 use std::{ptr, slice};
 use weft_core::fabric::{Event, SLOTS, Target};
 use weft_core::{Error, Result, copy_in_order, error};
@@ -12,6 +12,15 @@ use weft_core::{Error, Result, copy_in_order, error};
 pub const MAX_OUTGOING: usize = 48;
 /// The room for notes at first. It grows to the longest burst that the engine's window allows.
 const NOTES_AHEAD: usize = 20 << 10;
+
+/// How far a link has come in closing. A deadline only ever leads to a stronger step.
+#[derive(Clone, Copy)]
+pub enum Closing {
+    /// The ends exchange counts of their puts, and finish those.
+    Draining { since: Duration },
+    /// The receives that had not matched are being cancelled, and the last frames are leaving.
+    Cancelling { since: Duration },
+}
 
 #[derive(Clone, Copy)]
 pub struct Exposure {
@@ -38,6 +47,8 @@ pub struct LinkState {
     pub events: Vec<Event<'static>>,
     /// Tokens that the endpoint has yet to take, oldest first.
     pub backlog: VecDeque<usize>,
+    /// It is on the shared endpoint's list of links with a backlog.
+    pub is_backlogged: bool,
     /// The operations that have not ended: messages, puts, receives and flushes.
     pub messages: usize,
     pub puts: usize,
@@ -85,6 +96,7 @@ impl LinkState {
             notes: Records::with_capacity(if accepted { NOTES_AHEAD } else { NOTES_AHEAD / 4 }),
             events: Vec::with_capacity(2 * MAX_OUTGOING),
             backlog: VecDeque::with_capacity(2 * MAX_OUTGOING),
+            is_backlogged: false,
             messages: 0,
             puts: 0,
             receives: 0,

@@ -1,4 +1,4 @@
-use crate::{Buffer, Endpoint};
+use crate::provider::{Buffer, Endpoint};
 use weft_core::{Memory, MemoryKind, Result};
 
 /// A pool grows by about this much at a time.
@@ -56,7 +56,7 @@ impl Pool {
 /// # Safety
 /// `batch` must come from a box, and be out of use.
 unsafe fn free(batch: *mut [u8]) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `batch` came from `Box::into_raw`, and nothing uses it any more.
     drop(unsafe { Box::from_raw(batch) });
 }
 

@@ -1,23 +1,13 @@
 //! What a shared endpoint does with its endpoint's completions.
 
-use super::{Op, Purpose, SharedEndpoint};
+use super::state::{Deferred, Op, Purpose, SharedEndpoint};
 use crate::frame::{Control, Frame, Header, Signal};
-use crate::{Completion, Endpoint, PeerHandle, Transfer, Work};
+use crate::provider::{Completion, Endpoint, PeerHandle, Transfer, Work};
 use weft_core::fabric::Event;
 use weft_core::wire::Reader;
 use weft_core::{Error, error};
 
-/// A completion that may need the endpoint, and so waits until the endpoint has returned.
-pub enum Deferred {
-    Control(usize, Control),
-    Signal(Signal, usize),
-    Done { token: usize, len: usize, stamp: u32 },
-    Cancelled(usize),
-    Failed(usize, Error),
-    Lost(PeerHandle, Error),
-}
-
-impl<P: Endpoint> SharedEndpoint<P> {
+impl<E: Endpoint> SharedEndpoint<E> {
     /// Advances every link.
     #[inline]
     pub fn progress(&mut self) {
@@ -48,7 +38,7 @@ impl<P: Endpoint> SharedEndpoint<P> {
         });
         if !self.deferred.is_empty() {
             let mut deferred = std::mem::take(&mut self.deferred);
-            // Nothing more may be sent to a lost peer, whatever came before the news.
+            // Nothing more may be sent to a lost peer, even in answer to an earlier completion.
             for completion in &deferred {
                 if let Deferred::Lost(peer, error) = completion {
                     self.on_lost(*peer, error);

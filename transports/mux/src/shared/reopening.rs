@@ -5,44 +5,18 @@
 //! order first. Otherwise each peer would be left with writes in doubt, and would reopen its own
 //! endpoint in turn, round the whole job.
 
-use super::SharedEndpoint;
 use super::closing::DRAIN_TIMEOUT;
-use crate::Endpoint;
-use std::time::Duration;
+use super::link_state::LinkState;
+use super::state::{Reopening, SharedEndpoint};
+use crate::provider::Endpoint;
+
 use weft_core::{Error, error};
 
-const FIRST_PAUSE: Duration = Duration::from_secs(10);
-const LONGEST_PAUSE: Duration = Duration::from_secs(160);
 /// The library keeps something for each peer and each aborted link that it has seen. With this
 /// many more of those than there are links, reopening frees them.
 const MAX_STALE_ENTRIES: usize = 256;
 
-pub struct Reopening {
-    deadline: Duration,
-    cause: Error,
-}
-
-/// Spaces out the reopenings for dials that get no answer, which a path that is dead for good
-/// would cause without end.
-#[derive(Default)]
-pub struct Backoff {
-    pause: Duration,
-    next: Duration,
-}
-
-impl Backoff {
-    fn allows(&mut self, now: Duration) -> bool {
-        if now < self.next {
-            return false;
-        }
-        let is_repeated = now < self.next + self.pause;
-        self.pause = if is_repeated { (2 * self.pause).min(LONGEST_PAUSE) } else { FIRST_PAUSE };
-        self.next = now + self.pause;
-        true
-    }
-}
-
-impl<P: Endpoint> SharedEndpoint<P> {
+impl<E: Endpoint> SharedEndpoint<E> {
     /// Whether a link may be added. If not, this advances what it waits for.
     pub fn poll_ready(&mut self) -> bool {
         if self.peers.len() + self.aborted_links > MAX_STALE_ENTRIES + self.links.len() {
@@ -88,7 +62,7 @@ impl<P: Endpoint> SharedEndpoint<P> {
 
     #[cold]
     pub(super) fn advance_reopening(&mut self) {
-        let is_awaited = |(link, state): (usize, &super::LinkState)| {
+        let is_awaited = |(link, state): (usize, &LinkState)| {
             let is_open = state.entry.is_some() && state.peer_closed.is_none();
             (is_open || self.has_transfers(link)) && !self.is_unresponsive(link)
         };
@@ -108,26 +82,12 @@ impl<P: Endpoint> SharedEndpoint<P> {
             self.links[link].is_revoked = true;
         }
         self.peers.clear();
+        self.peer_by_address.clear();
         let tokens: Vec<_> = self.ops.iter().map(|(token, _)| token).collect();
         tokens.into_iter().for_each(|token| _ = self.retire(token));
     }
 
     fn link_indexes(&self) -> Vec<usize> {
         self.links.iter().map(|(link, _)| link).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_path_that_stays_dead_reopens_ever_more_rarely_and_a_quiet_time_starts_over() {
-        let mut backoff = Backoff::default();
-        let mut allowed = |seconds: std::ops::Range<u64>| -> Vec<u64> {
-            seconds.filter(|&second| backoff.allows(Duration::from_secs(second))).collect()
-        };
-        assert_eq!(allowed(1..500), [1, 11, 31, 71, 151, 311, 471]);
-        assert_eq!(allowed(900..915), [900, 910]);
     }
 }

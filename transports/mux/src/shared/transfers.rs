@@ -9,9 +9,9 @@
 //! in order.
 
 use super::link_state::{Exposure, LinkState};
-use super::{Purpose, SharedEndpoint};
+use super::state::{Purpose, SharedEndpoint};
 use crate::frame::{Control, Frame, Signal, Tag};
-use crate::{Buffer, Endpoint, Transfer, Work};
+use crate::provider::{Buffer, Endpoint, Transfer, Work};
 use weft_core::fabric::{SLOTS, Target};
 use weft_core::{MemoryKind, Result, error};
 
@@ -25,7 +25,7 @@ const IS_WAITING: u64 = 1;
 /// write went, for which a signal has no room.
 const IS_STAGED: u64 = 1 << 63;
 
-impl<P: Endpoint> SharedEndpoint<P> {
+impl<E: Endpoint> SharedEndpoint<E> {
     /// # Safety
     /// The buffer must stay valid until the slot is withdrawn or the link is removed.
     #[inline]
@@ -152,7 +152,7 @@ impl<P: Endpoint> SharedEndpoint<P> {
             self.send(link, Frame::Control(Control::Announce { tag, offset, len }));
             Work::Send { peer, tag, stamp }
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: `put` requires the source to stay valid until it is sent or the link is removed.
         unsafe { self.submit(link, Purpose::Put { op, stamp }, work, source) };
     }
 

@@ -9,6 +9,8 @@ use weft_core::fabric::Target;
 use weft_core::settings::Declaration;
 use weft_core::{Device, DeviceId, Env, Memory, Report, Result, error};
 use weft_mux::{Buffer, Completion, Endpoint, PeerHandle, Plan, Provider, Region, Start, Work};
+use weft_oob::Network;
+use weft_sim::Sim;
 
 pub fn peer_of(work: Work) -> Option<EndpointId> {
     match work {
@@ -31,6 +33,11 @@ impl Provider for Library {
     const SETTINGS: &'static [Declaration] = &[];
 
     type Endpoint = SimEndpoint;
+    type OobFabric = Sim;
+
+    fn open_oob(_: &Env, _: &mut Report) -> Result<Network<Sim>> {
+        Err(error!(Usage, "the test makes the network"))
+    }
 
     fn discover(_: &Env, _: &[Device], _: &mut Report) -> Result<(Self, Plan)> {
         Err(error!(Usage, "the test makes the plan"))

@@ -6,7 +6,7 @@ use weft_conformance::traffic::{Plan, Sink, Source};
 use weft_core::MemoryKind;
 use weft_core::transport::{Receiver, Sender};
 use weft_mux::{Mux, Transfer};
-use weft_sim::{Rng, Sim};
+use weft_sim::Rng;
 use weft_testing::simulation::{Medium, World, seeds};
 
 const MESSAGES: usize = 6;
@@ -16,7 +16,7 @@ struct Stream {
     sink: Sink,
     sender: Box<dyn Sender>,
     receiver: Box<dyn Receiver>,
-    world: World<Mux<Library, Sim>>,
+    world: World<Mux<Library>>,
     library: Library,
 }
 

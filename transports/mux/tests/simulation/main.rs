@@ -27,12 +27,12 @@ fn plan(transfer: Transfer, rails: usize) -> Plan {
     }
 }
 
-fn world_of(seed: u64, plan: impl Fn() -> Plan) -> (World<Mux<Library, Sim>>, Library) {
+fn world_of(seed: u64, plan: impl Fn() -> Plan) -> (World<Mux<Library>>, Library) {
     let clock = Clock::default();
     let (network, library) = (Network::seeded(seed), Library::new(seed, clock.clone()));
     let fabrics = [plan(), plan()].map(|plan| {
         let oob = Sim::new(&network, devices(plan.devices.len()), Tuning::new(0, 1));
-        Mux::new(library.clone(), plan, oob)
+        Mux::new(library.clone(), plan, weft_oob::Network::new(oob))
     });
     let mut world = World::of(network, fabrics, clock, 0);
     world.medium = Some(Box::new(library.clone()));

@@ -9,7 +9,7 @@
 use super::pinned::Pinned;
 use super::receives::{BATCH, Receives};
 use super::work::{Id, buffer, flag_if, kind, request, set_remote};
-use crate::EAGER_LIMIT;
+
 use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
 use crate::sys::*;
@@ -17,6 +17,8 @@ use std::sync::Arc;
 use weft_core::Result;
 use weft_core::fabric::{Event, NOTE_BYTES, Posted, Target};
 
+/// With the engine's header, a message of this size is still inline.
+pub const EAGER_LIMIT: usize = 192;
 const CACHE_LINE: usize = 64;
 const SLOT_BYTES: usize = (NOTE_BYTES + EAGER_LIMIT).next_multiple_of(CACHE_LINE);
 /// The largest MTU.

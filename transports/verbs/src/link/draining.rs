@@ -13,13 +13,15 @@ use weft_core::lock;
 
 /// The peer may have dropped its own end, and then nothing answers.
 const LINGER: Duration = Duration::from_secs(1);
-/// The same while a caller waits.
-const LAST_LINGER: Duration = Duration::from_millis(100);
+/// The limit while a listener is being closed, for which the job waits.
+const CLOSE_LINGER: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct DrainingQps(Mutex<Vec<(Control, Instant)>>);
 
 impl DrainingQps {
+    /// Keeps `control` if the peer may lack some of its notes. The completion of a last grant will
+    /// show that they have all arrived.
     pub(super) fn drain(&self, mut control: Control) {
         if !control.is_delivered() && control.grant().is_ok() {
             lock(&self.0).push((control, Instant::now()));
@@ -37,8 +39,9 @@ impl DrainingQps {
         !lingering.is_empty()
     }
 
+    /// Waits until none remains.
     pub fn finish(&self) {
-        while self.reap_after(LAST_LINGER) {
+        while self.reap_after(CLOSE_LINGER) {
             thread::sleep(Duration::from_micros(200));
         }
     }

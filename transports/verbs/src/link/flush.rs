@@ -27,7 +27,7 @@ pub unsafe fn flush_port(port: &Arc<Port>, last: Span<'_, Key>) -> Result<()> {
     let path = Path::new(port, ServiceClass::default())?;
     let completions = CompletionQueue::new(&port.nic, Flusher::DEPTH)?;
     let mut flusher = Flusher::new(&mut Pinned::new(port, Flusher::BYTES)?);
-    // SAFETY: the caller's promise, and the flusher is dropped before this returns.
+    // SAFETY: `last` is registered for all of this call, and the flusher is dropped within it.
     let _ = unsafe { flusher.start((&path, &completions), 0, last) }?;
     let (deadline, mut space) = (Instant::now() + READ_PATIENCE, [MaybeUninit::uninit(); 1]);
     loop {
@@ -80,7 +80,8 @@ impl Flusher {
             Target { address: last.address.addr() as u64, key: last.key.remote.into() },
         );
         self.in_flight += 1;
-        // SAFETY: the caller's promise, and `sink` outlives the pair.
+        // SAFETY: `start` requires `last` to stay registered until the read ends, and `sink`
+        // outlives the pair.
         unsafe { pair.send(&mut read) }.map(|()| Posted::Yes)
     }
 

@@ -3,13 +3,14 @@
 mod control;
 mod draining;
 mod flush;
-mod heartbeat;
+
 mod lanes;
 mod path;
 mod pinned;
 mod receives;
 mod work;
 
+pub use control::EAGER_LIMIT;
 pub use draining::DrainingQps;
 pub use flush::flush_port;
 
@@ -17,12 +18,12 @@ use crate::key::Key;
 use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
 use crate::settings::MAX_LANES;
-use crate::side::{Line, Watch};
+
 use crate::sys::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
 use crate::wire::{Offer, ServiceClass};
 use control::Control;
 use flush::Flusher;
-use heartbeat::{Advice, Heartbeat};
+
 use lanes::{ReceivingLane, SendingLane};
 use path::{Path, flow_label};
 use pinned::Pinned;
@@ -30,13 +31,17 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::Arc;
 use std::time::Duration;
 use weft_core::fabric::{Event, Link, Posted, Put, Span, Target};
-use weft_core::{Result, error};
+use weft_core::{Liveness, LivenessAction, Result, error};
+use weft_oob::{Channel, HangUpDetector};
 use work::{Id, kind};
 
 /// The completions taken in one call.
 const POLL_BATCH: usize = 32;
 /// A lane may finish no put for this many times the patience. A put takes longer than a heartbeat.
 const LANE_PATIENCE: u32 = 3;
+/// A link that is quiet gets a heartbeat this often. Each also makes the peer's NIC ask again for
+/// one that was lost, long before the sender's NIC would repeat it.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(150);
 
 /// A link over reliable queue pairs.
 pub struct VerbsLink {
@@ -53,16 +58,23 @@ pub struct VerbsLink {
     /// Some work has completed since the last check of the heartbeat.
     heard: bool,
     has_failed: bool,
-    heartbeat: Heartbeat,
-    side: Watch,
+    liveness: Liveness,
+    /// `None` until the handshake is done.
+    oob: Option<HangUpDetector>,
+    /// Takes the control queue pair when the link is dropped.
+    draining: Arc<DrainingQps>,
     path: Path,
 }
 
 impl VerbsLink {
     /// The end that dials, and puts.
-    pub(crate) fn sending(port: &Arc<Port>, service: ServiceClass) -> Result<Self> {
+    pub(crate) fn sending(
+        port: &Arc<Port>,
+        draining: &Arc<DrainingQps>,
+        service: ServiceClass,
+    ) -> Result<Self> {
         let lanes = port.settings.lanes.0.min(MAX_LANES);
-        let (mut link, mut memory) = Self::bare(port, service, lanes)?;
+        let (mut link, mut memory) = Self::bare(port, draining, service, lanes)?;
         for index in 0..lanes as u8 {
             link.sending.push(SendingLane::new(port, &link.completions, &mut memory, index)?);
         }
@@ -75,8 +87,12 @@ impl VerbsLink {
     }
 
     /// The end that answers `peer`.
-    pub(crate) fn receiving(port: &Arc<Port>, peer: &Offer) -> Result<Self> {
-        let (mut link, mut memory) = Self::bare(port, peer.service, peer.lanes.len())?;
+    pub(crate) fn receiving(
+        port: &Arc<Port>,
+        draining: &Arc<DrainingQps>,
+        peer: &Offer,
+    ) -> Result<Self> {
+        let (mut link, mut memory) = Self::bare(port, draining, peer.service, peer.lanes.len())?;
         for index in 0..peer.lanes.len() as u8 {
             link.receiving.push(ReceivingLane::new(port, &link.completions, &mut memory, index)?);
         }
@@ -84,7 +100,12 @@ impl VerbsLink {
     }
 
     /// A link with room for `lanes` lanes, and the memory that is left for them.
-    fn bare(port: &Arc<Port>, service: ServiceClass, lanes: usize) -> Result<(Self, Pinned)> {
+    fn bare(
+        port: &Arc<Port>,
+        draining: &Arc<DrainingQps>,
+        service: ServiceClass,
+        lanes: usize,
+    ) -> Result<(Self, Pinned)> {
         let path = Path::new(port, service)?;
         let mut memory = Pinned::new(port, Control::BYTES + Flusher::BYTES + lanes * lanes::BYTES)?;
         let entries = Control::COMPLETIONS + Flusher::DEPTH + lanes as u32 * lanes::DEPTH;
@@ -100,16 +121,18 @@ impl VerbsLink {
             skipped_flushes: Vec::new(),
             heard: false,
             has_failed: false,
-            heartbeat: Heartbeat::default(),
-            side: Watch::default(),
+            liveness: Liveness::new(HEARTBEAT_INTERVAL, 2 * HEARTBEAT_INTERVAL),
+            oob: None,
+            draining: Arc::clone(draining),
             path,
         };
         Ok((link, memory))
     }
 
-    /// Gives it the out-of-band channel on which it was opened.
-    pub(crate) fn watching(mut self, line: Line) -> Self {
-        self.side = Watch::new(line);
+    /// Gives it the out-of-band channel on which it was opened. A dead process's forked child keeps
+    /// the queue pairs answering, and then only the end of this channel shows the death.
+    pub(crate) fn with_oob(mut self, channel: Channel) -> Self {
+        self.oob = Some(HangUpDetector::new(channel));
         self
     }
 
@@ -140,16 +163,16 @@ impl VerbsLink {
         if peer.lanes.len() != self.lanes().count() {
             return Err(error!(Remote, "the peer answered with {} queue pairs", peer.lanes.len()));
         }
-        let connect = |pair: &QueuePair, number, class, flow| {
-            let destination = path.to_peer(peer, number, class, flow);
+        let connect = |pair: &QueuePair, number, class, label| {
+            let destination = path.to_peer(peer, number, class, label);
             pair.connect(&path.port, &destination).map_err(|cause| path.unconnected(cause))
         };
         for (index, (pair, &number)) in self.lanes().zip(&peer.lanes).enumerate() {
-            let flow = flow_label(pair.number(), number);
-            connect(pair, number, path.service.data_class, flow)?;
+            let label = flow_label(pair.number(), number);
+            connect(pair, number, path.service.data_class, label)?;
             if index == 0 {
                 // Heartbeats take the first lane's route, so that they fail when it does.
-                connect(&self.control.pair, peer.control, path.service.control_class, flow)?;
+                connect(&self.control.pair, peer.control, path.service.control_class, label)?;
             }
         }
         Ok(())
@@ -186,8 +209,9 @@ impl VerbsLink {
         Ok(())
     }
 
-    /// Reports the notes that are still queued behind `failed`, and then the failure. One that
-    /// stops a queue pair flushes its other work, in no fixed order, and a flush explains nothing.
+    /// Reports the notes that are still queued behind `failed`, and then the failure. An error
+    /// fails the rest of its queue pair's work with `IBV_WC_WR_FLUSH_ERR`, in no fixed order, so
+    /// the cause is the completion with another status.
     #[cold]
     fn fail(&mut self, failed: &[ibv_wc], sink: &mut dyn FnMut(Event<'_>)) -> Result<()> {
         let (mut queued, mut space) = (failed.to_vec(), [MaybeUninit::uninit(); POLL_BATCH]);
@@ -233,7 +257,8 @@ unsafe impl Link for VerbsLink {
 
     #[inline]
     unsafe fn put(&mut self, put: Put<'_, Key>) -> Result<Posted> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `put` requires the source to stay registered until it is sent or the link is
+        // dropped.
         let posted = unsafe { self.sending[self.next_lane].add(&put) }?;
         self.next_lane =
             if self.next_lane + 1 == self.sending.len() { 0 } else { self.next_lane + 1 };
@@ -247,7 +272,8 @@ unsafe impl Link for VerbsLink {
             self.is_holding = true;
             return Ok(Posted::Yes);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `flush` requires `last` to stay registered until it is flushed or the link is
+        // dropped.
         unsafe { self.flusher.start((&self.path, &self.completions), op, last) }
     }
 
@@ -293,18 +319,20 @@ unsafe impl Link for VerbsLink {
         let (heard, patience) =
             (std::mem::take(&mut self.heard), self.path.port.settings.patience());
         let health = self.path.check_port().and_then(|()| {
-            self.side.check(now)?;
-            // Each queue pair is a flow of its own, and heartbeats take only the first one's route.
+            if let Some(oob) = &mut self.oob {
+                oob.check(now)?;
+            }
+            // Each lane may be routed differently, and heartbeats take only the first one's route.
             if self.sending.iter_mut().any(|lane| lane.is_stalled(now, LANE_PATIENCE * patience)) {
                 return Err(self.path.stalled_lane());
             }
-            match self.heartbeat.check(now, heard, patience) {
-                Advice::Wait => Ok(()),
-                Advice::Beat if self.sending.iter().any(SendingLane::has_puts) => {
+            match self.liveness.check(now, heard, patience) {
+                LivenessAction::Wait => Ok(()),
+                LivenessAction::Probe if self.sending.iter().any(SendingLane::has_puts) => {
                     self.send_mtu_probe()
                 }
-                Advice::Beat => self.control.grant(),
-                Advice::GiveUp => Err(self.path.silence()),
+                LivenessAction::Probe => self.control.grant(),
+                LivenessAction::GiveUp(_) => Err(self.path.silence()),
             }
         });
         health.inspect_err(|_| self.has_failed = true)
@@ -320,7 +348,7 @@ impl Drop for VerbsLink {
         // SAFETY: the field is not used again.
         let control = unsafe { ManuallyDrop::take(&mut self.control) };
         if !self.has_failed {
-            self.path.port.draining.drain(control);
+            self.draining.drain(control);
         }
     }
 }

@@ -19,7 +19,7 @@ struct Pages {
 
 // SAFETY: this only owns the mapping. Whoever reads or writes it says why that is sound.
 unsafe impl Send for Pages {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared reference gives only the address and the length.
 unsafe impl Sync for Pages {}
 
 impl Pages {
@@ -93,7 +93,7 @@ impl Pinned {
         buffer(self.at(offset, len), len, self.key)
     }
 
-    /// Copies `bytes` to `offset`, where the device must be doing nothing that could mind.
+    /// Copies `bytes` to `offset`, which no pending request may need unchanged.
     #[inline]
     pub fn stage(&mut self, offset: usize, bytes: &[u8]) -> ibv_sge {
         // SAFETY: `at` checks the range, and no reference to this memory is held across calls.

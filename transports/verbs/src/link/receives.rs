@@ -45,7 +45,7 @@ impl Receives {
             });
         }
         let mut receives = Self { requests, _buffers: buffers, slot_bytes, memory };
-        // SAFETY: the caller's promise.
+        // SAFETY: `pair` is this ring's own, and no slot has been posted yet.
         (0..slots).try_for_each(|slot| unsafe { receives.recycle(pair, slot) })?;
         Ok(receives)
     }
@@ -82,7 +82,8 @@ impl Receives {
     #[inline]
     pub unsafe fn recycle(&mut self, pair: &QueuePair, slot: u32) -> Result<()> {
         if Self::ends_batch(slot) {
-            // SAFETY: the caller's promise, and slots are read in order.
+            // SAFETY: `recycle` requires this ring's own pair. Slots are read in order, so the
+            // whole batch has been.
             unsafe { self.post_batch(pair, slot + 1 - BATCH) }
         } else {
             Ok(())
