@@ -83,6 +83,10 @@ pub enum Control {
     Close {
         puts: u32,
     },
+    /// This end has passed on notes that took this many `bytes` of its room for them.
+    Credit {
+        bytes: u32,
+    },
 }
 
 impl<'a> Frame<'a> {
@@ -100,6 +104,7 @@ impl<'a> Frame<'a> {
                 writer.put(4u8).put(stamp).put(len).put(target.address).put(target.key)
             }
             Self::Control(Close { puts }) => writer.put(5u8).put(puts),
+            Self::Control(Credit { bytes }) => writer.put(6u8).put(bytes),
         };
     }
 
@@ -119,6 +124,7 @@ impl<'a> Frame<'a> {
                 target: Target { address: reader.get()?, key: reader.get()? },
             },
             5 => Control::Close { puts: reader.get()? },
+            6 => Control::Credit { bytes: reader.get()? },
             kind => return Err(error!(Remote, "the peer sent a frame of the unknown kind {kind}")),
         }))
     }
@@ -128,23 +134,32 @@ impl<'a> Frame<'a> {
 /// messages.
 pub const SPARE_TAG: u32 = 0;
 
-/// Matches one tagged put: the receiving link's serial number, the slot, and an ordinal. Ordinal 0
-/// is the receive that waits at the start of an exposed buffer. The sender numbers the other puts
-/// into a slot round and round, which is safe because a buffer takes at most 32 and a slot is
-/// exposed again only when they have landed.
+/// Matches one tagged put: the receiving link's serial number, the slot, and an ordinal.
+///
+/// The receiver gives one of the [`WAITING_ORDINALS`](Self::WAITING_ORDINALS) to the receive that
+/// waits at the start of an exposed buffer. The sender gives the others to its announced puts in
+/// rotation, which is safe because a buffer takes at most 32 and a slot is exposed again only when
+/// they have landed.
 #[derive(Clone, Copy)]
 pub struct Tag(pub u32);
 
 impl Tag {
     pub const SERIALS: u32 = 1 << 18;
-    pub const ORDINALS: u8 = 1 << 6;
+    /// The ordinals below this are for waiting receives.
+    pub const WAITING_ORDINALS: u8 = 8;
+    const ORDINALS: u8 = 1 << 6;
 
-    pub fn first(serial: u32, slot: u8) -> Self {
+    pub fn new(serial: u32, slot: u8) -> Self {
         Self(serial << 14 | u32::from(slot) << 6)
     }
 
     pub fn with_ordinal(self, ordinal: u8) -> Self {
-        Self(self.0 | u32::from(ordinal))
+        Self(self.0 & !u32::from(Self::ORDINALS - 1) | u32::from(ordinal))
+    }
+
+    /// The ordinal for the announced put that follows one with `ordinal`.
+    pub fn next_announced(ordinal: u8) -> u8 {
+        if ordinal + 1 == Self::ORDINALS { Self::WAITING_ORDINALS } else { ordinal + 1 }
     }
 
     pub fn serial(self) -> u32 {

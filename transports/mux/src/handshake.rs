@@ -11,7 +11,7 @@ use weft_core::wire::{Reader, Writer};
 use weft_core::{DeviceId, Result, error, lock, random_bytes};
 use weft_oob::{Channel, Network};
 
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 
 type Secret = [u8; 8];
 

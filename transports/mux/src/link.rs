@@ -1,6 +1,6 @@
 //! The engine's handle on one of a shared endpoint's links.
 
-use crate::frame::{Frame, LinkId};
+use crate::frame::LinkId;
 use crate::monitor::{Action, Activity, PathMonitor};
 use crate::provider::{Buffer, Endpoint, Plan, Region};
 use crate::shared::{EndpointRef, SharedEndpoint};
@@ -173,12 +173,7 @@ unsafe impl<E: Endpoint, F: Fabric> Link for MuxLink<E, F> {
 
     #[inline]
     fn tell(&mut self, note: &[u8]) -> Result<Posted> {
-        let mut shared = lock(&self.shared);
-        if shared.links[self.index].is_busy() {
-            return Ok(Posted::Busy);
-        }
-        shared.send(self.index, Frame::Note(note));
-        Ok(Posted::Yes)
+        Ok(lock(&self.shared).send_note(self.index, note))
     }
 
     #[inline]
@@ -206,7 +201,7 @@ unsafe impl<E: Endpoint, F: Fabric> Link for MuxLink<E, F> {
 
     unsafe fn flush(&mut self, op: u32, last: Span<'_, Key<E>>) -> Result<Posted> {
         let mut shared = lock(&self.shared);
-        if shared.links[self.index].failure.is_some() {
+        if !shared.links[self.index].takes_flush() {
             return Ok(Posted::Busy);
         }
         // SAFETY: the buffer stays valid until it is reported flushed, or `drop` removes the link.
@@ -230,8 +225,11 @@ unsafe impl<E: Endpoint, F: Fabric> Link for MuxLink<E, F> {
         }
         let state = &mut shared.links[self.index];
         state.events.drain(..).for_each(&mut *sink);
-        state.notes.drain(|note| sink(Event::Note(note)));
-        state.failure.clone().map_or(Ok(()), Err)
+        if state.notes.is_empty() {
+            return state.failure.clone().map_or(Ok(()), Err);
+        }
+        shared.deliver_notes(self.index, |note| sink(Event::Note(note)));
+        shared.links[self.index].failure.clone().map_or(Ok(()), Err)
     }
 
     fn tend(&mut self, now: Duration) -> Result<()> {

@@ -2,64 +2,82 @@
 
 use weft_core::{Result, error};
 
-/// Far more than the engine's connection control lets an honest peer send ahead.
-const MAX_HELD: usize = 8 << 20;
+/// The most that one [`Records`] holds. An honest peer stays well below it.
+pub const MAX_HELD: usize = 8 << 20;
 const PREFIX: usize = 8;
 
 /// Byte strings, each with a number, stored end to end.
-pub struct Records(Vec<u8>);
+pub struct Records {
+    bytes: Vec<u8>,
+    /// Where the first record starts. It is 0 when there is none.
+    head: usize,
+}
 
 impl Records {
     pub fn with_capacity(bytes: usize) -> Self {
-        Self(Vec::with_capacity(bytes))
+        Self { bytes: Vec::with_capacity(bytes), head: 0 }
+    }
+
+    /// The room that a record of `len` bytes takes.
+    #[inline]
+    pub const fn room_for(len: usize) -> usize {
+        PREFIX + len
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.bytes.is_empty()
     }
 
     #[inline]
-    pub fn push(&mut self, number: u32, bytes: &[u8]) -> Result<()> {
-        if self.0.len() + bytes.len() > MAX_HELD {
+    pub fn push(&mut self, number: u32, record: &[u8]) -> Result<()> {
+        if self.bytes.len() - self.head + record.len() > MAX_HELD {
             return Err(error!(Remote, "the peer sent more than {MAX_HELD} bytes ahead"));
         }
-        self.0.extend_from_slice(&(u64::from(number) << 32 | bytes.len() as u64).to_ne_bytes());
-        self.0.extend_from_slice(bytes);
+        let prefix = u64::from(number) << 32 | record.len() as u64;
+        self.bytes.extend_from_slice(&prefix.to_ne_bytes());
+        self.bytes.extend_from_slice(record);
         Ok(())
     }
 
     /// The number and the bytes of the record that starts at `start`.
     #[inline]
     fn at(&self, start: usize) -> Option<(u32, &[u8])> {
-        let (prefix, rest) = self.0[start..].split_first_chunk::<PREFIX>()?;
+        let (prefix, rest) = self.bytes[start..].split_first_chunk::<PREFIX>()?;
         let prefix = u64::from_ne_bytes(*prefix);
         Some(((prefix >> 32) as u32, &rest[..prefix as u32 as usize]))
     }
 
-    /// Gives up every record, oldest first.
+    /// Gives up every record, oldest first. Returns the room that they took.
     #[inline]
-    pub fn drain(&mut self, mut take: impl FnMut(&[u8])) {
-        let mut start = 0;
-        while let Some((_, bytes)) = self.at(start) {
-            take(bytes);
-            start += PREFIX + bytes.len();
+    pub fn drain(&mut self, mut take: impl FnMut(&[u8])) -> usize {
+        let head = std::mem::take(&mut self.head);
+        let mut start = head;
+        while let Some((_, record)) = self.at(start) {
+            take(record);
+            start += Self::room_for(record.len());
         }
-        self.0.clear();
+        self.bytes.clear();
+        start - head
     }
 
-    /// Gives up the record with this number, if there is one.
+    /// Gives up the record with this number, if there is one. The cost follows the records before
+    /// it, so thousands that came in order behind one late frame leave in linear time.
     fn remove<T>(&mut self, wanted: u32, take: impl FnOnce(&[u8]) -> T) -> Option<T> {
-        let mut start = 0;
+        let mut start = self.head;
         loop {
-            let (number, bytes) = self.at(start)?;
-            let end = start + PREFIX + bytes.len();
+            let (number, record) = self.at(start)?;
+            let room = Self::room_for(record.len());
             if number == wanted {
-                let taken = take(bytes);
-                self.0.drain(start..end);
+                let taken = take(record);
+                self.bytes.copy_within(self.head..start, self.head + room);
+                self.head += room;
+                if 2 * self.head >= self.bytes.len() {
+                    self.bytes.drain(..std::mem::take(&mut self.head));
+                }
                 return Some(taken);
             }
-            start = end;
+            start += room;
         }
     }
 }
@@ -123,6 +141,20 @@ mod tests {
             assert_eq!(delivered, frames);
             assert!(sequencer.early.is_empty());
         }
+    }
+
+    #[test]
+    fn a_whole_window_of_frames_follows_one_that_is_late() {
+        let (mut sequencer, mut delivered) = (Sequencer::starting_at(0), 0_u32);
+        for sequence in (1..300_000_u32).chain([0]) {
+            let check = |frame: &[u8]| {
+                assert_eq!(frame, delivered.to_le_bytes());
+                delivered += 1;
+                Ok(())
+            };
+            sequencer.arrive(sequence, &sequence.to_le_bytes(), check).unwrap();
+        }
+        assert!(delivered == 300_000 && !sequencer.has_gap());
     }
 
     #[test]

@@ -10,7 +10,7 @@ use weft_core::wire::{Reader, Writer};
 use weft_core::{Result, error};
 
 /// Starts each of the three. It also stands for the depths of the queues, which both ends assume.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const OFFER: u8 = 1;
 const REFUSAL: u8 = 2;
 
@@ -183,7 +183,7 @@ mod tests {
     fn a_refusal_and_another_version_are_explained() {
         let reason = |note: &[u8]| Offer::decode(note).unwrap_err().to_string();
         assert!(reason(&refusal("no\nmemory")).ends_with("its end: no memory"));
-        assert!(reason(&[9]).contains("wire version 9 and this host's version 2"));
+        assert!(reason(&[9]).contains("wire version 9 and this host's version 3"));
     }
 
     #[test]

@@ -129,7 +129,7 @@ impl<E: Endpoint> SharedEndpoint<E> {
             return;
         }
         for (token, op) in self.ops.iter().filter(|(_, op)| op.link == Some(link)) {
-            if let Purpose::Waiting(_) | Purpose::Announced(_) = op.purpose {
+            if let Purpose::Waiting { .. } | Purpose::Announced(_) = op.purpose {
                 self.endpoint.cancel(token);
             }
         }

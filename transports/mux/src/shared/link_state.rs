@@ -1,16 +1,20 @@
+use super::note_window::NoteWindow;
+use super::staged_targets::StagedTargets;
 use super::unflushed::UnflushedRegions;
-use crate::frame::{Control, Frame, LinkId};
+use crate::frame::{Control, Frame, LinkId, Tag};
 use crate::provider::{Buffer, PeerHandle};
 use crate::reorder::{Records, Sequencer};
 use std::collections::VecDeque;
 use std::time::Duration;
 use std::{ptr, slice};
-use weft_core::fabric::{Event, SLOTS, Target};
+use weft_core::fabric::{Event, SLOTS};
 use weft_core::{Error, Result, copy_in_order, error};
 
 /// A link with this many operations outgoing takes no more notes or puts.
 pub const MAX_OUTGOING: usize = 48;
-/// The room for notes at first. It grows to the longest burst that the engine's window allows.
+/// A link with this many flushes pending takes no more.
+const MAX_FLUSHES: usize = 48;
+/// The room for notes at first. It grows to the longest burst, which [`NoteWindow`] bounds.
 const NOTES_AHEAD: usize = 20 << 10;
 
 /// How far a link has come in closing. A deadline only ever leads to a stronger step.
@@ -44,6 +48,7 @@ pub struct LinkState {
     pub next_sequence: u32,
     pub sequencer: Sequencer,
     pub notes: Records,
+    pub note_window: NoteWindow,
     pub events: Vec<Event<'static>>,
     /// Tokens that the endpoint has yet to take, oldest first.
     pub backlog: VecDeque<usize>,
@@ -60,11 +65,12 @@ pub struct LinkState {
     pub written: UnflushedRegions,
     /// Empty at the end that dialled.
     pub exposures: Vec<Option<Exposure>>,
-    /// The slots that are staged for writes, and the target of each.
-    pub staged_targets: Vec<(u8, Target)>,
+    pub staged_targets: StagedTargets,
+    /// For each slot, a bit for the ordinal of each withdrawn receive that has not ended.
+    pub withdrawn: [u8; SLOTS],
     /// No exposure is filled any more, and none takes a new receive.
     pub is_revoked: bool,
-    /// The last ordinal used for each of the peer's slots.
+    /// The ordinal of the last announced put into each of the peer's slots.
     pub ordinals: [u8; SLOTS],
     /// These wrap.
     pub puts_started: u32,
@@ -94,6 +100,7 @@ impl LinkState {
             next_sequence: 0,
             sequencer: Sequencer::starting_at(0),
             notes: Records::with_capacity(if accepted { NOTES_AHEAD } else { NOTES_AHEAD / 4 }),
+            note_window: NoteWindow::default(),
             events: Vec::with_capacity(2 * MAX_OUTGOING),
             backlog: VecDeque::with_capacity(2 * MAX_OUTGOING),
             is_backlogged: false,
@@ -104,9 +111,10 @@ impl LinkState {
             flushed: 0,
             written: UnflushedRegions::default(),
             exposures: (0..if accepted { SLOTS } else { 0 }).map(|_| None).collect(),
-            staged_targets: Vec::new(),
+            staged_targets: StagedTargets::default(),
+            withdrawn: [0; _],
             is_revoked: false,
-            ordinals: [0; _],
+            ordinals: [Tag::WAITING_ORDINALS; _],
             puts_started: 0,
             puts_landed: 0,
             peer_sent: None,
@@ -123,6 +131,10 @@ impl LinkState {
     #[inline]
     pub fn is_busy(&self) -> bool {
         self.messages + self.puts >= MAX_OUTGOING || self.failure.is_some()
+    }
+
+    pub fn takes_flush(&self) -> bool {
+        self.flushes < MAX_FLUSHES && self.failure.is_none()
     }
 
     /// Whether a put of the peer's may be on its way to an exposed buffer.

@@ -63,7 +63,7 @@ impl<E: Endpoint> SharedEndpoint<E> {
             Deferred::Signal(signal, len) => self.on_signal(signal, len),
             Deferred::Done { token, len, stamp } => self.on_done(token, len, stamp),
             Deferred::Cancelled(token) => match self.ops.get_mut(token).map(|op| op.purpose) {
-                Some(Purpose::Withdrawn) => _ = self.retire(token),
+                Some(Purpose::Withdrawn { .. }) => _ = self.retire(token),
                 _ => self.on_failed(token, error!(Remote, "a transfer was cancelled")),
             },
             Deferred::Failed(token, error) => self.on_failed(token, error),
@@ -80,6 +80,7 @@ impl<E: Endpoint> SharedEndpoint<E> {
                 self.send(link, Frame::Control(Control::Pong { sent }));
             }
             (Control::Pong { sent }, _) => state.peer_sent = Some(sent),
+            (Control::Credit { bytes }, _) => state.note_window.on_credit(bytes),
             (Control::Close { puts }, _) => {
                 state.peer_closed = Some(puts);
                 state.fail(error!(Remote, "the peer closed the link"));
@@ -109,12 +110,12 @@ impl<E: Endpoint> SharedEndpoint<E> {
                 return state.events.push(Event::Flushed(op));
             }
             Purpose::Put { op, .. } => state.events.push(Event::Sent(op)),
-            Purpose::Waiting(slot) | Purpose::Announced(slot) => {
+            Purpose::Waiting { slot, .. } | Purpose::Announced(slot) => {
                 let start = state.exposures[usize::from(slot)].map(|it| it.buffer.address.addr());
                 let offset = buffer.address.addr().wrapping_sub(start.unwrap_or(0));
                 state.place(slot, offset, len, stamp);
             }
-            Purpose::Withdrawn => {
+            Purpose::Withdrawn { .. } => {
                 state.fail(error!(Internal, "the library filled a receive after its cancellation"))
             }
         }

@@ -12,6 +12,7 @@ use slab::Slab;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use weft_core::fabric::Posted;
 use weft_core::wire::Writer;
 use weft_core::{Error, Result, error, random_bytes};
 
@@ -45,9 +46,15 @@ pub enum Purpose {
         stamp: u32,
     },
     /// The receive at the start of the buffer in this slot.
-    Waiting(u8),
-    /// Such a receive, after it was cancelled.
-    Withdrawn,
+    Waiting {
+        slot: u8,
+        ordinal: u8,
+    },
+    /// Such a receive, after it was cancelled. It could still match until it ends.
+    Withdrawn {
+        slot: u8,
+        ordinal: u8,
+    },
     /// A receive for a part of the buffer in this slot.
     Announced(u8),
     /// The engine's flush with this `op`.
@@ -211,6 +218,27 @@ impl<E: Endpoint> SharedEndpoint<E> {
         self.send(link, Frame::Control(Control::Ping { sent }));
     }
 
+    /// Sends a note, unless the link is busy or the peer has no room for it.
+    #[inline]
+    pub fn send_note(&mut self, link: usize, note: &[u8]) -> Posted {
+        let state = &mut self.links[link];
+        if state.is_busy() || !state.note_window.try_send(note.len()) {
+            return Posted::Busy;
+        }
+        self.send(link, Frame::Note(note));
+        Posted::Yes
+    }
+
+    /// Passes the link's notes to `sink`, and gives the peer their room back.
+    #[inline]
+    pub fn deliver_notes(&mut self, link: usize, sink: impl FnMut(&[u8])) {
+        let state = &mut self.links[link];
+        let freed = state.notes.drain(sink);
+        if let Some(bytes) = state.note_window.on_delivered(freed) {
+            self.send(link, Frame::Control(Control::Credit { bytes }));
+        }
+    }
+
     /// Sends `frame` after the link's earlier ones. A failure shows in the link.
     #[inline]
     pub fn send(&mut self, link: usize, frame: Frame<'_>) {
@@ -263,7 +291,9 @@ impl<E: Endpoint> SharedEndpoint<E> {
             Purpose::Message => &mut state.messages,
             Purpose::Put { .. } => &mut state.puts,
             Purpose::Flush(_) => &mut state.flushes,
-            Purpose::Waiting(_) | Purpose::Withdrawn | Purpose::Announced(_) => &mut state.receives,
+            Purpose::Waiting { .. } | Purpose::Withdrawn { .. } | Purpose::Announced(_) => {
+                &mut state.receives
+            }
         }
     }
 
@@ -306,11 +336,17 @@ impl<E: Endpoint> SharedEndpoint<E> {
         }
         let state = &mut self.links[op.link?];
         *Self::pending_count(state, op.purpose) -= 1;
-        if let Purpose::Waiting(slot) = op.purpose {
-            self.waiting -= 1;
-            if let Some(exposure) = &mut state.exposures[usize::from(slot)] {
-                exposure.waiting = None;
+        match op.purpose {
+            Purpose::Waiting { slot, .. } => {
+                self.waiting -= 1;
+                if let Some(exposure) = &mut state.exposures[usize::from(slot)] {
+                    exposure.waiting = None;
+                }
             }
+            Purpose::Withdrawn { slot, ordinal } => {
+                state.withdrawn[usize::from(slot)] &= !(1 << ordinal)
+            }
+            _ => {}
         }
         Some(op)
     }

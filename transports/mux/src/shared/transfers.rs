@@ -17,8 +17,8 @@ use weft_core::{MemoryKind, Result, error};
 
 /// Software providers search their pending receives one by one.
 const MAX_WAITING: usize = 512;
-/// Each buffer takes 32 puts.
-const MAX_RECEIVES: usize = 33 * SLOTS;
+/// Each buffer takes 32 puts, beside the receives that wait or were withdrawn.
+const MAX_RECEIVES: usize = (32 + Tag::WAITING_ORDINALS as usize) * SLOTS;
 /// The key of a tagged target at whose start a receive waits. Its address is that receive's tag.
 const IS_WAITING: u64 = 1;
 /// Set in the address of a write's target that is staged. The receiver then needs to know where the
@@ -51,18 +51,23 @@ impl<E: Endpoint> SharedEndpoint<E> {
             if staged_for.is_none() {
                 return Ok(target);
             }
-            state.staged_targets.push((slot, target));
+            state.staged_targets.insert(slot, target);
             return Ok(Target { address: target.address | IS_STAGED, ..target });
         }
-        let Tag(tag) = Tag::first(state.serial, slot);
+        let tag = Tag::new(state.serial, slot);
+        // A cancellation may take its time, and until then that receive would match its old tag.
+        let ordinal = state.withdrawn[usize::from(slot)].trailing_ones() as u8;
         // Half of the endpoint's room is kept for announced puts, which always finish.
-        if self.waiting >= MAX_WAITING.min(self.endpoint.receive_depth() / 2) {
-            return Ok(Target { address: tag.into(), key: 0 });
+        let has_room = self.waiting < MAX_WAITING.min(self.endpoint.receive_depth() / 2);
+        if !has_room || ordinal == Tag::WAITING_ORDINALS {
+            return Ok(Target { address: tag.0.into(), key: 0 });
         }
+        let Tag(tag) = tag.with_ordinal(ordinal);
         self.waiting += 1;
         // SAFETY: the buffer stays valid while it is exposed, and `withdraw` cancels the receive.
-        let token =
-            unsafe { self.submit(link, Purpose::Waiting(slot), Work::Receive(tag), buffer) };
+        let token = unsafe {
+            self.submit(link, Purpose::Waiting { slot, ordinal }, Work::Receive(tag), buffer)
+        };
         let waiting = self.ops.get_mut(token).map(|_| token);
         self.links[link].exposures[usize::from(slot)] = Some(Exposure { waiting, ..exposure });
         Ok(Target { address: tag.into(), key: IS_WAITING })
@@ -75,14 +80,17 @@ impl<E: Endpoint> SharedEndpoint<E> {
         };
         self.unstage(exposure);
         let state = &mut self.links[link];
-        state.staged_targets.retain(|&(staged, _)| staged != slot);
+        if exposure.staged_for.is_some() {
+            state.staged_targets.remove(slot);
+        }
         // The message was eager, or its first piece took another rail.
         let Some(token) = exposure.waiting else { return };
         if let Some(position) = state.backlog.iter().position(|&queued| queued == token) {
             state.backlog.remove(position);
             self.retire(token);
-        } else {
-            self.ops[token].purpose = Purpose::Withdrawn;
+        } else if let Purpose::Waiting { slot, ordinal } = self.ops[token].purpose {
+            self.ops[token].purpose = Purpose::Withdrawn { slot, ordinal };
+            state.withdrawn[usize::from(slot)] |= 1 << ordinal;
             self.waiting -= 1;
             self.endpoint.cancel(token);
         }
@@ -110,10 +118,8 @@ impl<E: Endpoint> SharedEndpoint<E> {
     #[inline]
     pub(super) fn on_written(&mut self, link: usize, target: Target, len: usize, stamp: u32) {
         let state = &mut self.links[link];
-        let staged = state.staged_targets.iter().find_map(|&(slot, start)| {
-            let offset = target.address.wrapping_sub(start.address) as usize;
-            let room = state.exposures[usize::from(slot)]?.buffer.len;
-            (target.key == start.key && offset < room).then_some((slot, offset))
+        let staged = state.staged_targets.find(target).filter(|&(slot, offset)| {
+            state.exposures[usize::from(slot)].is_some_and(|exposure| offset < exposure.buffer.len)
         });
         match staged {
             Some((slot, offset)) => state.place(slot, offset, len, stamp),
@@ -146,7 +152,7 @@ impl<E: Endpoint> SharedEndpoint<E> {
             Work::Send { peer, tag: first.0, stamp }
         } else {
             let ordinal = &mut state.ordinals[usize::from(first.slot())];
-            *ordinal = *ordinal % (Tag::ORDINALS - 1) + 1;
+            *ordinal = Tag::next_announced(*ordinal);
             let Tag(tag) = first.with_ordinal(*ordinal);
             let (offset, len) = (offset as u32, source.len as u32);
             self.send(link, Frame::Control(Control::Announce { tag, offset, len }));

@@ -1,6 +1,6 @@
 use crate::provider::{Buffer, Region};
 
-/// GPU memory that the NIC may have written: one buffer of each region.
+/// GPU memory that the NIC may have written: one buffer of each region, sorted by region.
 ///
 /// [`flush_device`](weft_core::fabric::Fabric::flush_device) would need no such list, but it comes
 /// too early. The engine calls it once, while a lost link may still be draining the peer's puts.
@@ -17,8 +17,8 @@ impl UnflushedRegions {
 
     #[inline]
     pub fn add(&mut self, buffer: Buffer) {
-        if self.0.iter().rev().all(|known| known.region != buffer.region) {
-            self.0.push(buffer);
+        if let Err(position) = self.search(buffer.region) {
+            self.0.insert(position, buffer);
         }
     }
 
@@ -27,6 +27,13 @@ impl UnflushedRegions {
     }
 
     pub fn forget(&mut self, region: Region) {
-        self.0.retain(|buffer| buffer.region != region);
+        if let Ok(position) = self.search(region) {
+            self.0.remove(position);
+        }
+    }
+
+    #[inline]
+    fn search(&self, region: Region) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&region.0, |buffer| buffer.region.0)
     }
 }

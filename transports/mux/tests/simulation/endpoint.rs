@@ -118,11 +118,11 @@ unsafe impl Endpoint for SimEndpoint {
 
     fn cancel(&mut self, token: usize) {
         let state = &mut *self.library.lock();
-        if let Some(endpoint) = self.endpoint.and_then(|here| state.endpoints.get_mut(&here))
-            && let Some(position) = endpoint.unmatched.iter().position(|&other| other == token)
-        {
-            endpoint.pending.remove(&endpoint.unmatched.remove(position));
-            endpoint.events.push(Event::Cancelled(token));
+        if let Some(endpoint) = self.endpoint.and_then(|here| state.endpoints.get_mut(&here)) {
+            endpoint.cancelling.push(token);
+            if !state.defers_cancels {
+                endpoint.apply_cancels();
+            }
         }
     }
 
@@ -131,6 +131,9 @@ unsafe impl Endpoint for SimEndpoint {
         let events = {
             let state = &mut *self.library.lock();
             let endpoint = state.endpoints.get_mut(&here).unwrap();
+            if !state.defers_cancels {
+                endpoint.apply_cancels();
+            }
             // A read needs no network, and so no step of the medium.
             if let Some(token) = endpoint.reads.pop_if(|_| state.rng.one_in(8)) {
                 state.unflushed.remove(&endpoint.pending[&token].1.region.0);

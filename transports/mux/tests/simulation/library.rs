@@ -47,12 +47,24 @@ pub struct EndpointState {
     signals: Vec<Event>,
     /// The tokens of the flushes that will end.
     pub reads: Vec<usize>,
+    /// The receives whose cancellation has yet to take effect.
+    pub cancelling: Vec<usize>,
 }
 
 impl EndpointState {
     pub fn finish(&mut self, token: usize, len: usize, stamp: u32) {
         self.pending.remove(&token).expect("work ends once");
+        self.cancelling.retain(|&other| other != token);
         self.events.push(Event::Done { token, len, stamp });
+    }
+
+    pub fn apply_cancels(&mut self) {
+        for token in std::mem::take(&mut self.cancelling) {
+            if let Some(position) = self.unmatched.iter().position(|&other| other == token) {
+                self.pending.remove(&self.unmatched.remove(position));
+                self.events.push(Event::Cancelled(token));
+            }
+        }
     }
 
     pub fn match_receives(&mut self) {
@@ -108,6 +120,8 @@ pub struct State {
     pub unflushed: BTreeSet<usize>,
     pub unsignalled_writes: usize,
     pub loses_next_read: bool,
+    /// No cancellation takes effect, as with a provider that has no room for one.
+    pub defers_cancels: bool,
     loses_next_put: bool,
 }
 
@@ -208,6 +222,7 @@ impl Library {
             unflushed: BTreeSet::new(),
             unsignalled_writes: 0,
             loses_next_read: false,
+            defers_cancels: false,
             loses_next_put: false,
         };
         Self { state: Arc::new(state.into()), clock }

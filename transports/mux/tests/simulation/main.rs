@@ -4,6 +4,7 @@
 //!
 //! `WEFT_SIMULATION_SEEDS=FIRST..END` chooses the seeds; `make simulate` runs many more.
 
+mod crowded;
 mod endpoint;
 mod flushing;
 mod library;

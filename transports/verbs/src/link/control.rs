@@ -4,7 +4,7 @@
 //! ever waits for the peer's *process*, and a heartbeat is answered as long as its NIC can be
 //! reached. Each end *grants* receives by writing their count, modulo 256, into a byte of the
 //! other's memory. A heartbeat is that same write again, padded to a full packet if it must show
-//! that the path carries those.
+//! that the path carries those. A second byte counts the heartbeats, to show that the process runs.
 
 use super::pinned::Pinned;
 use super::receives::{BATCH, Receives};
@@ -23,6 +23,8 @@ const CACHE_LINE: usize = 64;
 const SLOT_BYTES: usize = (NOTE_BYTES + EAGER_LIMIT).next_multiple_of(CACHE_LINE);
 /// The largest MTU.
 const FULL_PACKET: usize = 4096;
+/// The count of receives, and the count of heartbeats.
+const GRANT_BYTES: usize = 2;
 const RECEIVES: u32 = 64;
 /// Notes fill only this much of the send queue, which leaves room for grants.
 const NOTE_DEPTH: u32 = 32;
@@ -48,6 +50,8 @@ pub struct Control {
     notes_sent: u8,
     read: u8,
     reposted: u8,
+    /// Heartbeats sent, modulo 256.
+    heartbeats: u8,
     grant_is_due: bool,
 }
 
@@ -80,6 +84,7 @@ impl Control {
             notes_sent: 0,
             read: 0,
             reposted: 0,
+            heartbeats: 0,
             grant_is_due: false,
         })
     }
@@ -177,12 +182,23 @@ impl Control {
     /// Writes the grant now, or as soon as the queue has room. Its completion shows that the
     /// peer's NIC has everything before it.
     pub fn grant(&mut self) -> Result<()> {
-        self.write_grant(1)
+        self.write_grant(GRANT_BYTES)
     }
 
-    /// As [`grant`](Self::grant), but lost on any path that loses payload for its length.
-    pub fn grant_in_full_packet(&mut self) -> Result<()> {
-        self.write_grant(FULL_PACKET)
+    /// Writes a grant that differs from the last, even if no receive has been posted since. A full
+    /// packet is lost on any path that loses payload for its length.
+    pub fn send_heartbeat(&mut self, in_full_packet: bool) -> Result<()> {
+        self.heartbeats = self.heartbeats.wrapping_add(1);
+        self.write_grant(if in_full_packet { FULL_PACKET } else { GRANT_BYTES })
+    }
+
+    /// A value that only the peer's process changes, and not its NIC: by a note, a grant or a
+    /// heartbeat.
+    pub fn peer_activity(&self) -> u32 {
+        // SAFETY: the bytes are mapped, and each is read alone, so neither is seen in part.
+        let [granted, heartbeats] =
+            [0, 1].map(|at| unsafe { self.granted.at(at, 1).read_volatile() });
+        u32::from_le_bytes([granted, heartbeats, self.read, 0])
     }
 
     fn write_grant(&mut self, len: usize) -> Result<()> {
@@ -190,8 +206,8 @@ impl Control {
         if self.grant_is_due {
             return Ok(());
         }
-        // An earlier write that has yet to read this byte may as well carry the newer count.
-        self.granting.stage(0, &[self.reposted]);
+        // An earlier write that has yet to read these bytes may as well carry the newer counts.
+        self.granting.stage(0, &[self.reposted, self.heartbeats]);
         let mut source = self.granting.buffer(0, len);
         let flags = IBV_SEND_SIGNALED | flag_if(len <= self.pair.inline, IBV_SEND_INLINE);
         let mut write = request(self.next_id(), IBV_WR_RDMA_WRITE, flags);

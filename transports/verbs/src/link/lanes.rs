@@ -28,6 +28,18 @@ const LENGTH_BYTES: usize = size_of::<u32>();
 pub const BYTES: usize = DEPTH as usize * LENGTH_BYTES;
 /// The most requests that wait for one doorbell.
 const BATCH: usize = 16;
+/// A stall is the lane's fault once the peer has shown activity at this many checks within it. The
+/// first may date from just before the peer stopped, and the last from just after it resumed.
+const PEER_RUNS_IN_A_STALL: u32 = 3;
+
+/// A time in which a lane has had puts and finished none.
+struct Stall {
+    since: Duration,
+    /// The lane's count of finished requests, all through it.
+    retired: u32,
+    /// At how many checks the peer's process had shown activity.
+    peer_runs: u32,
+}
 
 pub struct SendingLane {
     pub pair: QueuePair,
@@ -39,8 +51,7 @@ pub struct SendingLane {
     puts: VecDeque<(u32, u32)>,
     posted: u32,
     retired: u32,
-    /// Since when it has had puts and finished none, and the value of `retired` then.
-    waiting: Option<(Duration, u32)>,
+    stall: Option<Stall>,
 }
 
 // SAFETY: the batch's pointers are null except during `start`.
@@ -63,7 +74,7 @@ impl SendingLane {
             puts: VecDeque::with_capacity(DEPTH as usize),
             posted: 0,
             retired: 0,
-            waiting: None,
+            stall: None,
         })
     }
 
@@ -139,11 +150,26 @@ impl SendingLane {
         !self.puts.is_empty()
     }
 
-    /// Whether it has had puts for `limit`, and finished none. It must have just been polled.
-    pub fn is_stalled(&mut self, now: Duration, limit: Duration) -> bool {
-        let same = self.waiting.filter(|&(_, retired)| retired == self.retired);
-        self.waiting = self.has_puts().then(|| same.unwrap_or((now, self.retired)));
-        self.waiting.is_some_and(|(since, _)| now > since + limit)
+    /// Whether it has had puts for `limit` and finished none, although the peer's process runs. One
+    /// that is stopped posts no receives, and so may hold up a healthy lane for any time.
+    ///
+    /// `peer_has_run` says whether that process has shown activity since the last call. The lane
+    /// must have just been polled.
+    pub fn check_stalled(&mut self, now: Duration, limit: Duration, peer_has_run: bool) -> bool {
+        if !self.has_puts() {
+            self.stall = None;
+            return false;
+        }
+        match &mut self.stall {
+            Some(stall) if stall.retired == self.retired => {
+                stall.peer_runs += u32::from(peer_has_run);
+                now > stall.since + limit && stall.peer_runs >= PEER_RUNS_IN_A_STALL
+            }
+            other => {
+                *other = Some(Stall { since: now, retired: self.retired, peer_runs: 0 });
+                false
+            }
+        }
     }
 
     /// The request `number` is done, and so are all before it.

@@ -57,6 +57,8 @@ pub struct VerbsLink {
     skipped_flushes: Vec<u32>,
     /// Some work has completed since the last check of the heartbeat.
     heard: bool,
+    /// [`Control::peer_activity`] at that check.
+    peer_activity: u32,
     has_failed: bool,
     liveness: Liveness,
     /// `None` until the handshake is done.
@@ -120,6 +122,7 @@ impl VerbsLink {
             is_holding: false,
             skipped_flushes: Vec::new(),
             heard: false,
+            peer_activity: 0,
             has_failed: false,
             liveness: Liveness::new(HEARTBEAT_INTERVAL, 2 * HEARTBEAT_INTERVAL),
             oob: None,
@@ -180,12 +183,18 @@ impl VerbsLink {
 
     /// Sends a heartbeat that a switch with too small an MTU drops, as it would payload.
     pub(crate) fn send_mtu_probe(&mut self) -> Result<()> {
-        self.control.grant_in_full_packet()
+        self.control.send_heartbeat(true)
     }
 
     /// Whether a poll has seen the peer's NIC answer, since the last `tend`.
     pub(crate) fn has_heard(&self) -> bool {
         self.heard
+    }
+
+    fn has_stalled_lane(&mut self, now: Duration, limit: Duration) -> bool {
+        let activity = self.control.peer_activity();
+        let peer_has_run = std::mem::replace(&mut self.peer_activity, activity) != activity;
+        self.sending.iter_mut().any(|lane| lane.check_stalled(now, limit, peer_has_run))
     }
 
     #[inline(never)]
@@ -268,6 +277,9 @@ unsafe impl Link for VerbsLink {
 
     unsafe fn flush(&mut self, op: u32, last: Span<'_, Key>) -> Result<Posted> {
         if self.path.port.settings.skip_flush.0 == Some(true) {
+            if self.skipped_flushes.len() == Flusher::DEPTH as usize {
+                return Ok(Posted::Busy);
+            }
             self.skipped_flushes.push(op);
             self.is_holding = true;
             return Ok(Posted::Yes);
@@ -323,15 +335,15 @@ unsafe impl Link for VerbsLink {
                 oob.check(now)?;
             }
             // Each lane may be routed differently, and heartbeats take only the first one's route.
-            if self.sending.iter_mut().any(|lane| lane.is_stalled(now, LANE_PATIENCE * patience)) {
+            if self.has_stalled_lane(now, LANE_PATIENCE * patience) {
                 return Err(self.path.stalled_lane());
             }
             match self.liveness.check(now, heard, patience) {
                 LivenessAction::Wait => Ok(()),
-                LivenessAction::Probe if self.sending.iter().any(SendingLane::has_puts) => {
-                    self.send_mtu_probe()
+                LivenessAction::Probe => {
+                    let has_puts = self.sending.iter().any(SendingLane::has_puts);
+                    self.control.send_heartbeat(has_puts)
                 }
-                LivenessAction::Probe => self.control.grant(),
                 LivenessAction::GiveUp(_) => Err(self.path.silence()),
             }
         });

@@ -3,6 +3,7 @@
 
 mod conformance;
 mod cost;
+mod crowded;
 mod data_direct;
 mod described;
 mod faults;
