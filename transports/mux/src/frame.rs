@@ -9,15 +9,15 @@ pub const fn longest_message(eager_limit: usize) -> usize {
     Header::SIZE + 1 + NOTE_BYTES + eager_limit
 }
 
-/// Names one end of a link at its hub.
+/// Identifies one end of a link at its shared endpoint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Name {
+pub struct LinkId {
     pub index: u32,
     /// Random, so that a late message for an earlier link at this index is not taken.
     pub secret: u32,
 }
 
-impl Name {
+impl LinkId {
     #[inline]
     pub fn write(self, writer: &mut Writer<'_>) {
         writer.put(self.index).put(self.secret);
@@ -30,7 +30,7 @@ impl Name {
 }
 
 pub struct Header {
-    pub to: Name,
+    pub to: LinkId,
     /// Counts the link's frames in this direction, and wraps.
     pub sequence: u32,
 }
@@ -46,7 +46,7 @@ impl Header {
 
     #[inline]
     pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
-        Ok(Self { to: Name::read(reader)?, sequence: reader.get()? })
+        Ok(Self { to: LinkId::read(reader)?, sequence: reader.get()? })
     }
 }
 
@@ -56,7 +56,7 @@ pub enum Frame<'a> {
     Control(Control),
 }
 
-/// What the hubs tell each other.
+/// What the shared endpoints tell each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Control {
     /// `sent` counts the puts that the library has finished at this end, and wraps.
@@ -83,6 +83,10 @@ pub enum Control {
     Close {
         puts: u32,
     },
+    /// This end has passed on notes that took this many `bytes` of its room for them.
+    Credit {
+        bytes: u32,
+    },
 }
 
 impl<'a> Frame<'a> {
@@ -100,6 +104,7 @@ impl<'a> Frame<'a> {
                 writer.put(4u8).put(stamp).put(len).put(target.address).put(target.key)
             }
             Self::Control(Close { puts }) => writer.put(5u8).put(puts),
+            Self::Control(Credit { bytes }) => writer.put(6u8).put(bytes),
         };
     }
 
@@ -119,31 +124,42 @@ impl<'a> Frame<'a> {
                 target: Target { address: reader.get()?, key: reader.get()? },
             },
             5 => Control::Close { puts: reader.get()? },
+            6 => Control::Credit { bytes: reader.get()? },
             kind => return Err(error!(Remote, "the peer sent a frame of the unknown kind {kind}")),
         }))
     }
 }
 
-/// A tag that no put has, since no link has the serial number 0. A port may use it for messages.
+/// A tag that no put has, since no link has the serial number 0. An endpoint may use it for
+/// messages.
 pub const SPARE_TAG: u32 = 0;
 
-/// Matches one tagged put: the receiving link's serial number, the slot, and an ordinal. Ordinal 0
-/// is the receive that waits at the start of an exposed buffer. The sender numbers the other puts
-/// into a slot round and round, which is safe because a buffer takes at most 32 and a slot is
-/// exposed again only when they have landed.
+/// Matches one tagged put: the receiving link's serial number, the slot, and an ordinal.
+///
+/// The receiver gives one of the [`WAITING_ORDINALS`](Self::WAITING_ORDINALS) to the receive that
+/// waits at the start of an exposed buffer. The sender gives the others to its announced puts in
+/// rotation, which is safe because a buffer takes at most 32 and a slot is exposed again only when
+/// they have landed.
 #[derive(Clone, Copy)]
 pub struct Tag(pub u32);
 
 impl Tag {
     pub const SERIALS: u32 = 1 << 18;
-    pub const ORDINALS: u8 = 1 << 6;
+    /// The ordinals below this are for waiting receives.
+    pub const WAITING_ORDINALS: u8 = 8;
+    const ORDINALS: u8 = 1 << 6;
 
-    pub fn first(serial: u32, slot: u8) -> Self {
+    pub fn new(serial: u32, slot: u8) -> Self {
         Self(serial << 14 | u32::from(slot) << 6)
     }
 
     pub fn with_ordinal(self, ordinal: u8) -> Self {
-        Self(self.0 | u32::from(ordinal))
+        Self(self.0 & !u32::from(Self::ORDINALS - 1) | u32::from(ordinal))
+    }
+
+    /// The ordinal for the announced put that follows one with `ordinal`.
+    pub fn next_announced(ordinal: u8) -> u8 {
+        if ordinal + 1 == Self::ORDINALS { Self::WAITING_ORDINALS } else { ordinal + 1 }
     }
 
     pub fn serial(self) -> u32 {
@@ -164,7 +180,8 @@ impl Tag {
 pub struct Signal(pub u32);
 
 impl Signal {
-    /// The 19 bits that the engine's stamps use: 8 for the slot, 5 for the piece, 6 for their count.
+    /// The 19 bits that the engine's stamps use: 8 for the slot, 5 for the piece, 6 for their
+    /// count.
     const LOW: u32 = 0x1fff;
     const HIGH: u32 = 0x3f << 16;
     const GAP: u32 = 3;

@@ -1,238 +1,232 @@
-//! Opens a link: the two ends exchange cards on the side channel, and then the dialling end
-//! proves the real path with a ping.
+//! Opens a link: the two ends exchange a [`ConnectMessage`] on an out-of-band channel, and then the
+//! dialling end tests the real path with a ping.
 
-use crate::frame::Name;
-use crate::link::{MuxLink, say};
-use crate::{Plan, Port, SharedHub};
-use std::collections::VecDeque;
+use crate::frame::LinkId;
+use crate::link::MuxLink;
+use crate::provider::{Endpoint, Plan};
+use crate::shared::EndpointRef;
 use std::time::Duration;
-use weft_core::fabric::{Address, Event, Fabric, Link, NOTE_BYTES};
+use weft_core::fabric::{Address, Fabric, NOTE_BYTES};
 use weft_core::wire::{Reader, Writer};
 use weft_core::{DeviceId, Result, error, lock, random_bytes};
+use weft_oob::{Channel, Network};
 
-const VERSION: u8 = 3;
-/// With more side channels than this waiting to show a card, the oldest is dropped.
-const MAX_CALLERS: usize = 512;
-const CARD_DEADLINE: Duration = Duration::from_secs(10);
+const VERSION: u8 = 4;
 
 type Secret = [u8; 8];
 
 /// A listener's [`Address`].
-pub struct Door {
+pub struct ListenerAddress {
     /// The libraries trust the addresses that they are given, so a caller must show this first.
     pub secret: Secret,
-    pub side: Address,
+    /// Where it accepts out-of-band channels.
+    pub oob: Address,
 }
 
-impl Door {
+impl ListenerAddress {
     pub fn decode(address: &Address) -> Result<Self> {
         let mut reader = Reader::new(address.bytes());
-        Ok(Self { secret: reader.get()?, side: Address::new(reader.rest())? })
+        Ok(Self { secret: reader.get()?, oob: Address::new(reader.rest())? })
     }
 }
 
-/// What each end tells the other. A card with no address is a refusal.
-pub struct Card<'a> {
+/// The request for a link, and the reply. A reply with no address is a refusal.
+pub struct ConnectMessage<'a> {
     secret: Secret,
-    dialect: &'a [u8],
-    name: Name,
+    compat_id: &'a [u8],
+    link: LinkId,
     address: &'a [u8],
 }
 
-impl<'a> Card<'a> {
-    fn new(secret: Secret, plan: &'a Plan, name: Name, address: &'a [u8]) -> Self {
-        Self { secret, dialect: plan.dialect.as_bytes(), name, address }
+impl<'a> ConnectMessage<'a> {
+    fn new(secret: Secret, plan: &'a Plan, link: LinkId, address: &'a [u8]) -> Self {
+        Self { secret, compat_id: plan.compat_id.as_bytes(), link, address }
     }
 
-    fn show(&self, side: &mut impl Link) -> Result<()> {
-        let mut note = [0; NOTE_BYTES];
-        let writer = &mut Writer::new(&mut note);
-        self.name.write(writer.put(VERSION).put(self.secret).counted(self.dialect));
+    fn send(&self, channel: &mut Channel<impl Fabric>) -> Result<()> {
+        let mut bytes = [0; NOTE_BYTES];
+        let writer = &mut Writer::new(&mut bytes);
+        self.link.write(writer.put(VERSION).put(self.secret).counted(self.compat_id));
         if self.address.len() > writer.room() {
             let len = self.address.len();
             return Err(error!(Usage, "the endpoint's address is too long, at {len} bytes"));
         }
-        // A new link has room for its first note.
-        say(side, writer.bytes(self.address).written()).map(drop)
+        channel.send_first(writer.bytes(self.address).written())
     }
 
-    pub fn read(note: &'a [u8]) -> Result<Self> {
-        let mut reader = Reader::new(note);
+    pub fn read(bytes: &'a [u8]) -> Result<Self> {
+        let mut reader = Reader::new(bytes);
         if reader.get::<u8>()? != VERSION {
             return Err(error!(Remote, "the peer runs another release of Weft; install the same"));
         }
-        let (secret, dialect) = (reader.get()?, reader.counted()?);
-        Ok(Self { secret, dialect, name: Name::read(&mut reader)?, address: reader.rest() })
+        let (secret, compat_id) = (reader.get()?, reader.counted()?);
+        Ok(Self { secret, compat_id, link: LinkId::read(&mut reader)?, address: reader.rest() })
     }
 }
 
-/// The first note on a side channel, even if the channel has closed since.
-fn first_note(side: &mut impl Link) -> Result<Option<Vec<u8>>> {
-    let mut first = None;
-    let polled = side.poll(&mut |event| {
-        if let Event::Note(note) = event {
-            first.get_or_insert_with(|| note.to_vec());
-        }
-    });
-    first.map_or(polled.map(|()| None), |note| Ok(Some(note)))
-}
-
-/// Accepts links on the port `P`, whose side channels are links of the fabric `S`.
-pub struct Listener<P: Port, S: Fabric> {
-    hub: SharedHub<P>,
-    side: S::Listener,
+/// Accepts links on the endpoint `E`, whose out-of-band channels cross the fabric `F`.
+pub struct Listener<E: Endpoint, F: Fabric> {
+    shared: EndpointRef<E>,
+    oob: weft_oob::Listener<F>,
     secret: Secret,
-    callers: VecDeque<(S::Link, Duration)>,
 }
 
-impl<P: Port, S: Fabric> Listener<P, S> {
+impl<E: Endpoint, F: Fabric> Listener<E, F> {
     pub(crate) fn open(
-        hub: SharedHub<P>,
-        side: &S,
+        shared: EndpointRef<E>,
+        network: &Network<F>,
         interface: DeviceId,
     ) -> Result<(Self, Address)> {
-        let ((side, address), secret) = (side.listen(interface)?, random_bytes()?);
-        let door = Address::new(&[&secret[..], address.bytes()].concat())?;
-        Ok((Self { hub, side, secret, callers: VecDeque::new() }, door))
+        let (oob, addresses) = weft_oob::Listener::open(network, &[interface])?;
+        let secret: Secret = random_bytes()?;
+        let address = Address::new(&[&secret[..], addresses[0].bytes()].concat())?;
+        Ok((Self { shared, oob, secret }, address))
     }
 
-    pub(crate) fn poll(&mut self, side: &S, plan: &Plan) -> Result<Option<MuxLink<P, S::Link>>> {
-        let mut hub = lock(&self.hub);
-        let (is_ready, now) = (hub.poll_ready(), hub.port.now());
-        drop(hub);
-        for _ in 0..MAX_CALLERS / 16 {
-            let Some(caller) = side.poll_accept(&mut self.side)? else { break };
-            if self.callers.len() == MAX_CALLERS {
-                self.callers.pop_front();
-            }
-            self.callers.push_back((caller, now));
-        }
-        for _ in 0..if is_ready { self.callers.len() } else { 0 } {
-            let Some((mut caller, since)) = self.callers.pop_front() else { break };
-            match first_note(&mut caller) {
-                Ok(None) if now < since + CARD_DEADLINE => self.callers.push_back((caller, since)),
+    pub(crate) fn poll(
+        &mut self,
+        network: &Network<F>,
+        plan: &Plan,
+    ) -> Result<Option<MuxLink<E, F>>> {
+        let mut shared = lock(&self.shared);
+        let (is_ready, now) = (shared.poll_ready(), shared.endpoint.now());
+        drop(shared);
+        self.oob.accept(network, now)?;
+        while is_ready && let Some((channel, request)) = self.oob.next_request(now) {
+            match self.answer(channel, &request, plan) {
+                Ok(None) => {}
+                Ok(link) => return Ok(link),
                 // One caller's trouble, or this device's, must not fail an accept that another
                 // rail can serve. The caller dials again.
-                Ok(Some(note)) => match self.answer(caller, &note, plan) {
-                    Ok(None) => {}
-                    Ok(link) => return Ok(link),
-                    Err(error) => weft_core::info!("dropped a caller: {error}"),
-                },
-                _ => {}
+                Err(error) => weft_core::info!("dropped a caller: {error}"),
             }
         }
         Ok(None)
     }
 
+    /// Returns `None` if it refuses the request.
     fn answer(
         &self,
-        mut side: S::Link,
-        note: &[u8],
+        mut channel: Channel<F>,
+        request: &[u8],
         plan: &Plan,
-    ) -> Result<Option<MuxLink<P, S::Link>>> {
-        let welcome =
-            |card: &Card<'_>| card.secret == self.secret && card.dialect == plan.dialect.as_bytes();
-        let Some(card) = Card::read(note).ok().filter(welcome) else {
-            let _ = Card::new(Secret::default(), plan, Name::default(), &[]).show(&mut side);
+    ) -> Result<Option<MuxLink<E, F>>> {
+        let is_acceptable = |request: &ConnectMessage<'_>| {
+            request.secret == self.secret && request.compat_id == plan.compat_id.as_bytes()
+        };
+        let Some(request) = ConnectMessage::read(request).ok().filter(is_acceptable) else {
+            let refusal = ConnectMessage::new(Secret::default(), plan, LinkId::default(), &[]);
+            let _ = refusal.send(&mut channel);
             return Ok(None);
         };
-        let (mut link, address, name) = MuxLink::new(&self.hub, lock(&self.hub), side, plan, true)?;
-        link.join(card.address, card.name)?;
-        Card::new(self.secret, plan, name, &address).show(link.side()).map(|()| Some(link))
+        let (mut link, address, id) =
+            MuxLink::new(&self.shared, lock(&self.shared), channel, plan, true)?;
+        link.join(request.address, request.link)?;
+        ConnectMessage::new(self.secret, plan, id, &address).send(link.oob())?;
+        Ok(Some(link))
     }
 }
 
-enum Stage<P: Port, S: Fabric> {
-    Calling(S::Dial),
+enum DialState<E: Endpoint, F: Fabric> {
+    OpeningChannel(F::Dial),
     /// The endpoint is being reopened.
-    Connected(S::Link),
-    CardShown(MuxLink<P, S::Link>),
-    Pinged {
-        link: MuxLink<P, S::Link>,
+    AwaitingEndpoint(Channel<F>),
+    AwaitingReply(MuxLink<E, F>),
+    AwaitingPong {
+        link: MuxLink<E, F>,
         /// Since when nothing has come from the peer, and its count of transfers and reports then.
         since: Duration,
         transfers: u64,
     },
 }
 
-pub struct Dial<P: Port, S: Fabric> {
-    hub: SharedHub<P>,
+/// A link being opened.
+pub struct Dial<E: Endpoint, F: Fabric> {
+    shared: EndpointRef<E>,
     secret: Secret,
     /// `None` once it has ended.
-    stage: Option<Stage<P, S>>,
+    state: Option<DialState<E, F>>,
 }
 
-impl<P: Port, S: Fabric> Dial<P, S> {
-    pub(crate) fn new(hub: SharedHub<P>, side: S::Dial, secret: Secret) -> Self {
-        Self { hub, secret, stage: Some(Stage::Calling(side)) }
+impl<E: Endpoint, F: Fabric> Dial<E, F> {
+    pub(crate) fn new(shared: EndpointRef<E>, oob: F::Dial, secret: Secret) -> Self {
+        Self { shared, secret, state: Some(DialState::OpeningChannel(oob)) }
     }
 
     pub(crate) fn awaits_peer(&self) -> bool {
-        matches!(self.stage, Some(Stage::CardShown(_)))
+        matches!(self.state, Some(DialState::AwaitingReply(_)))
     }
 
-    pub(crate) fn poll(&mut self, side: &S, plan: &Plan) -> Result<Option<MuxLink<P, S::Link>>> {
-        let stage = self.stage.take().ok_or_else(|| error!(Internal, "the dial has ended"))?;
-        let now = lock(&self.hub).port.now();
-        self.stage = Some(match stage {
-            Stage::Calling(mut dial) => match side.poll_dial(&mut dial)? {
-                None => Stage::Calling(dial),
-                Some(side) => self.show_card(side, plan)?,
+    pub(crate) fn poll(
+        &mut self,
+        network: &Network<F>,
+        plan: &Plan,
+    ) -> Result<Option<MuxLink<E, F>>> {
+        let state = self.state.take().ok_or_else(|| error!(Internal, "the dial has ended"))?;
+        let now = lock(&self.shared).endpoint.now();
+        self.state = Some(match state {
+            DialState::OpeningChannel(mut dial) => match network.poll_dial(&mut dial)? {
+                None => DialState::OpeningChannel(dial),
+                Some(channel) => self.send_request(channel, plan)?,
             },
-            Stage::Connected(side) => self.show_card(side, plan)?,
-            Stage::CardShown(mut link) => match first_note(link.side())? {
-                None => link.side().tend(now).map(|()| Stage::CardShown(link))?,
-                Some(note) => {
-                    let card = Card::read(&note)?;
-                    self.check(&card, plan)?;
-                    link.join(card.address, card.name)?;
+            DialState::AwaitingEndpoint(channel) => self.send_request(channel, plan)?,
+            DialState::AwaitingReply(mut link) => match link.oob().receive_first()? {
+                None => {
+                    link.oob().check_host(now)?;
+                    DialState::AwaitingReply(link)
+                }
+                Some(reply) => {
+                    let reply = ConnectMessage::read(&reply)?;
+                    self.check_reply(&reply, plan)?;
+                    link.join(reply.address, reply.link)?;
                     link.ping();
-                    Stage::Pinged { link, since: now, transfers: 0 }
+                    DialState::AwaitingPong { link, since: now, transfers: 0 }
                 }
             },
-            Stage::Pinged { mut link, since, transfers } => {
-                let signs = link.poll_signs()?;
-                if signs.frames > 0 {
+            DialState::AwaitingPong { mut link, since, transfers } => {
+                let activity = link.poll_activity()?;
+                if activity.frames > 0 {
                     return Ok(Some(link));
                 }
-                first_note(link.side())?;
+                // This fails if the peer has hung up.
+                link.oob().receive_first()?;
                 // The ping may be queued behind other links' puts. If those only hide a blocked
-                // flow, the links that make them find that out, and end this dial too.
-                let latest = signs.transfers + signs.reports;
+                // connection, the links that make them find that out, and end this dial too.
+                let latest = activity.transfers + activity.reports;
                 let since = if latest == transfers { since } else { now };
-                let patience = plan.patience + signs.grace;
+                let patience = plan.patience + activity.grace;
                 if now > since + patience {
-                    link.replace_flow();
+                    link.replace_connection();
                     return Err(error!(
                         Remote,
                         "the peer answers over TCP, but was not heard for {patience:.1?}"
                     ));
                 }
-                Stage::Pinged { link, since, transfers: latest }
+                DialState::AwaitingPong { link, since, transfers: latest }
             }
         });
         Ok(None)
     }
 
-    fn show_card(&self, side: S::Link, plan: &Plan) -> Result<Stage<P, S>> {
-        let mut hub = lock(&self.hub);
-        if !hub.poll_ready() {
-            return Ok(Stage::Connected(side));
+    fn send_request(&self, channel: Channel<F>, plan: &Plan) -> Result<DialState<E, F>> {
+        let mut shared = lock(&self.shared);
+        if !shared.poll_ready() {
+            return Ok(DialState::AwaitingEndpoint(channel));
         }
-        let (mut link, address, name) = MuxLink::new(&self.hub, hub, side, plan, false)?;
-        Card::new(self.secret, plan, name, &address).show(link.side())?;
-        Ok(Stage::CardShown(link))
+        let (mut link, address, id) = MuxLink::new(&self.shared, shared, channel, plan, false)?;
+        ConnectMessage::new(self.secret, plan, id, &address).send(link.oob())?;
+        Ok(DialState::AwaitingReply(link))
     }
 
-    fn check(&self, card: &Card<'_>, plan: &Plan) -> Result<()> {
-        if card.dialect != plan.dialect.as_bytes() {
-            let (ours, theirs) = (&plan.dialect, card.dialect.escape_ascii());
+    fn check_reply(&self, reply: &ConnectMessage<'_>, plan: &Plan) -> Result<()> {
+        if reply.compat_id != plan.compat_id.as_bytes() {
+            let (ours, theirs) = (&plan.compat_id, reply.compat_id.escape_ascii());
             return Err(error!(
                 Refused,
                 "this host uses {ours} and the peer uses {theirs}; give both the same settings"
             ));
         }
-        if card.secret != self.secret {
+        if reply.secret != self.secret {
             return Err(error!(Refused, "another listener has taken its port"));
         }
         Ok(())

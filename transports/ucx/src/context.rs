@@ -22,8 +22,9 @@ pub struct Context {
 }
 
 impl Context {
-    /// Opens one with the user's `UCX_` settings, and `changes` on top. Only one that `flushes` can read.
-    pub fn open(ucp: Ucp, changes: &[(&CStr, &str)], flushes: bool) -> Result<Self> {
+    /// Opens one with the user's `UCX_` settings, and `overrides` on top. Only one that `flushes`
+    /// can read.
+    pub fn open(ucp: Ucp, overrides: &[(&CStr, &str)], flushes: bool) -> Result<Self> {
         let (mut config, mut raw) = (ptr::null_mut(), ptr::null_mut());
         let reads = if flushes { UCP_FEATURE_RMA } else { 0 };
         // SAFETY: the strings are terminated, all zeros are valid parameters, and the
@@ -32,7 +33,7 @@ impl Context {
             let read = (ucp.ucp_config_read)(ptr::null(), ptr::null(), &mut config);
             ucp.check("ucp_config_read", read)
                 .map_err(|error| error!(Usage, "{error}; check the UCX_ variables"))?;
-            let changed = changes.iter().try_for_each(|(name, value)| {
+            let changed = overrides.iter().try_for_each(|(name, value)| {
                 let value = CString::new(*value).unwrap_or_default();
                 let status = (ucp.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
                 ucp.check("ucp_config_modify", status)
@@ -83,7 +84,7 @@ impl Context {
             memory_type: memory_type(memory.kind),
         };
         let mut mapping = ptr::null_mut();
-        // SAFETY: the caller's promise.
+        // SAFETY: the context is open, and `map` requires the memory to outlive the mapping.
         let status = unsafe { (self.ucp.ucp_mem_map)(self.raw, &params, &mut mapping) };
         self.ucp.check("ucp_mem_map", status).map(|()| mapping).map_err(|error| {
             error!(System, "{error}; check the limit on locked memory with `ulimit -l`")
@@ -93,7 +94,7 @@ impl Context {
     /// # Safety
     /// `mapping` must be this context's, and out of use.
     pub unsafe fn unmap(&self, mapping: ucp_mem_h) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `unmap` requires an unused mapping of this context.
         unsafe { (self.ucp.ucp_mem_unmap)(self.raw, mapping) };
     }
 }

@@ -1,19 +1,17 @@
 //! One port of a device: what a link needs to know about its own end.
 
-use crate::cards::Ids;
 use crate::data_direct::DataDirect;
 use crate::gid::{Entry, Table};
 use crate::gpudirect::{GPU_ACCESS, Modes};
+use crate::hca_list::Ids;
 use crate::key::{Key, WRITABLE};
-use crate::link::Farewells;
 use crate::memlock;
 use crate::nic::Nic;
 use crate::partition::Partition;
 use crate::settings::Settings;
 use crate::sys::*;
-use crate::wire::Endpoint;
+use crate::wire::PortAddress;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 use weft_core::{Context, Device, Memory, MemoryKind, Result, error, info, lock, pci_function};
@@ -34,9 +32,6 @@ pub struct Port {
     pub uses_data_direct: bool,
     /// Its position among the devices of NCCL's own transport, if it is one of them.
     pub nccl_index: Option<usize>,
-    pub farewells: Farewells,
-    /// The threads that are connecting its queue pairs.
-    pub builders: AtomicUsize,
     folder: PathBuf,
     entry: Mutex<Entry>,
     /// What it had when it was opened.
@@ -45,8 +40,8 @@ pub struct Port {
 
 /// A port's addresses at one moment.
 #[derive(Clone, Copy)]
-pub struct Local {
-    pub endpoint: Endpoint,
+pub struct LocalAddress {
+    pub port_address: PortAddress,
     pub gid_index: u8,
 }
 
@@ -78,8 +73,6 @@ impl Port {
             gpu: Modes::default(),
             uses_data_direct: false,
             nccl_index: None,
-            farewells: Farewells::default(),
-            builders: AtomicUsize::new(0),
             folder,
             entry: Mutex::new(entry),
             first_entry: entry,
@@ -93,8 +86,6 @@ impl Port {
             settings: Arc::clone(&self.settings),
             partition: Arc::clone(&self.partition),
             nccl_index: self.nccl_index.map(|index| index + 1),
-            farewells: Farewells::default(),
-            builders: AtomicUsize::new(0),
             folder: self.folder.clone(),
             entry: Mutex::new(self.entry()),
             ..*self
@@ -123,7 +114,7 @@ impl Port {
     }
 
     /// Its addresses now. A port that was down may return with another LID or another table.
-    pub fn local(&self) -> Result<Local> {
+    pub fn local(&self) -> Result<LocalAddress> {
         let attributes = self.nic.query_port(self.number)?;
         let unusable = || format!("cannot use {self}");
         if let Some(reason) = inactivity(&attributes) {
@@ -138,13 +129,13 @@ impl Port {
             let chosen = table.choose(&self.settings).map_err(|cause| error!(System, "{cause}"));
             *entry = chosen.context(unusable)?;
         }
-        let endpoint = Endpoint {
+        let port_address = PortAddress {
             gid: entry.gid,
             lid: attributes.lid,
             mtu: attributes.active_mtu as u8,
             needs_global_header: attributes.flags & GLOBAL_HEADER_REQUIRED != 0,
         };
-        Ok(Local { endpoint, gid_index: entry.index })
+        Ok(LocalAddress { port_address, gid_index: entry.index })
     }
 
     pub fn device(&self) -> Device {
@@ -162,8 +153,8 @@ impl Port {
         (device.guid, device.port) = (self.nic.guid, self.number.into());
         device.speed_mbps = self.speed().unwrap_or(device.speed_mbps);
         (device.cuda, device.dmabuf) = (self.gpu.peermem, self.gpu.dmabuf);
-        if let Some(cards) = &self.settings.cards {
-            let Ids { rail, plane } = cards.ids(&self.nic.name, self.number);
+        if let Some(hca_list) = &self.settings.hca_list {
+            let Ids { rail, plane } = hca_list.ids(&self.nic.name, self.number);
             (device.rail_id, device.plane_id) = (rail, plane);
         }
         device
@@ -192,7 +183,7 @@ impl Port {
         let (range, on_gpu) = ((memory.address, memory.len), memory.kind == MemoryKind::Cuda);
         let relaxed = if self.relaxes_ordering() { IBV_ACCESS_RELAXED_ORDERING } else { 0 };
         let access = relaxed | if on_gpu { GPU_ACCESS } else { WRITABLE };
-        // SAFETY: the caller's promise.
+        // SAFETY: `register` requires the memory to stay mapped until the key is dropped.
         let by_address = || unsafe { Key::by_address(&self.nic, range, access) };
         let has_address = !on_gpu || self.gpu.peermem;
         let key = match memory.dmabuf.filter(|_| self.gpu.dmabuf) {

@@ -4,12 +4,12 @@
 //! ever waits for the peer's *process*, and a heartbeat is answered as long as its NIC can be
 //! reached. Each end *grants* receives by writing their count, modulo 256, into a byte of the
 //! other's memory. A heartbeat is that same write again, padded to a full packet if it must show
-//! that the path carries those.
+//! that the path carries those. A second byte counts the heartbeats, to show that the process runs.
 
 use super::pinned::Pinned;
 use super::receives::{BATCH, Receives};
-use super::work::{Id, aim, buffer, flag_if, kind, request};
-use crate::EAGER_LIMIT;
+use super::work::{Id, buffer, flag_if, kind, request, set_remote};
+
 use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
 use crate::sys::*;
@@ -17,10 +17,14 @@ use std::sync::Arc;
 use weft_core::Result;
 use weft_core::fabric::{Event, NOTE_BYTES, Posted, Target};
 
+/// With the engine's header, a message of this size is still inline.
+pub const EAGER_LIMIT: usize = 192;
 const CACHE_LINE: usize = 64;
 const SLOT_BYTES: usize = (NOTE_BYTES + EAGER_LIMIT).next_multiple_of(CACHE_LINE);
 /// The largest MTU.
 const FULL_PACKET: usize = 4096;
+/// The count of receives, and the count of heartbeats.
+const GRANT_BYTES: usize = 2;
 const RECEIVES: u32 = 64;
 /// Notes fill only this much of the send queue, which leaves room for grants.
 const NOTE_DEPTH: u32 = 32;
@@ -37,14 +41,17 @@ pub struct Control {
     granted: Pinned,
     granting: Pinned,
     pub peer_grants: Target,
-    // The requests that the send queue has taken, that are known to be done, and up to its last note.
+    // The requests that the send queue has taken, that are known to be done, and up to its last
+    // note.
     posted: u32,
     retired: u32,
     last_note: u32,
     // Notes sent, notes read and receives posted again, modulo 256.
-    told: u8,
+    notes_sent: u8,
     read: u8,
     reposted: u8,
+    /// Heartbeats sent, modulo 256.
+    heartbeats: u8,
     grant_is_due: bool,
 }
 
@@ -63,7 +70,8 @@ impl Control {
         let id = Id { kind: kind::NOTE, lane: 0, number: 0 };
         let slots = memory.split(RECEIVES as usize * SLOT_BYTES);
         Ok(Self {
-            // SAFETY: `pair` is the first field, and on a failure the caller's `memory` outlives it.
+            // SAFETY: `pair` is the first field, and on a failure the caller's `memory` outlives
+            // it.
             receives: unsafe { Receives::post(&pair, id, slots, (RECEIVES, SLOT_BYTES)) }?,
             pair,
             staging: memory.split(NOTE_DEPTH as usize * SLOT_BYTES),
@@ -73,9 +81,10 @@ impl Control {
             posted: 0,
             retired: 0,
             last_note: 0,
-            told: 0,
+            notes_sent: 0,
             read: 0,
             reposted: 0,
+            heartbeats: 0,
             grant_is_due: false,
         })
     }
@@ -100,11 +109,12 @@ impl Control {
     pub fn tell(&mut self, note: &[u8]) -> Result<Posted> {
         // SAFETY: the byte is mapped, and a write of one byte is never seen in part.
         let granted = unsafe { self.granted.at(0, 1).read_volatile() };
-        if self.in_flight() >= NOTE_DEPTH || self.told.wrapping_sub(granted) >= RECEIVES as u8 {
+        if self.in_flight() >= NOTE_DEPTH || self.notes_sent.wrapping_sub(granted) >= RECEIVES as u8
+        {
             return Ok(Posted::Busy);
         }
         let (id, is_inline) = (self.next_id(), note.len() <= self.pair.inline);
-        (self.told, self.last_note) = (self.told.wrapping_add(1), id.number);
+        (self.notes_sent, self.last_note) = (self.notes_sent.wrapping_add(1), id.number);
         let mut source = match is_inline {
             true => buffer(note.as_ptr(), note.len(), 0),
             false => self.stage(id, note),
@@ -122,8 +132,8 @@ impl Control {
         self.staging.stage((id.number % NOTE_DEPTH) as usize * SLOT_BYTES, note)
     }
 
-    /// Starts to load the slots of the next two notes, whether they have come or not. A note and its
-    /// completion are each a cache miss, and a ready message may be waiting for a credit.
+    /// Starts to load the slots of the next two notes, whether they have come or not. A note and
+    /// its completion are each a cache miss, and a ready message may be waiting for a credit.
     #[inline(always)]
     pub fn prefetch(&self) {
         for ahead in 0..2 {
@@ -172,12 +182,23 @@ impl Control {
     /// Writes the grant now, or as soon as the queue has room. Its completion shows that the
     /// peer's NIC has everything before it.
     pub fn grant(&mut self) -> Result<()> {
-        self.write_grant(1)
+        self.write_grant(GRANT_BYTES)
     }
 
-    /// As [`grant`](Self::grant), but lost on any path that loses payload for its length.
-    pub fn grant_in_full_packet(&mut self) -> Result<()> {
-        self.write_grant(FULL_PACKET)
+    /// Writes a grant that differs from the last, even if no receive has been posted since. A full
+    /// packet is lost on any path that loses payload for its length.
+    pub fn send_heartbeat(&mut self, in_full_packet: bool) -> Result<()> {
+        self.heartbeats = self.heartbeats.wrapping_add(1);
+        self.write_grant(if in_full_packet { FULL_PACKET } else { GRANT_BYTES })
+    }
+
+    /// A value that only the peer's process changes, and not its NIC: by a note, a grant or a
+    /// heartbeat.
+    pub fn peer_activity(&self) -> u32 {
+        // SAFETY: the bytes are mapped, and each is read alone, so neither is seen in part.
+        let [granted, heartbeats] =
+            [0, 1].map(|at| unsafe { self.granted.at(at, 1).read_volatile() });
+        u32::from_le_bytes([granted, heartbeats, self.read, 0])
     }
 
     fn write_grant(&mut self, len: usize) -> Result<()> {
@@ -185,13 +206,13 @@ impl Control {
         if self.grant_is_due {
             return Ok(());
         }
-        // An earlier write that has yet to read this byte may as well carry the newer count.
-        self.granting.stage(0, &[self.reposted]);
+        // An earlier write that has yet to read these bytes may as well carry the newer counts.
+        self.granting.stage(0, &[self.reposted, self.heartbeats]);
         let mut source = self.granting.buffer(0, len);
         let flags = IBV_SEND_SIGNALED | flag_if(len <= self.pair.inline, IBV_SEND_INLINE);
         let mut write = request(self.next_id(), IBV_WR_RDMA_WRITE, flags);
         write.sg_list = &mut source;
-        aim(&mut write, self.peer_grants);
+        set_remote(&mut write, self.peer_grants);
         // SAFETY: `granting` outlives the pair.
         unsafe { self.pair.send(&mut write) }
     }
