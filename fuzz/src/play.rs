@@ -68,7 +68,9 @@ impl Play {
             });
             play.advance_opening(flow);
         }
-        play.open_honestly(role, script.rails % (DEVICES as u8 + 1));
+        // Where GPU memory is reached, all devices but the first are spares, which are not dialled.
+        let most = if script.reaches_gpu && role == Role::Receiver { 1 } else { DEVICES as u8 };
+        play.open_honestly(role, script.rails % (most + 1));
         script.acts.iter().for_each(|act| play.act(act));
         play.finish();
     }
@@ -85,8 +87,9 @@ impl Play {
     fn new(reaches_gpu: bool) -> Self {
         let (stage, clock) = (Stage::new(reaches_gpu), Arc::default());
         let simulation = Simulation { clock: Some(Arc::clone(&clock)), first_sequence: 0 };
-        let engine =
-            Engine::simulated(stage.clone(), &Env::default(), simulation).expect("opening");
+        // With LL128 allowed, a device that reaches GPU memory would have no spare.
+        let env = Env::default().with("NCCL_PROTO", "Simple");
+        let engine = Engine::simulated(stage.clone(), &env, simulation).expect("opening");
         let knowledge = Knowledge::default();
         let (openings, callers) = Default::default();
         Self { openings, callers, engine, stage, clock, knowledge, reaches_gpu }
@@ -127,7 +130,11 @@ impl Play {
         }
         let up = self.engine.status()[0].rails.iter().filter(|rail| rail.up).count();
         let are_open = self.callers.iter().all(Option::is_some);
-        assert!(are_open && up == rails.into(), "an honest opening failed");
+        assert!(
+            are_open && up == rails.into(),
+            "an honest opening failed: {:#?}",
+            self.engine.status()
+        );
     }
 
     fn tell(&mut self, record: Record) {
