@@ -131,10 +131,11 @@ fn dropped_beside_one_the_other_way(subject: &Subject) -> Outcome {
     Ok(())
 }
 
-/// The caller has nothing unacknowledged, and another connection shows that the path is sound.
+/// The caller has nothing unacknowledged, and another connection shows that the path is sound. That
+/// one goes the other way, or the two would share a link.
 fn flow_dropped_before_its_answer(subject: &Subject) -> Outcome {
     let mut job = Job::new(subject, 1);
-    let _other = job.open(SENDER, MIXED, 0);
+    let _other = job.open(RECEIVER, MIXED, 0);
     let (connection, connect) = job.listen(SENDER, MIXED, usize::MAX);
     job.ranks[RECEIVER].set_stopped(true);
     let older = job.network.ports_of(SENDER, job.ranks[SENDER].id());

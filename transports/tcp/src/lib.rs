@@ -50,7 +50,7 @@ use weft_core::settings::{Bytes, Count, Declaration, Protocols};
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict};
 
 /// Beyond this many streams, a link gains nothing and only uses more descriptors.
-const MAX_DEFAULT_STREAMS: usize = 8;
+const MAX_DEFAULT_STREAMS: usize = 12;
 /// With this many streams and workers, short messages are cut into pieces too.
 const STREAMS_FOR_SHORT_PIECES: usize = 4;
 
@@ -94,7 +94,8 @@ impl Tcp {
         let cores = cores::share(env);
         let workers = settings.workers.map_or_else(|| cores::workers_for(cores), |count| count.0);
         // Only a data stream can be lent pages, because taking them back resets it.
-        let usual = workers.clamp(settings.zero_copy.into(), MAX_DEFAULT_STREAMS);
+        // With two for each worker, one that comes free seldom finds every ready stream taken.
+        let usual = (2 * workers).clamp(settings.zero_copy.into(), MAX_DEFAULT_STREAMS);
         let streams = settings.streams.map_or(usual, |count| count.0);
         let plan =
             format!("{workers} workers and {streams} data streams a link, for {cores} cores");

@@ -15,7 +15,7 @@ use crate::stall::SendWatch;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
-use weft_core::{Result, error, lock};
+use weft_core::{Result, error};
 
 /// A stream that the peer has accepted.
 struct Member {
@@ -109,6 +109,7 @@ impl OutboundStreams {
         for _ in 0..std::mem::take(&mut self.unstarted) {
             let Some(position) = self.shared.take_idle_stream() else { break };
             let Member { stream, socket, .. } = &self.members[position];
+            stream.expect_turn();
             if !pool.poller.handoff.offer(|| Arc::clone(stream) as _) {
                 pool.poller.arm(socket, EventFlags::OUT)?;
             }
@@ -152,7 +153,7 @@ impl OutboundStreams {
         }
         self.members.push(Member { stream, socket, watch: SendWatch::default() });
         self.shared.reserve();
-        lock(&self.shared.state).idle |= 1 << position;
+        self.shared.add_idle_stream(position);
         Ok(())
     }
 

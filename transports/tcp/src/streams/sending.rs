@@ -1,7 +1,7 @@
 //! One data stream, at the end that sends.
 
 use super::StreamShared;
-use super::shared::MAX_UNREPORTED_PUTS;
+use super::shared::{MAX_UNREPORTED_PUTS, NextPut};
 use crate::lending::LentPuts;
 use crate::pool::{EventFlags, Job, Poller};
 use crate::socket::Connected;
@@ -62,7 +62,9 @@ impl SendingStream {
     ) {
         let mut open = lock(&self.open);
         let Some(open) = &mut *open else { return };
-        let outcome = match self.send(open, pipe) {
+        let sent = self.send(open, pipe);
+        self.has_lent_puts.store(!open.lent.is_empty(), Relaxed);
+        let outcome = match sent {
             Ok(true) => rearm(&open.socket).map_err(Into::into),
             other => other.map(drop),
         };
@@ -75,18 +77,11 @@ impl SendingStream {
         for turn in 0..=PUTS_PER_TURN {
             let transfer = match current {
                 Some(transfer) => transfer,
-                None => {
-                    let mut state = lock(&self.shared.state);
-                    if state.queue.is_empty() {
-                        state.idle |= 1 << self.position;
-                        return Ok(false);
-                    }
-                    state.idle &= !(1 << self.position);
-                    let Some(put) = state.queue.pop_front_if(|_| turn < PUTS_PER_TURN) else {
-                        break;
-                    };
-                    current.insert(Transfer::new(put, self.may_lend))
-                }
+                None => match self.shared.next_put(self.position, turn < PUTS_PER_TURN) {
+                    NextPut::Now(put) => current.insert(Transfer::new(put, self.may_lend)),
+                    NextPut::Later => break,
+                    NextPut::None => return Ok(false),
+                },
             };
             let before = transfer.written;
             // SAFETY: a queued put's source stays valid until it is reported sent or the link is
@@ -122,6 +117,13 @@ impl SendingStream {
         {
             self.report_returned(socket, lent);
         }
+    }
+
+    /// Comes before the stream is woken. Its turn reports what the kernel has let go, and would
+    /// have to wait for a [`poll_lent`](Self::poll_lent) that did the same.
+    #[inline]
+    pub fn expect_turn(&self) {
+        self.has_lent_puts.store(false, Relaxed);
     }
 
     /// Keeps workers from beginning another turn, so that they cannot starve [`fence`](Self::fence).

@@ -29,12 +29,16 @@ struct Exposure {
     writers: u8,
 }
 
-pub struct State {
+struct State {
     /// Empty on the end that dialled.
     exposures: Box<[Exposure]>,
-    pub queue: VecDeque<Outgoing>,
+    queue: VecDeque<Outgoing>,
     /// A bit for each sending stream that has no put and is not armed.
-    pub idle: u32,
+    idle: u32,
+    /// A bit for each that has been woken for a put, and has yet to take it.
+    woken: u32,
+    /// The position at which the search for an idle stream starts.
+    next_position: u32,
     /// The puts that were queued, and that no poll has reported sent.
     unreported_puts: usize,
     events: Vec<Event<'static>>,
@@ -45,8 +49,23 @@ pub struct State {
     closed_at: Option<Instant>,
 }
 
+impl State {
+    fn has_unclaimed_put(&self) -> bool {
+        self.queue.len() > self.woken.count_ones() as usize
+    }
+}
+
+/// What a sending stream does next.
+pub enum NextPut {
+    Now(Outgoing),
+    /// It must take another turn.
+    Later,
+    /// It is idle, and will be woken.
+    None,
+}
+
 pub struct StreamShared {
-    pub state: Mutex<State>,
+    state: Mutex<State>,
     /// There are events or a failure. It lets a poll skip the lock, and the lock orders the rest.
     has_reports: AtomicBool,
 }
@@ -57,6 +76,8 @@ impl StreamShared {
             exposures: vec![Exposure::default(); if receives { SLOTS } else { 0 }].into(),
             queue: VecDeque::new(),
             idle: 0,
+            woken: 0,
+            next_position: 0,
             unreported_puts: 0,
             events: Vec::new(),
             event_capacity: 0,
@@ -82,6 +103,7 @@ impl StreamShared {
     pub fn shrink(&self) {
         let mut state = lock(&self.state);
         state.idle = 0;
+        state.woken = 0;
         state.event_capacity = 0;
         state.queue.shrink_to_fit();
         state.events.shrink_to_fit();
@@ -99,14 +121,38 @@ impl StreamShared {
     }
 
     /// The position of an idle stream, if a put is waiting for one. The caller must wake it.
+    ///
+    /// They take turns, and a put is kept for the stream that was woken for it. Lending pages takes
+    /// far less time than reading them, so otherwise one stream would take most puts, and one of
+    /// the receiver's workers would have to copy them all.
     pub fn take_idle_stream(&self) -> Option<usize> {
         let mut state = lock(&self.state);
-        if state.idle == 0 || state.queue.is_empty() {
+        if state.idle == 0 || !state.has_unclaimed_put() {
             return None;
         }
-        let position = state.idle.trailing_zeros();
+        let later = state.idle >> state.next_position << state.next_position;
+        let position = if later == 0 { state.idle } else { later }.trailing_zeros();
+        state.next_position = position + 1;
         state.idle &= !(1 << position);
+        state.woken |= 1 << position;
         Some(position as usize)
+    }
+
+    /// The stream at `position` is open, and has no put.
+    pub fn add_idle_stream(&self, position: usize) {
+        lock(&self.state).idle |= 1 << position;
+    }
+
+    /// For the stream at `position`, which has finished its last put, and `may_take` another now.
+    pub fn next_put(&self, position: usize, may_take: bool) -> NextPut {
+        let mut state = lock(&self.state);
+        state.woken &= !(1 << position);
+        if !state.has_unclaimed_put() {
+            state.idle |= 1 << position;
+            return NextPut::None;
+        }
+        state.idle &= !(1 << position);
+        state.queue.pop_front_if(|_| may_take).map_or(NextPut::Later, NextPut::Now)
     }
 
     pub fn has_reported_all_puts(&self) -> bool {
