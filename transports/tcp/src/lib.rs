@@ -50,7 +50,7 @@ use weft_core::settings::{Bytes, Count, Declaration, Protocols};
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict};
 
 /// Beyond this many streams, a link gains nothing and only uses more descriptors.
-const MAX_DEFAULT_STREAMS: usize = 12;
+const MAX_DEFAULT_STREAMS: usize = 8;
 /// With this many streams and workers, short messages are cut into pieces too.
 const STREAMS_FOR_SHORT_PIECES: usize = 4;
 

@@ -49,7 +49,7 @@ settings! {
         /// cores that this rank may use; with two or fewer, the calling thread moves everything.
         workers: Option<Count<0, 64>> = ("WEFT_TCP_WORKERS", "auto"),
         /// The data streams that a link opens while large messages flow. `auto` is two for each
-        /// worker, from 1 to 12. More help on paths with a long round trip or a limit for each flow.
+        /// worker, from 1 to 8. More help on paths with a long round trip or a limit for each flow.
         /// Near the limit on descriptors, fewer or none are opened.
         streams: Option<Count<0, MAX_STREAMS>> = ("WEFT_TCP_STREAMS", "auto"),
         /// The size of the pieces into which a large message is cut.

@@ -43,9 +43,10 @@ unsafe impl Recipient for StreamRecipient<'_> {
     }
 
     fn landed(&mut self, put: PutHeader) -> Result<()> {
-        // The sender's send completes only when its kernel has this.
-        socket::acknowledge(self.socket);
         self.stream.shared.release(put, true);
+        // The sender's send completes only when its kernel has this. It takes some microseconds,
+        // for which the receive need not wait.
+        socket::acknowledge(self.socket);
         Ok(())
     }
 
