@@ -16,6 +16,8 @@ const QUEUED_PUTS: usize = 64;
 pub const MAX_UNREPORTED_PUTS: usize = 512;
 /// The puts that can land between two polls: the engine cuts a buffer into 32 pieces at most.
 const MAX_LANDED_PUTS: usize = SLOTS * 32;
+/// A shorter put is soon read, and gains more from a socket that is in the caches than from a turn.
+const LONG_PUT_BYTES: u32 = 128 << 10;
 const CLOSE_GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Default)]
@@ -130,7 +132,9 @@ impl StreamShared {
         if state.idle == 0 || !state.has_unclaimed_put() {
             return None;
         }
-        let later = state.idle >> state.next_position << state.next_position;
+        let is_long = state.queue.back().is_some_and(|put| put.header.len >= LONG_PUT_BYTES);
+        let first = if is_long { state.next_position } else { 0 };
+        let later = state.idle >> first << first;
         let position = if later == 0 { state.idle } else { later }.trailing_zeros();
         state.next_position = position + 1;
         state.idle &= !(1 << position);
