@@ -5,7 +5,7 @@
 
 use crate::serviced::Serviced;
 use std::panic::catch_unwind;
-use std::sync::{Arc, Mutex, MutexGuard, Once, TryLockError, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use weft_core::PerProcess;
@@ -32,7 +32,7 @@ pub fn register(engine: Weak<dyn Exiting>) {
 
 extern "C" fn at_exit() {
     let _ = catch_unwind(|| {
-        let engines = lock_at_exit(ENGINES.get()).map(|engines| engines.clone());
+        let engines = lock_at_exit(|| ENGINES.get().try_lock().ok()).map(|engines| engines.clone());
         let engines = engines.iter().flatten().filter_map(Weak::upgrade);
         let peers: Vec<_> = engines.flat_map(|engine| engine.peers()).collect();
         if !peers.is_empty() {
@@ -51,14 +51,14 @@ fn deliver(mut peers: Vec<Arc<dyn Serviced>>) {
     }
 }
 
-/// Gives up after a while, because `exit` may come from a signal handler on the lock's holder.
-pub fn lock_at_exit<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+/// Repeats `try_lock`. It gives up after a while, because `exit` may come from a signal handler on
+/// the lock's holder.
+pub fn lock_at_exit<Guard>(try_lock: impl Fn() -> Option<Guard>) -> Option<Guard> {
     let start = Instant::now();
     loop {
-        match mutex.try_lock() {
-            Ok(guard) => return Some(guard),
-            Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_DEADLINE => thread::yield_now(),
-            Err(_) => return None,
+        match try_lock() {
+            None if start.elapsed() < LOCK_DEADLINE => thread::yield_now(),
+            outcome => return outcome,
         }
     }
 }

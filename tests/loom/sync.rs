@@ -62,7 +62,7 @@ macro_rules! atomic {
 }
 
 atomic!(AtomicBool, bool);
-atomic!(AtomicUsize, usize, fetch_add, fetch_sub);
+atomic!(AtomicUsize, usize, fetch_add, fetch_sub, fetch_and, fetch_or);
 
 /// Loom's has no `const` constructor, so this is made at its first use, which must come before the
 /// model starts a thread.
@@ -168,5 +168,21 @@ impl<T> DerefMut for MutexGuard<'_, T> {
     }
 }
 
-/// A model would have to try every one of them.
-pub const YIELDS_BEFORE_SLEEP: usize = 0;
+/// To a model, a spin lock is a mutex that is only ever tried.
+pub struct SpinMutex<T>(Mutex<T>);
+
+pub type SpinMutexGuard<'a, T> = MutexGuard<'a, T>;
+
+impl<T> SpinMutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    pub fn try_lock(&self) -> Option<SpinMutexGuard<'_, T>> {
+        self.0.try_lock().ok()
+    }
+}
+
+pub fn back_off(_failures: usize) {
+    loom::thread::yield_now();
+}

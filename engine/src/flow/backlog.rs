@@ -42,6 +42,12 @@ impl Backlog {
         &self.0.bytes()[offset..][..self.record_at(offset).encoded_len()]
     }
 
+    /// The encoding of all records from the one that starts at `offset`.
+    #[inline(always)]
+    pub fn encoded_from(&self, offset: usize) -> &[u8] {
+        &self.0.bytes()[offset..]
+    }
+
     #[inline]
     fn is_claimed(&self, offset: usize) -> bool {
         self.0.bytes()[offset + Eager::MARK] != 0

@@ -63,6 +63,11 @@ impl Posted {
         memory: UserBuffer::EMPTY,
     };
 
+    #[inline]
+    fn is_open(&self) -> bool {
+        self.stage == BufferStage::Open
+    }
+
     /// Copies an eager message into an open buffer.
     #[inline(always)]
     fn fill(&mut self, payload: &[u8]) -> Result<(), Fault> {
@@ -90,8 +95,8 @@ struct Group {
 pub struct Inbound {
     eager_limit: usize,
     window: u64,
-    /// Empty while the flow has no tables.
-    buffers: Box<[Posted]>,
+    /// `None` while the flow has no tables.
+    buffers: Option<Box<[Posted; BUFFERS]>>,
     groups: [Group; MAX_RECEIVES],
     /// A bit for each group.
     free_groups: u32,
@@ -119,13 +124,19 @@ pub struct Inbound {
     granted: VecDeque<u64>,
 }
 
+/// Borrows only the table, where [`Inbound::buffer`] borrows all.
+#[inline(always)]
+fn lookup(table: &mut Option<Box<[Posted; BUFFERS]>>, buffer: u64) -> &mut Posted {
+    &mut table.as_mut().expect("a flow with a buffer has tables")[entry(buffer)]
+}
+
 impl Inbound {
     /// With no tables, and no room for a buffer or a message.
     pub fn new(eager_limit: usize, first_sequence: u64) -> Self {
         Self {
             eager_limit,
             window: window(eager_limit) as u64,
-            buffers: Box::default(),
+            buffers: None,
             groups: Default::default(),
             free_groups: u32::MAX,
             base: first_sequence,
@@ -148,18 +159,18 @@ impl Inbound {
 
     #[inline]
     pub fn has_tables(&self) -> bool {
-        !self.buffers.is_empty()
+        self.buffers.is_some()
     }
 
     pub fn allocate_tables(&mut self) {
-        self.buffers = vec![Posted::FREE; BUFFERS].into();
+        self.buffers = Some(Box::new([Posted::FREE; _]));
         self.unexpected = Backlog::new(self.window as usize);
         self.unreported.reserve_exact(BUFFERS);
         self.granted.reserve_exact(BUFFERS);
     }
 
     pub fn free_tables(&mut self) {
-        self.buffers = Box::default();
+        self.buffers = None;
         self.unexpected = Backlog::new(0);
         self.unreported = VecDeque::new();
         self.granted = VecDeque::new();
@@ -173,7 +184,7 @@ impl Inbound {
 
     #[inline]
     pub fn buffer(&mut self, buffer: u64) -> &mut Posted {
-        &mut self.buffers[entry(buffer)]
+        lookup(&mut self.buffers, buffer)
     }
 
     /// Starts a receive of `buffers` buffers, each of which [`add`](Self::add) must then supply.
@@ -202,7 +213,7 @@ impl Inbound {
     fn match_unexpected(&mut self, buffer: u64, tag: i32) -> Result<(), Fault> {
         if let Some(early) = self.unexpected.claim(tag) {
             let len = early.payload.len();
-            self.buffers[entry(buffer)].fill(early.payload)?;
+            lookup(&mut self.buffers, buffer).fill(early.payload)?;
             self.unexpected.trim();
             self.unacknowledged += cost(len);
             self.complete_eager(buffer, len);
@@ -223,16 +234,32 @@ impl Inbound {
             return Ok(None);
         }
         let (first, count) = (group.first, usize::from(std::mem::take(&mut group.buffers)));
-        for (size, buffer) in sizes[..count].iter_mut().zip(first..) {
-            let posted = self.buffer(buffer);
-            *size = posted.received as usize;
-            posted.stage = BufferStage::Free;
+        // Most receives have one buffer, for which a loop would cost more than the work.
+        sizes[0] = self.free_buffer(first);
+        if count > 1 {
+            self.free_buffers(first + 1, &mut sizes[1..count]);
         }
         self.free_groups |= 1 << request.0;
-        while self.base < self.first_open && self.buffer(self.base).stage == BufferStage::Free {
-            self.base += 1;
+        if first == self.base {
+            self.base += count as u64;
+            while self.base < self.first_open && self.buffer(self.base).stage == BufferStage::Free {
+                self.base += 1;
+            }
         }
         Ok(Some(count))
+    }
+
+    /// Returns the length of its message.
+    #[inline(always)]
+    fn free_buffer(&mut self, buffer: u64) -> usize {
+        let posted = self.buffer(buffer);
+        posted.stage = BufferStage::Free;
+        posted.received as usize
+    }
+
+    #[inline(never)]
+    fn free_buffers(&mut self, first: u64, sizes: &mut [usize]) {
+        sizes.iter_mut().zip(first..).for_each(|(size, buffer)| *size = self.free_buffer(buffer));
     }
 
     /// Returns the slot of the buffer that it completes, if that has one.
@@ -246,7 +273,7 @@ impl Inbound {
         self.unacknowledged += cost(len);
         for buffer in eager.from.max(self.first_open)..self.posted {
             let posted = self.buffer(buffer);
-            if posted.stage == BufferStage::Open && posted.tag == eager.tag {
+            if posted.is_open() && posted.tag == eager.tag {
                 posted.fill(eager.payload)?;
                 return Ok(self.complete_eager(buffer, len));
             }
@@ -275,7 +302,7 @@ impl Inbound {
         stamp: Stamp,
         len: usize,
     ) -> Result<Option<SlotId>> {
-        let posted = &mut self.buffers[entry(buffer)];
+        let posted = lookup(&mut self.buffers, buffer);
         let fits = len <= posted.memory.len() - posted.received as usize;
         if posted.landed & (1 << stamp.piece) != 0 || !fits {
             return Err(violation("a piece came twice, or does not fit its buffer"));
@@ -310,7 +337,7 @@ impl Inbound {
     fn without_slot(&mut self, buffer: u64) -> Option<&mut Posted> {
         let posted =
             (self.first_open..self.posted).contains(&buffer).then(|| self.buffer(buffer))?;
-        (posted.stage == BufferStage::Open && posted.slot.is_none()).then_some(posted)
+        (posted.is_open() && posted.slot.is_none()).then_some(posted)
     }
 
     #[inline]
@@ -334,7 +361,10 @@ impl Inbound {
     /// Gives up the slots of the open buffers.
     pub fn take_slots(&mut self) -> impl Iterator<Item = SlotId> {
         self.slots_held = 0;
-        self.buffers.iter_mut().filter_map(|posted| posted.slot.take())
+        self.buffers
+            .iter_mut()
+            .flat_map(|table| table.iter_mut())
+            .filter_map(|posted| posted.slot.take())
     }
 
     #[inline(always)]
@@ -346,20 +376,25 @@ impl Inbound {
 
     #[inline(always)]
     fn complete(&mut self, buffer: u64) -> Option<SlotId> {
-        let posted = &mut self.buffers[entry(buffer)];
+        let posted = lookup(&mut self.buffers, buffer);
         posted.stage = BufferStage::Complete;
         self.groups[usize::from(posted.group)].open -= 1;
         let slot = posted.slot.take().inspect(|_| self.slots_held -= 1);
-        while self.first_open < self.posted
-            && self.buffer(self.first_open).stage != BufferStage::Open
-        {
+        if buffer == self.first_open {
             self.first_open += 1;
+            while self.first_open < self.posted && !self.buffer(self.first_open).is_open() {
+                self.first_open += 1;
+            }
         }
         slot
     }
 
     #[inline(always)]
     pub fn urgency(&self) -> Urgency {
+        if !self.posting_makes_news() && self.unreported.is_empty() {
+            // The window holds three of the longest messages, so the sender still has room.
+            return Urgency::None;
+        }
         let credited = self.credited.max(self.first_open);
         let uncredited = if self.is_crediting { self.posted - credited } else { 0 };
         let news = self.unreported.len() as u64 + uncredited;
@@ -415,7 +450,7 @@ impl Inbound {
     #[inline]
     pub fn poll_credit(&mut self) -> Option<u64> {
         while let Some(buffer) = self.granted.pop_front() {
-            if buffer >= self.first_open && self.buffer(buffer).stage == BufferStage::Open {
+            if buffer >= self.first_open && self.buffer(buffer).is_open() {
                 return Some(buffer);
             }
         }
@@ -425,7 +460,7 @@ impl Inbound {
         self.credited = self.credited.max(self.first_open);
         while self.credited < self.posted {
             self.credited += 1;
-            if self.buffer(self.credited - 1).stage == BufferStage::Open {
+            if self.buffer(self.credited - 1).is_open() {
                 return Some(self.credited - 1);
             }
         }
@@ -452,7 +487,7 @@ impl Inbound {
         for buffer in self.first_open..self.posted {
             let posted = self.buffer(buffer);
             posted.is_slot_requested = false;
-            if posted.stage != BufferStage::Open && posted.landed != 0 {
+            if !posted.is_open() && posted.landed != 0 {
                 self.unreported.push_back(buffer);
             }
         }
@@ -470,8 +505,9 @@ impl Inbound {
 
     /// The buffers that may yet be written.
     pub fn open_buffers(&self) -> impl Iterator<Item = &Posted> {
-        let all = (self.first_open..self.posted).map(|buffer| &self.buffers[entry(buffer)]);
-        all.filter(|posted| posted.stage == BufferStage::Open)
+        let all = (self.first_open..self.posted)
+            .filter_map(|buffer| Some(&self.buffers.as_ref()?[entry(buffer)]));
+        all.filter(|posted| posted.is_open())
     }
 
     pub fn unfinished(&self) -> Unfinished {

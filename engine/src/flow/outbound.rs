@@ -20,6 +20,7 @@ enum SendStage {
     /// Copied. Done once the link has this message on its way.
     Eager {
         sequence: u64,
+        len: u32,
     },
     /// Waiting for a credit.
     Deferred,
@@ -34,6 +35,7 @@ enum SendStage {
 #[derive(Clone, Copy)]
 struct Send {
     stage: SendStage,
+    /// Unless it is eager.
     message: UserBuffer,
     /// Its buffer has no slot, and the receiver has not been asked for one in this epoch.
     needs_slot: bool,
@@ -181,7 +183,6 @@ impl Outbound {
             return None;
         }
         let request = self.free.pop()?;
-        self.sends[usize::from(request)].message = *message;
         self.copy_eager(request, payload, tag, self.credits.horizon());
         Some(Request(request.into()))
     }
@@ -200,7 +201,8 @@ impl Outbound {
     #[inline(always)]
     fn copy_eager(&mut self, request: u8, payload: &[u8], tag: i32, from: u64) {
         let sequence = self.next_sequence;
-        self.sends[usize::from(request)].stage = SendStage::Eager { sequence };
+        self.sends[usize::from(request)].stage =
+            SendStage::Eager { sequence, len: payload.len() as u32 };
         self.next_sequence += 1;
         self.spent += cost(payload.len());
         self.replay.push(&Eager { flow: self.id, tag, sequence: sequence as u32, from, payload });
@@ -222,7 +224,6 @@ impl Outbound {
         if eager.is_some() && !self.replay.fits(message.len()) {
             return Ok(Admission::Full);
         }
-        self.sends[usize::from(request)].message = *message;
         match (eager, self.take_credit(tag, message.len())?) {
             (Some(payload), Some(buffer)) => {
                 let at = self.replay.len();
@@ -232,7 +233,10 @@ impl Outbound {
             (Some(payload), None) if self.has_window(payload.len()) => {
                 self.copy_eager(request, payload, tag, self.credits.horizon());
             }
-            (None, Some(buffer)) => self.begin_putting(request, buffer, sizes),
+            (None, Some(buffer)) => {
+                self.sends[usize::from(request)].message = *message;
+                self.begin_putting(request, buffer, sizes);
+            }
             (_, None) => return Ok(Admission::NoCredit),
         }
         self.free.pop();
@@ -304,17 +308,14 @@ impl Outbound {
         let send = self.sends.get_mut(usize::from(request.0));
         let send = send.filter(|send| send.stage != SendStage::Free);
         let send = send.ok_or_else(|| error!(Usage, "a send was tested after it was done"))?;
-        let is_done = match send.stage {
-            SendStage::Eager { sequence } => sequence < self.dispatched,
-            SendStage::Delivered => send.being_read == 0,
-            SendStage::Deferred | SendStage::Putting { .. } | SendStage::Free => false,
+        let len = match send.stage {
+            SendStage::Eager { sequence, len } if sequence < self.dispatched => len as usize,
+            SendStage::Delivered if send.being_read == 0 => send.message.len(),
+            _ => return Ok(None),
         };
-        if !is_done {
-            return Ok(None);
-        }
         send.stage = SendStage::Free;
         self.free.push(request.0 as u8);
-        Ok(Some(send.message.len()))
+        Ok(Some(len))
     }
 
     /// Whether the receiver has acknowledged the pending send `request`.
@@ -331,6 +332,12 @@ impl Outbound {
     #[inline(always)]
     pub fn untold(&self) -> Option<&[u8]> {
         self.has_untold().then(|| self.replay.encoded_at(self.told))
+    }
+
+    /// All the eager records that the control link has not taken.
+    #[inline(always)]
+    pub fn all_untold(&self) -> &[u8] {
+        self.replay.encoded_from(self.told)
     }
 
     #[inline]

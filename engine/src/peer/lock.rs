@@ -1,72 +1,72 @@
-//! A peer's lock. The threads of several communicators may spin on it, and the service thread
-//! never waits for it.
+//! A peer's lock. The threads that take it poll without pause, so they spin for it, and the service
+//! thread never waits for it at all.
 
-use crate::sync::{AtomicBool, AtomicUsize, Mutex, MutexGuard, YIELDS_BEFORE_SLEEP, lock};
+use crate::sync::{AtomicUsize, SpinMutex, SpinMutexGuard, back_off};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{TryLockError, TryLockResult};
 
-/// About a microsecond's worth, which is as long as most calls hold the lock.
-const SPINS: usize = 32;
+/// The service thread found the lock taken. It is cleared before a visit, so that what arrives
+/// during one gets another.
+const VISIT_DUE: usize = 1;
+const WAITER: usize = 2;
 
 pub struct PeerLock<T> {
-    /// Locking it directly is unfair, and leaves a deferred visit to a later call.
-    pub mutex: Mutex<T>,
-    waiters: AtomicUsize,
-    /// The service thread found the lock taken. Cleared before a visit, so that what arrives
-    /// during one gets another.
-    is_visit_due: AtomicBool,
+    mutex: SpinMutex<T>,
+    /// [`VISIT_DUE`], and a [`WAITER`] for each thread that waits. One load tells a caller that
+    /// there is neither.
+    demands: AtomicUsize,
 }
 
 impl<T> PeerLock<T> {
     pub fn new(value: T) -> Self {
-        Self { mutex: value.into(), waiters: 0.into(), is_visit_due: false.into() }
+        Self { mutex: SpinMutex::new(value), demands: 0.into() }
     }
 
-    /// For a caller, who first makes the `visit` that was deferred, if one was.
+    /// For a caller that polls. It first makes the `visit` that was deferred, if one was.
     #[inline(always)]
-    pub fn lock(&self, visit: impl FnOnce(&mut T)) -> MutexGuard<'_, T> {
-        let mut value = self.lock_fairly();
-        if self.is_visit_due.load(Relaxed) {
-            self.is_visit_due.store(false, Relaxed);
+    pub fn lock_and_catch_up(&self, visit: impl FnOnce(&mut T)) -> SpinMutexGuard<'_, T> {
+        let uncontended =
+            if self.demands.load(Relaxed) == 0 { self.mutex.try_lock() } else { None };
+        uncontended.unwrap_or_else(|| self.catch_up(visit))
+    }
+
+    #[cold]
+    fn catch_up(&self, visit: impl FnOnce(&mut T)) -> SpinMutexGuard<'_, T> {
+        let mut value = self.lock();
+        if self.demands.fetch_and(!VISIT_DUE, Relaxed) & VISIT_DUE != 0 {
             visit(&mut value);
         }
         value
     }
 
-    /// A thread that polls would take a plain mutex again before a waiter had woken, for ever.
-    #[inline(always)]
-    pub fn lock_fairly(&self) -> MutexGuard<'_, T> {
-        if self.waiters.load(Relaxed) == 0
-            && let Ok(value) = self.mutex.try_lock()
-        {
-            return value;
+    /// Leaves a deferred visit to a later call.
+    pub fn lock(&self) -> SpinMutexGuard<'_, T> {
+        // A thread that polls would otherwise take the lock again before any waiter could, for ever.
+        if self.demands.fetch_add(WAITER, Relaxed) >= WAITER {
+            back_off(0);
         }
-        self.wait()
+        let mut failures = 0;
+        loop {
+            if let Some(value) = self.mutex.try_lock() {
+                self.demands.fetch_sub(WAITER, Relaxed);
+                return value;
+            }
+            failures += 1;
+            back_off(failures);
+        }
     }
 
-    #[cold]
-    fn wait(&self) -> MutexGuard<'_, T> {
-        let is_first = self.waiters.fetch_add(1, Relaxed) == 0;
-        let try_lock = |_| {
-            std::hint::spin_loop();
-            self.mutex.try_lock().ok()
-        };
-        let spin = |round| {
-            // Yielding first gives earlier waiters their turn.
-            if round > 0 || !is_first {
-                std::thread::yield_now();
-            }
-            (0..SPINS).find_map(try_lock)
-        };
-        let value = (0..YIELDS_BEFORE_SLEEP).find_map(spin).unwrap_or_else(|| lock(&self.mutex));
-        self.waiters.fetch_sub(1, Relaxed);
-        value
+    pub fn try_lock(&self) -> Option<SpinMutexGuard<'_, T>> {
+        self.mutex.try_lock()
     }
 
     /// For the service thread, which makes its visit if it gets the lock.
-    pub fn try_lock_or_defer(&self) -> TryLockResult<MutexGuard<'_, T>> {
+    pub fn try_lock_or_defer(&self) -> Option<SpinMutexGuard<'_, T>> {
         let value = self.mutex.try_lock();
-        self.is_visit_due.store(matches!(value, Err(TryLockError::WouldBlock)), Relaxed);
+        if value.is_some() {
+            self.demands.fetch_and(!VISIT_DUE, Relaxed);
+        } else {
+            self.demands.fetch_or(VISIT_DUE, Relaxed);
+        }
         value
     }
 }

@@ -22,11 +22,16 @@ impl ReadyQueue {
         self.order.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, flow: FlowKey) {
-        if !std::mem::replace(&mut self.is_queued[flow.index()], true) {
-            self.order.push_back(flow);
+        if !self.is_queued[flow.index()] {
+            self.append(flow);
         }
+    }
+
+    fn append(&mut self, flow: FlowKey) {
+        self.is_queued[flow.index()] = true;
+        self.order.push_back(flow);
     }
 
     #[inline]

@@ -14,8 +14,8 @@ use crate::poller::{PeerKey, Poller, Source};
 use crate::serviced::{NextVisit, Serviced};
 use crate::status::{ConnectionStatus, RailStatus, RailView};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, TryLockError};
 use std::time::Duration;
 use weft_core::fabric::Link;
 use weft_core::{DeviceId, Error, error};
@@ -36,9 +36,19 @@ pub struct Shared<P: Peer> {
     key: PeerKey,
     /// What the last visit found, for one that finds the lock taken.
     wants_fast_ticks: AtomicBool,
+    /// A call has panicked, and may have left the peer half changed. The next visit ends it.
+    has_panicked: AtomicBool,
     /// The devices that share the load. Memory is registered with them up front.
     pub near_devices: Vec<DeviceId>,
     pub host: Arc<Host<P::Fabric>>,
+}
+
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
 }
 
 fn panicked() -> Error {
@@ -57,6 +67,7 @@ impl<P: Peer> Shared<P> {
             locked: PeerLock::new(locked),
             key,
             wants_fast_ticks: true.into(),
+            has_panicked: false.into(),
             near_devices,
             host,
         }
@@ -65,14 +76,17 @@ impl<P: Peer> Shared<P> {
     /// For a call that advances the peer.
     #[inline(always)]
     pub fn with<T>(&self, call: impl FnOnce(&mut P) -> T) -> T {
-        let mut locked = self.locked.lock(|locked| self.tick(locked));
+        let on_panic = SetOnDrop(&self.has_panicked);
+        let mut locked = self.locked.lock_and_catch_up(|locked| self.tick(locked));
         locked.is_polled_by_caller = true;
-        call(&mut locked.peer)
+        let outcome = call(&mut locked.peer);
+        std::mem::forget(on_panic);
+        outcome
     }
 
     /// Does at set-up what would otherwise allocate during the first messages.
     pub fn prepare_stats(&self) {
-        let Locked { peer, stats, .. } = &mut *self.locked.lock_fairly();
+        let Locked { peer, stats, .. } = &mut *self.locked.lock();
         stats.find_totals(peer);
     }
 
@@ -84,7 +98,7 @@ impl<P: Peer> Shared<P> {
         is_affected: impl Fn(&UserBuffer) -> bool,
         error: impl FnOnce() -> Error,
     ) {
-        let mut locked = self.locked.lock_fairly();
+        let mut locked = self.locked.lock();
         if locked.peer.flows()[flow].flow.buffers().any(is_affected) {
             locked.peer.abort(flow, &error(), None);
         }
@@ -94,10 +108,10 @@ impl<P: Peer> Shared<P> {
 
     /// The owner of `flow` has dropped it. The service thread sees the close through.
     pub fn release(&self, flow: FlowKey) {
-        let mut locked = self.locked.lock_fairly();
+        let mut locked = self.locked.lock();
         let peer = &mut locked.peer;
         peer.flows().mark_dropped(flow, self.host.now());
-        if self.locked.mutex.is_poisoned() {
+        if self.has_panicked.load(Relaxed) {
             peer.end(&panicked());
         }
         peer.begin_leaving(flow);
@@ -112,7 +126,7 @@ impl<P: Peer> Shared<P> {
 
     /// It lets go of the lock meanwhile, since other communicators' threads need that.
     fn await_closing_links(&self) {
-        while !self.locked.lock_fairly().peer.common().poll_closing_links() {
+        while !self.locked.lock().peer.common().poll_closing_links() {
             self.host.clock.sleep(CLOSE_POLL);
         }
     }
@@ -176,18 +190,13 @@ impl<P: Peer> Serviced for Shared<P> {
     }
 
     fn visit(&self, poller: Option<&Poller>) -> NextVisit {
-        let mut locked = match self.locked.try_lock_or_defer() {
-            Ok(locked) => locked,
-            Err(TryLockError::WouldBlock) if self.wants_fast_ticks.load(Relaxed) => {
-                return NextVisit::FastTick;
-            }
-            Err(TryLockError::WouldBlock) => return NextVisit::Tick { is_armed: false },
-            Err(TryLockError::Poisoned(poisoned)) => {
-                let mut locked = poisoned.into_inner();
-                locked.peer.end(&panicked());
-                locked
-            }
+        let Some(mut locked) = self.locked.try_lock_or_defer() else {
+            let is_fast = self.wants_fast_ticks.load(Relaxed);
+            return if is_fast { NextVisit::FastTick } else { NextVisit::Tick { is_armed: false } };
         };
+        if self.has_panicked.load(Relaxed) {
+            locked.peer.end(&panicked());
+        }
         let visit = || {
             self.tick(&mut locked);
             self.next_visit(&mut locked, poller)
@@ -199,7 +208,7 @@ impl<P: Peer> Serviced for Shared<P> {
     }
 
     fn finish_closing(&self) -> bool {
-        let peer = &mut self.locked.lock_fairly().peer;
+        let peer = &mut self.locked.lock().peer;
         for flow in peer.closing_flows() {
             if !peer.must_stay(flow) {
                 peer.abort(flow, &closed_here(), None);
@@ -213,7 +222,7 @@ impl<P: Peer> Serviced for Shared<P> {
     }
 
     fn begin_exit(&self) -> bool {
-        if let Some(mut locked) = lock_at_exit(&self.locked.mutex) {
+        if let Some(mut locked) = lock_at_exit(|| self.locked.try_lock()) {
             // A flow that is not active has delivered all.
             let open = locked.peer.flows().active().filter(|(_, entry)| entry.is_owned());
             for flow in open.map(|(flow, _)| flow).collect::<Vec<_>>() {
@@ -226,14 +235,14 @@ impl<P: Peer> Serviced for Shared<P> {
     }
 
     fn holds_exit(&self) -> bool {
-        lock_at_exit(&self.locked.mutex).is_some_and(|mut locked| {
+        lock_at_exit(|| self.locked.try_lock()).is_some_and(|mut locked| {
             let flows: Vec<_> = locked.peer.flows().active().map(|(flow, _)| flow).collect();
             flows.into_iter().any(|flow| locked.peer.must_stay(flow))
         })
     }
 
     fn status(&self) -> Vec<ConnectionStatus> {
-        let peer = &mut self.locked.lock_fairly().peer;
+        let peer = &mut self.locked.lock().peer;
         let rail = |rail: RailView<'_, _>| RailStatus {
             device: self.host.device_name(rail.device).into(),
             up: rail.link.is_some(),

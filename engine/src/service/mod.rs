@@ -130,7 +130,7 @@ impl<F: Fabric> Service<F> {
 impl<F: Fabric> Exiting for Service<F> {
     fn peers(&self) -> Vec<Arc<dyn Serviced>> {
         // With no thread, as in a simulation, nothing would deliver.
-        let state = lock_at_exit(&self.state).filter(|state| state.is_running);
+        let state = lock_at_exit(|| self.state.try_lock().ok()).filter(|state| state.is_running);
         state.map_or_else(Vec::new, |state| state.schedule.all())
     }
 }

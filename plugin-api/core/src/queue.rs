@@ -45,7 +45,7 @@ impl ByteQueue {
     ///
     /// # Panics
     /// If `len` exceeds [`room`](Self::room).
-    #[inline]
+    #[inline(always)]
     pub fn spare(&mut self, len: usize) -> &mut [u8] {
         if self.end + len > self.storage.len() {
             self.move_to_front();

@@ -265,11 +265,12 @@ pub unsafe extern "C" fn test(request: *mut c_void, done: *mut c_int, sizes: *mu
             End::Receiver(receiver) => receiver.test(index, &mut lengths)?,
         };
         let Some(count) = finished else { return Ok(()) };
-        if !sizes.is_null() {
-            for (i, &len) in lengths.iter().take(count).enumerate() {
-                // SAFETY: `sizes` has an entry for each message of the request.
-                unsafe { sizes.add(i).write(len as c_int) };
-            }
+        // SAFETY: `sizes` has an entry for each message of the request.
+        let report = |(i, &len): (usize, &usize)| unsafe { sizes.add(i).write(len as c_int) };
+        match count {
+            _ if sizes.is_null() => {}
+            1 => report((0, &lengths[0])),
+            _ => lengths.iter().take(count).enumerate().for_each(report),
         }
         *done = 1;
         Ok(())

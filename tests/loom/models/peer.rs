@@ -10,18 +10,18 @@ fn a_visit_that_finds_the_lock_taken_is_made_by_the_next_call() {
     /// Whether the peer has seen the arrival, and whether there is one.
     type Shared = (PeerLock<bool>, Mutex<bool>);
     fn call((peer, has_arrived): &Shared) -> bool {
-        *peer.lock(|has_seen| *has_seen = *lock(has_arrived))
+        *peer.lock_and_catch_up(|has_seen| *has_seen = *lock(has_arrived))
     }
     fn visit((peer, has_arrived): &Shared) {
-        if let Ok(mut has_seen) = peer.try_lock_or_defer() {
+        if let Some(mut has_seen) = peer.try_lock_or_defer() {
             *has_seen = *lock(has_arrived);
         }
     }
     check(|| {
         let shared = (PeerLock::new(false), Mutex::from(false));
         // An earlier visit is already deferred, so the caller's first call makes it.
-        let held = lock(&shared.0.mutex);
-        let is_deferred = shared.0.try_lock_or_defer().is_err();
+        let held = shared.0.lock();
+        let is_deferred = shared.0.try_lock_or_defer().is_none();
         drop(held);
         let arrive = |shared: &Shared| {
             *lock(&shared.1) = true;

@@ -79,7 +79,9 @@ impl Protocol {
     #[inline(always)]
     pub fn schedule(&mut self, flow: FlowKey, urgency: Urgency) {
         self.with_news.push(flow);
-        self.urgency = self.urgency.max(urgency);
+        if urgency != Urgency::None {
+            self.urgency = self.urgency.max(urgency);
+        }
     }
 
     pub fn schedule_acknowledgements(&mut self) {
@@ -151,7 +153,9 @@ impl Protocol {
         match flow.messages.handle_eager(eager) {
             Ok(freed) => {
                 let urgency = flow.messages.urgency();
-                freed.into_iter().for_each(|slot| self.slots.finish(slot));
+                if let Some(slot) = freed {
+                    self.slots.finish(slot);
+                }
                 self.schedule(key, urgency);
             }
             Err(fault) => {

@@ -9,7 +9,7 @@ mod slots;
 
 use super::common::Common;
 use super::direction::Peer;
-use super::flow_table::FlowTable;
+use super::flow_table::{Entry, FlowTable};
 use super::health::Loss;
 use super::leaving::Undelivered;
 use super::mailbox::Arrival;
@@ -216,22 +216,22 @@ impl<F: Fabric> Receiving<F> {
         }
         self.protocol.grant_slots();
     }
+}
 
-    #[inline(always)]
-    fn finish(
-        &mut self,
-        key: FlowKey,
-        request: Request,
-        sizes: &mut [usize; MAX_GROUP],
-    ) -> Result<Option<usize>> {
-        let entry = &mut self.protocol.flows[key];
-        let count = entry.flow.messages.finish(request, sizes)?;
-        if let Some(count) = count {
-            entry.count_message(sizes[0]);
-            sizes.iter().take(count).skip(1).for_each(|&len| entry.count_message(len));
+#[inline(always)]
+fn finish(
+    entry: &mut Entry<ReceiveFlow>,
+    request: Request,
+    sizes: &mut [usize; MAX_GROUP],
+) -> Result<Option<usize>> {
+    let count = entry.flow.messages.finish(request, sizes)?;
+    if let Some(count) = count {
+        entry.count_message(sizes[0]);
+        if count > 1 {
+            sizes[1..count].iter().for_each(|&len| entry.count_message(len));
         }
-        Ok(count)
     }
+    Ok(count)
 }
 
 impl<F: Fabric> Peer for Receiving<F> {
@@ -273,21 +273,22 @@ impl<F: Fabric> Peer for Receiving<F> {
         if Flushes::owns(request) {
             return Ok(self.test_flush(key, request)?.then_some(0));
         }
-        if self.common.poll_closing_links()
-            && let Some(count) = self.finish(key, request, sizes)?
-        {
+        let may_finish = self.common.poll_closing_links();
+        let entry = &mut self.protocol.flows[key];
+        if may_finish && let Some(count) = finish(entry, request, sizes)? {
             return Ok(Some(count));
         }
         // The sender may be waiting for a credit, so that goes before the poll.
-        if self.protocol.flows[key].flow.messages.has_credits_out() {
+        if entry.flow.messages.has_credits_out() {
             self.report(false);
         }
         self.progress();
         if !self.common.poll_closing_links() {
             return Ok(None);
         }
-        match self.finish(key, request, sizes)? {
-            None => self.common.check(&self.protocol.flows[key].failure).map(|()| None),
+        let entry = &mut self.protocol.flows[key];
+        match finish(entry, request, sizes)? {
+            None => self.common.check(&entry.failure).map(|()| None),
             done => Ok(done),
         }
     }

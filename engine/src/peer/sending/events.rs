@@ -95,6 +95,12 @@ impl Protocol {
         }
     }
 
+    /// Queues a flow whose eager message needs further calls of the control link.
+    pub fn await_dispatch(&mut self, key: FlowKey) {
+        self.undispatched.push(key);
+        self.with_notes.push(key);
+    }
+
     pub fn request_settled(&mut self) {
         self.flows.for_each_active(|key, entry| {
             entry.flow.request_settled();

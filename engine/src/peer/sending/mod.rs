@@ -99,18 +99,26 @@ impl<F: Fabric> Sending<F> {
         message: &UserBuffer,
         tag: i32,
     ) -> Result<Option<Request>> {
-        let control = self.control();
-        let is_link_free = self.protocol.has_no_notes();
         let entry = &mut self.protocol.flows[key];
         self.common.check(&entry.failure)?;
-        // A small message on an idle link is the commonest call, and skips the queues.
-        if is_link_free
-            && entry.flow.has_only_eager_work()
-            && let Some(control) = control
+        // A small message is the commonest call, and skips the queues if they are empty.
+        if entry.flow.has_only_eager_work()
+            && let Some(control) = self.carrying.first()
             && let Some(request) = entry.flow.messages.admit_uncredited(message, tag)
         {
             entry.flow.is_declined = false;
-            self.dispatch_eager(key, control);
+            // Notes that wait show that the link is busy, which only the next poll can change.
+            let is_dispatched =
+                if self.protocol.with_notes.is_empty() && self.protocol.note.is_empty() {
+                    self.rails[control.index()].dispatch_eager(&mut entry.flow.messages)
+                } else {
+                    Ok(false)
+                };
+            match is_dispatched {
+                Ok(true) => {}
+                Ok(false) => self.protocol.await_dispatch(key),
+                Err(error) => self.lose(control, Loss::Failed(error)),
+            }
             return Ok(Some(request));
         }
         self.offer(key, message, tag)

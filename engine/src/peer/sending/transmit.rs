@@ -3,7 +3,7 @@
 use super::events::{Phase, Protocol};
 use super::{Rail, Sending};
 use crate::flow::{Outbound, Piece};
-use crate::ids::{FlowKey, RailId, RailSet};
+use crate::ids::{RailId, RailSet};
 use crate::peer::common::tell_records;
 use crate::peer::health::Loss;
 use crate::registry;
@@ -17,15 +17,39 @@ struct LinkError(RailId, Error);
 
 impl<F: Fabric> Rail<F> {
     #[inline(always)]
+    fn tell_eager_record(&mut self, record: &[u8]) -> Result<Posted> {
+        let posted = self.live_link().tell(record)?;
+        if posted == Posted::Yes {
+            self.counters.bytes += (record.len() - Eager::HEADER) as u64;
+        }
+        Ok(posted)
+    }
+
+    #[inline]
     fn tell_eager(&mut self, messages: &mut Outbound) -> Result<Posted> {
         while let Some(record) = messages.untold() {
-            if self.live_link().tell(record)? == Posted::Busy {
+            if self.tell_eager_record(record)? == Posted::Busy {
                 return Ok(Posted::Busy);
             }
-            self.counters.bytes += (record.len() - Eager::HEADER) as u64;
             messages.mark_told(record.len());
         }
         Ok(Posted::Yes)
+    }
+
+    /// All that [`Sending::transmit`] would do for a flow's one untold message, when no other flow
+    /// has notes. Returns whether the message needs no further call.
+    #[inline(always)]
+    pub(super) fn dispatch_eager(&mut self, messages: &mut Outbound) -> Result<bool> {
+        let record = messages.all_untold();
+        if self.tell_eager_record(record)? == Posted::Busy {
+            return Ok(false);
+        }
+        messages.mark_told(record.len());
+        let is_pushed = self.live_link().push()?;
+        if is_pushed {
+            messages.mark_dispatched();
+        }
+        Ok(is_pushed)
     }
 }
 
@@ -83,21 +107,6 @@ impl Protocol {
 }
 
 impl<F: Fabric> Sending<F> {
-    /// All that [`transmit`](Self::transmit) would do for one new eager message on an idle link.
-    #[inline(always)]
-    pub(super) fn dispatch_eager(&mut self, key: FlowKey, control: RailId) {
-        let rail = &mut self.rails[control.index()];
-        let messages = &mut self.protocol.flows[key].flow.messages;
-        match rail.tell_eager(messages).and_then(|posted| Ok((posted, rail.live_link().push()?))) {
-            Ok((Posted::Yes, true)) => messages.mark_dispatched(),
-            Ok(_) => {
-                self.protocol.undispatched.push(key);
-                self.protocol.schedule(key);
-            }
-            Err(error) => self.lose(control, Loss::Failed(error)),
-        }
-    }
-
     #[inline]
     pub(super) fn transmit(&mut self) {
         if let Err(LinkError(rail, error)) = self.try_transmit() {
