@@ -7,6 +7,7 @@ mod load;
 mod messages;
 mod paths;
 mod relay;
+mod sharing;
 mod strangers;
 
 use weft_conformance::Pages;

@@ -1,0 +1,255 @@
+//! Connections that share a peer, on real sockets and threads.
+
+use crate::{MIXED, NO_WORKERS, Node, WORKERS, lend_pages};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+use weft_conformance::Pages;
+use weft_core::transport::Buffer;
+use weft_testing::hosts::isolated;
+use weft_testing::traffic::{Traffic, connect, finish, lend, until};
+
+const LARGE: usize = 1 << 20;
+
+/// Memory that outlives every connection.
+fn memory(len: usize) -> Buffer {
+    lend(vec![1; len].leak())
+}
+
+fn losses(node: &Node) -> u64 {
+    node.engine.status()[0].rails.iter().map(|rail| rail.counters.losses).sum()
+}
+
+/// Three threads connect, move messages and abort, beside one connection that lasts if `has_lasting`.
+fn churn(settings: &[(&str, &str)], has_lasting: bool) {
+    let [a, b] = &Node::pair(2, settings);
+    let is_over = &AtomicBool::new(false);
+    let lasting = has_lasting.then(|| a.traffic_to(b, MIXED));
+    thread::scope(|scope| {
+        for index in 0..3 {
+            scope.spawn(move || {
+                for round in (index..).take_while(|_| !is_over.load(Relaxed)) {
+                    let mut traffic = a.traffic_to(b, MIXED);
+                    traffic.deliver(round % 5).unwrap();
+                    if round % 3 > 0 {
+                        traffic.run_for(Duration::from_millis(round as u64 % 7)).unwrap();
+                    }
+                    let Traffic { sender, receiver, source, sink, .. } = traffic;
+                    let drop_sender = || (a.host.enter(), drop(sender));
+                    let drop_receiver = || (b.host.enter(), drop(receiver));
+                    if round % 2 == 0 {
+                        _ = (drop_sender(), drop_receiver());
+                    } else {
+                        _ = (drop_receiver(), drop_sender());
+                    }
+                    drop((source, sink));
+                    thread::sleep(Duration::from_millis(round as u64 % 11 * 4));
+                }
+            });
+        }
+        scope.spawn(|| {
+            thread::sleep(Duration::from_secs(8));
+            is_over.store(true, Relaxed);
+        });
+        if let Some(mut lasting) = lasting {
+            let mut longest = Duration::ZERO;
+            while !is_over.load(Relaxed) {
+                let start = Instant::now();
+                lasting.deliver(1).unwrap();
+                longest = longest.max(start.elapsed());
+            }
+            assert!(longest < Duration::from_secs(1), "one message took {longest:?}");
+        }
+    });
+    until(|| Ok((a.engine.status().len() + b.engine.status().len() == 0).then_some(()))).unwrap();
+}
+
+#[test]
+fn threads_that_connect_and_abort_do_not_hold_up_a_lasting_connection() {
+    isolated(|| churn(WORKERS, true));
+}
+
+#[test]
+fn threads_that_connect_and_abort_race_the_end_of_their_peer() {
+    isolated(|| churn(NO_WORKERS, false));
+}
+
+#[test]
+fn aborts_on_a_sound_network_count_as_no_lost_link_at_either_end() {
+    isolated(|| {
+        let [a, b] = Node::pair(2, WORKERS);
+        (0..2).for_each(|rail| a.host.shape(&format!("rail{rail}"), "500mbit"));
+        let mut lasting = a.traffic_to(&b, &[8]);
+        let counts = [false, true].map(|aborts_receiver| {
+            let before = [losses(&a), losses(&b)];
+            for _ in 0..10 {
+                let mut aborted = a.traffic_to(&b, &[LARGE]);
+                aborted.run_for(Duration::from_millis(50)).unwrap();
+                let Traffic { sender, receiver, source: _source, sink: _sink, .. } = aborted;
+                if aborts_receiver {
+                    drop(receiver);
+                    lasting.deliver(8).unwrap();
+                    drop(sender);
+                } else {
+                    drop(sender);
+                    lasting.deliver(8).unwrap();
+                    drop(receiver);
+                }
+            }
+            [losses(&a) - before[0], losses(&b) - before[1]]
+        });
+        assert_eq!(counts, [[0; 2]; 2], "by who aborts, then by who counts; the sender is first");
+    });
+}
+
+#[test]
+fn a_siblings_abort_loses_no_message_of_a_sender_that_has_left() {
+    // The receiver's next tick would read the message, so each try leaves at another time.
+    let leave_after = |millis: u64| {
+        let [a, b] = Node::pair(1, NO_WORKERS);
+        let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
+        let (other_sender, other_receiver) = connect(a.on(0), b.on(0)).unwrap();
+        let mut sizes = [0; _];
+        // SAFETY: they came from `memory`.
+        unsafe {
+            // After one long message, receives are exposed as they are posted.
+            let first = other_receiver.receive(&[memory(LARGE)]).unwrap().unwrap();
+            let message = memory(LARGE);
+            let send = until(|| other_sender.send(&message)).unwrap();
+            finish(&*other_sender, send).unwrap();
+            finish(&*other_receiver, first).unwrap();
+            thread::sleep(Duration::from_millis(1500));
+            // While a caller polls, the service thread looks only once in a tick.
+            let pending = other_receiver.receive(&[memory(LARGE)]).unwrap().unwrap();
+            let start = Instant::now();
+            while start.elapsed() < Duration::from_millis(millis) {
+                assert!(other_receiver.test(pending, &mut sizes).unwrap().is_none());
+                let message = memory(8);
+                finish(&*sender, until(|| sender.send(&message)).unwrap()).unwrap();
+                finish(&*receiver, receiver.receive(&[memory(8)]).unwrap().unwrap()).unwrap();
+                thread::sleep(Duration::from_millis(1));
+            }
+            a.host.enter();
+            let message = memory(8);
+            finish(&*sender, until(|| sender.send(&message)).unwrap()).unwrap();
+            drop((sender, other_sender));
+            drop(a.engine);
+
+            b.host.enter();
+            drop(other_receiver);
+            let receive = receiver.receive(&[memory(8)]).unwrap().unwrap();
+            assert_eq!(finish(&*receiver, receive).unwrap(), 8);
+        }
+    };
+    isolated(|| (200..300).step_by(20).for_each(leave_after));
+}
+
+#[test]
+fn a_buffer_that_cannot_be_written_fails_only_its_own_connection() {
+    isolated(|| {
+        let [a, b] = Node::pair(1, &[("WEFT_TCP_WORKERS", "0"), ("WEFT_TIMEOUT", "3")]);
+        let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
+        let (bad_sender, bad_receiver) = connect(a.on(0), b.on(0)).unwrap();
+        let pages = Pages::new(64 * LARGE).unwrap();
+        let (room, message) = (lend_pages(&pages, 64 * LARGE), memory(64 * LARGE));
+        // SAFETY: all outlive the connections, and only the kernel writes to the protected pages.
+        unsafe {
+            let tail = room.address.add(32 * LARGE).cast();
+            assert_eq!(libc::mprotect(tail, 32 * LARGE, libc::PROT_READ), 0);
+            let receive = receiver.receive(&[memory(8)]).unwrap().unwrap();
+            let bad_receive = bad_receiver.receive(&[room]).unwrap().unwrap();
+            until(|| bad_sender.send(&message)).unwrap();
+            finish(&*bad_receiver, bad_receive).unwrap_err();
+            let message = memory(8);
+            until(|| sender.send(&message)).unwrap();
+            assert_eq!(finish(&*receiver, receive).unwrap(), 8);
+        }
+    });
+}
+
+#[test]
+fn a_connection_with_a_long_queue_does_not_hold_up_a_siblings_messages() {
+    isolated(|| {
+        let mut waits = Vec::new();
+        for settings in [NO_WORKERS, WORKERS, &[("WEFT_TCP_STREAMS", "0")]] {
+            let [a, b] = Node::pair(1, settings);
+            a.host.shape("rail0", "400mbit");
+            // For comparison, the last comes from another engine, and so has links of its own.
+            let apart = Node::open(&a.host, settings);
+            let mut siblings = [(&a, 8), (&a, 64 << 10), (&apart, 64 << 10)]
+                .map(|(from, len)| from.traffic_to(&b, &[len]));
+            let mut bulk = [(); 4].map(|()| a.traffic_to(&b, &[LARGE]));
+            let mut step_bulk = || {
+                bulk.iter_mut().for_each(|it| {
+                    it.step_sender(usize::MAX).and(it.step_receiver(usize::MAX)).unwrap()
+                })
+            };
+            let start = Instant::now();
+            while start.elapsed().as_secs() < 1 {
+                step_bulk();
+            }
+            waits.push(siblings.each_mut().map(|sibling| {
+                let start = Instant::now();
+                for limit in 1..=3 {
+                    while sibling.sink.done < limit {
+                        assert!(start.elapsed().as_secs() < 20);
+                        sibling.step_sender(limit).and(sibling.step_receiver(limit)).unwrap();
+                        step_bulk();
+                    }
+                }
+                start.elapsed() / 3
+            }));
+        }
+        let is_short = |wait: &Duration| *wait < Duration::from_millis(100);
+        assert!(waits.iter().flatten().all(is_short), "8 bytes, 64 KiB, 64 KiB apart: {waits:?}");
+    });
+}
+
+#[test]
+fn traffic_goes_on_after_pauses_that_free_tables_and_end_streams() {
+    isolated(|| {
+        let pauses = [9_950, 10_050, 10_150, 10_250, 15_050, 15_150, 15_250, 15_350, 17_000];
+        thread::scope(|scope| {
+            for (index, pause) in pauses.into_iter().enumerate() {
+                scope.spawn(move || {
+                    let [a, b] = Node::pair(2, [WORKERS, NO_WORKERS][index % 2]);
+                    let mut traffic = a.traffic_to(&b, MIXED);
+                    traffic.deliver(32).unwrap();
+                    thread::sleep(Duration::from_millis(pause));
+                    // Each end in turn has only its service thread.
+                    let (sender, receiver) = (&traffic.sender, &traffic.receiver);
+                    let (room, message) = (memory(LARGE), memory(LARGE));
+                    // SAFETY: they came from `memory`.
+                    unsafe {
+                        let receive = receiver.receive(&[room]).unwrap().unwrap();
+                        a.host.enter();
+                        finish(&**sender, until(|| sender.send(&message)).unwrap()).unwrap();
+                        finish(&**receiver, receive).unwrap();
+                    }
+                    traffic.deliver(32).unwrap();
+                    assert_eq!([losses(&a), losses(&b)], [0; 2]);
+                });
+            }
+        });
+    });
+}
+
+#[test]
+fn links_that_an_abort_dropped_are_dialled_again_without_waiting_for_a_tick() {
+    isolated(|| {
+        let [a, b] = Node::pair(1, NO_WORKERS);
+        let mut lasting = a.traffic_to(&b, &[8]);
+        let stalls = [(); 30].map(|()| {
+            let mut aborted = a.traffic_to(&b, &[64 << 10]);
+            aborted.deliver(2).unwrap();
+            aborted.step_receiver(usize::MAX).unwrap();
+            lasting.run_for(Duration::from_millis(230)).unwrap();
+            lasting.deliver(0).unwrap();
+            let start = Instant::now();
+            drop(aborted.receiver);
+            lasting.deliver(1).unwrap();
+            start.elapsed().as_millis()
+        });
+        assert!(stalls.iter().filter(|&&millis| millis > 30).count() < 3, "{stalls:?} ms");
+    });
+}
