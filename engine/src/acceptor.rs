@@ -4,7 +4,7 @@ use crate::endpoints::LocalEndpoints;
 use crate::host::Host;
 use crate::ids::{EndpointsId, PeerId};
 use crate::peer::{Accepted, Arrival, Mailbox, Peer, Receiving, Role};
-use crate::poller::{Poller, Source};
+use crate::poller::{Interest, Poller, Source};
 use crate::rails::dialer::read_handshake;
 use crate::rails::topology::Candidate;
 use crate::serviced::Serviced;
@@ -109,7 +109,8 @@ impl<F: Fabric> Acceptor<F> {
     pub fn arm(&mut self, host: &Host<F>, poller: &Poller) -> bool {
         let mut is_armed = self.callers.is_empty();
         for (listener, _) in self.listeners.iter_mut().flatten() {
-            is_armed &= poller.arm(host.fabric.arm_listener(listener), Source::Listener);
+            is_armed &=
+                poller.arm(host.fabric.arm_listener(listener), Interest::Input, Source::Listener);
         }
         is_armed
     }

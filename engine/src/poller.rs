@@ -19,6 +19,14 @@ pub enum Source {
     Peer(PeerKey),
 }
 
+/// What a descriptor is watched for.
+#[derive(Clone, Copy)]
+pub enum Interest {
+    Input,
+    /// Only the end of a socket's connection.
+    HangUp,
+}
+
 const LISTENER: u64 = u64::MAX;
 const NOTIFIER: u64 = u64::MAX - 1;
 
@@ -51,13 +59,17 @@ impl Poller {
 
     /// Has the next readiness reported once. Returns false if the owner must be polled instead.
     /// Closing a descriptor is all that it takes to remove it.
-    pub fn arm(&self, readiness: Readiness<'_>, source: Source) -> bool {
+    pub fn arm(&self, readiness: Readiness<'_>, interest: Interest, source: Source) -> bool {
         let Readiness::Descriptor(descriptor) = readiness else { return false };
         let data = epoll::EventData::new_u64(match source {
             Source::Listener => LISTENER,
             Source::Peer(key) => key.0,
         });
-        let flags = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
+        let flags = epoll::EventFlags::ONESHOT
+            | match interest {
+                Interest::Input => epoll::EventFlags::IN,
+                Interest::HangUp => epoll::EventFlags::RDHUP,
+            };
         match epoll::modify(&*self.epoll, descriptor, data, flags) {
             Err(Errno::NOENT) => epoll::add(&*self.epoll, descriptor, data, flags).is_ok(),
             modified => modified.is_ok(),

@@ -118,7 +118,9 @@ impl Play {
         }
         let (epoch, live) = (Number::Small(rails - 1), (1 << rails) - 1);
         self.tell(match role {
-            Role::Sender => Record::Recover { epoch, live, generations: Generations::FIRST },
+            Role::Sender => {
+                Record::Recover { epoch, live, fenced: 0, generations: Generations::FIRST }
+            }
             Role::Receiver => Record::Recovered(epoch),
         });
         for flow in 0..FLOWS as u8 {

@@ -180,6 +180,7 @@ pub enum Record {
     Recover {
         epoch: Number,
         live: u8,
+        fenced: u8,
         generations: Generations,
     },
     Recovered(Number),
@@ -232,8 +233,8 @@ impl Record {
             Self::Flow(id, record) => {
                 record.encode([0, 1, 0, 1, 2][usize::from(*id) % 5], knowledge)
             }
-            Self::Recover { epoch, live, generations } => {
-                join(64, &[&epoch.wide(), &[*live], &generations.encode()])
+            Self::Recover { epoch, live, fenced, generations } => {
+                join(64, &[&epoch.wide(), &[*live, *fenced], &generations.encode()])
             }
             Self::Recovered(epoch) => join(65, &[&epoch.wide()]),
             Self::Progress { rail, bytes } => join(66, &[&[rail % 9], &bytes.wide()]),

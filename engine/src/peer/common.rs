@@ -11,6 +11,7 @@ use crate::throttle::Topic;
 use crate::wire::handshake::PeerInfo;
 use crate::wire::record::{MAX_CONTROL_RECORD, Record};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link, Posted};
 use weft_core::wire::Writer;
@@ -57,6 +58,7 @@ impl<F: Fabric> Common<F> {
     /// The same, and then often for a while.
     pub fn request_fast_poll(&mut self) {
         self.fast_poll_until = self.host.now() + FAST_POLL;
+        self.mailbox.wants_fast_ticks.store(true, Relaxed);
         self.wake();
     }
 

@@ -51,6 +51,9 @@ pub trait Peer: Send + Sized + 'static {
     /// Whether `flow` would suffer if the peer had no link for long.
     fn is_waiting(flow: &Self::Flow) -> bool;
 
+    /// Whether links may have been given a buffer of `flow`.
+    fn is_transferring(flow: &Self::Flow) -> bool;
+
     /// Whether every link that it wants is in use, and no handshake is under way.
     fn is_at_rest(&self) -> bool;
 
@@ -101,15 +104,17 @@ pub trait Peer: Send + Sized + 'static {
 
     #[cold]
     fn give_up(&mut self, verdict: GiveUp) {
-        let waiting = self.flows().active().filter(|(_, entry)| Self::is_waiting(&entry.flow));
-        let waiting: Vec<_> = waiting.map(|(flow, _)| flow).collect();
-        match verdict {
-            GiveUp::All(error) => self.end(&error),
-            GiveUp::WaitingOrAll(error) if waiting.is_empty() => self.end(&error),
-            GiveUp::Waiting(error) | GiveUp::WaitingOrAll(error) => {
-                waiting.into_iter().for_each(|flow| self.abort(flow, &error, None));
-            }
+        let (error, is_affected): (_, fn(&Self::Flow) -> bool) = match &verdict {
+            GiveUp::All(error) => return self.end(error),
+            GiveUp::Waiting(error) => (error, Self::is_waiting),
+            GiveUp::Transferring(error) => (error, Self::is_transferring),
+        };
+        let affected = self.flows().active().filter(|(_, entry)| is_affected(&entry.flow));
+        let affected: Vec<_> = affected.map(|(flow, _)| flow).collect();
+        if affected.is_empty() && matches!(verdict, GiveUp::Transferring(_)) {
+            self.end(error);
         }
+        affected.into_iter().for_each(|flow| self.abort(flow, error, None));
     }
 
     fn begin_leaving(&mut self, flow: FlowKey) {

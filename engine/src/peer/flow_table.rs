@@ -207,7 +207,7 @@ impl<T: FlowEnd> FlowTable<T> {
 
     /// Brings the summary up to date. Flows that have long been idle stop being active, and those
     /// that neither the caller nor the other end knows any more are removed.
-    pub fn sample(&mut self, now: Duration) {
+    pub fn sample(&mut self, now: Duration, has_peer_ended: bool) {
         let Self { entries, active, summary } = self;
         summary.pending = Unfinished::default();
         summary.longest_wait = None;
@@ -215,7 +215,7 @@ impl<T: FlowEnd> FlowTable<T> {
         active.retain(|key| {
             let entry = &mut entries[key.index()];
             entry.sample(summary, now);
-            if !entry.is_owned && entry.flow.is_released() {
+            if !entry.is_owned && (entry.flow.is_released() || has_peer_ended) {
                 entries.remove(key.index());
                 return false;
             }

@@ -24,8 +24,9 @@ pub enum Loss {
 pub enum GiveUp {
     /// The flows that are waiting for one. Idle ones may yet see the path come back.
     Waiting(Error),
-    /// The same, but the whole peer if no flow is waiting, since a new link would fail alike.
-    WaitingOrAll(Error),
+    /// The flows whose buffers the link held, since it cannot say which it was unable to use. With
+    /// none, the whole peer, since a new link would fail alike.
+    Transferring(Error),
     All(Error),
 }
 
@@ -65,7 +66,7 @@ impl Health {
     ) -> Option<GiveUp> {
         let loss = format!("lost the path from {} to {remote}: {cause}", host.device_name(device));
         if matches!(cause.kind(), ErrorKind::Argument | ErrorKind::Usage | ErrorKind::Internal) {
-            return Some(GiveUp::WaitingOrAll(Error::new(cause.kind(), loss)));
+            return Some(GiveUp::Transferring(Error::new(cause.kind(), loss)));
         }
         let (now, timeout) = (host.now(), host.settings.timeout);
         // A fault that every new link repeats would otherwise look like an endless recovery.
@@ -108,6 +109,16 @@ impl Health {
     /// How long the peer has had no link.
     pub fn outage(&mut self, now: Duration) -> Duration {
         now.saturating_sub(self.outage.get_or_insert_with(|| Outage::new(now)).since)
+    }
+
+    /// Whether it has had no link for longer than the timeout.
+    pub fn has_timed_out<F: Fabric>(&self, host: &Host<F>) -> bool {
+        self.outage.as_ref().is_some_and(|outage| host.now() > outage.since + host.settings.timeout)
+    }
+
+    /// The loss that was last noted was no failure.
+    pub fn forget_last_loss(&mut self) {
+        self.last_loss = None;
     }
 
     /// Decides what it means that the peer has no link. `waiting` is what waits for one.

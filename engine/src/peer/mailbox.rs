@@ -1,10 +1,11 @@
-//! What the acceptor passes to a peer, without its lock.
+//! What the acceptor and the service thread reach of a peer without its lock.
 
 use crate::ids::{Generation, RailId};
 use crate::poller::PeerKey;
 use crate::wire::handshake::{Handshake, PeerInfo};
 use crate::wire::record::Generations;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
 use weft_core::{DeviceId, Result, lock};
 
 pub enum Arrival<L> {
@@ -22,13 +23,15 @@ pub struct Mailbox<L> {
     pub key: PeerKey,
     /// What this end says of itself.
     pub info: PeerInfo,
+    /// For a visit that finds the peer's lock taken.
+    pub wants_fast_ticks: AtomicBool,
     /// `None` once the peer has ended.
     arrivals: Mutex<Option<Vec<Arrival<L>>>>,
 }
 
 impl<L> Mailbox<L> {
     pub fn new(key: PeerKey, info: PeerInfo) -> Self {
-        Self { key, info, arrivals: Some(Vec::new()).into() }
+        Self { key, info, wants_fast_ticks: true.into(), arrivals: Some(Vec::new()).into() }
     }
 
     pub fn is_open(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use super::direction::{Peer, closed_here};
 use super::lock::PeerLock;
+use super::mailbox::Mailbox;
 use super::remote::Role;
 use super::stats_flusher::StatsFlusher;
 use crate::buffer::UserBuffer;
@@ -10,14 +11,14 @@ use crate::exit::lock_at_exit;
 use crate::flow::FlowEnd;
 use crate::host::Host;
 use crate::ids::FlowKey;
-use crate::poller::{PeerKey, Poller, Source};
+use crate::poller::{Interest, PeerKey, Poller, Source};
 use crate::serviced::{NextVisit, Serviced};
 use crate::status::{ConnectionStatus, RailStatus, RailView};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
-use weft_core::fabric::Link;
+use weft_core::fabric::{Fabric, Link};
 use weft_core::{DeviceId, Error, error};
 
 /// On a crowded host a yield would give up far more time than this sleep.
@@ -33,9 +34,7 @@ struct Locked<P> {
 
 pub struct Shared<P: Peer> {
     locked: PeerLock<Locked<P>>,
-    key: PeerKey,
-    /// What the last visit found, for one that finds the lock taken.
-    wants_fast_ticks: AtomicBool,
+    mailbox: Arc<Mailbox<<P::Fabric as Fabric>::Link>>,
     /// A call has panicked, and may have left the peer half changed. The next visit ends it.
     has_panicked: AtomicBool,
     /// The devices that share the load. Memory is registered with them up front.
@@ -58,15 +57,14 @@ fn panicked() -> Error {
 impl<P: Peer> Shared<P> {
     pub fn new(mut peer: P) -> Self {
         let common = peer.common();
-        let (key, host) = (common.mailbox.key, Arc::clone(&common.host));
+        let (mailbox, host) = (Arc::clone(&common.mailbox), Arc::clone(&common.host));
         let near_devices = common.endpoints.near_devices();
         let mut stats = StatsFlusher::default();
         stats.find_totals(&mut peer);
         let locked = Locked { peer, stats, is_polled_by_caller: false, last_periodic: host.now() };
         Self {
             locked: PeerLock::new(locked),
-            key,
-            wants_fast_ticks: true.into(),
+            mailbox,
             has_panicked: false.into(),
             near_devices,
             host,
@@ -99,7 +97,7 @@ impl<P: Peer> Shared<P> {
         error: impl FnOnce() -> Error,
     ) {
         let mut locked = self.locked.lock();
-        if locked.peer.flows()[flow].flow.buffers().any(is_affected) {
+        if self.still_holds(&mut locked.peer, flow, is_affected) {
             locked.peer.abort(flow, &error(), None);
         }
         drop(locked);
@@ -110,18 +108,35 @@ impl<P: Peer> Shared<P> {
     pub fn release(&self, flow: FlowKey) {
         let mut locked = self.locked.lock();
         let peer = &mut locked.peer;
+        let has_pending = self.still_holds(peer, flow, |_| true);
         peer.flows().mark_dropped(flow, self.host.now());
-        if self.has_panicked.load(Relaxed) {
-            peer.end(&panicked());
-        }
         peer.begin_leaving(flow);
-        if peer.flows()[flow].flow.buffers().next().is_some() {
+        if has_pending {
             peer.abort(flow, &closed_here(), None);
         } else {
             peer.close(flow);
         }
         drop(locked);
         self.await_closing_links();
+    }
+
+    /// Whether `flow` holds a buffer that `is_affected`, and so must be aborted. That drops links
+    /// which other flows use, so they are read first: they may hold the last notes of a process that
+    /// has left and cannot repeat them.
+    fn still_holds(
+        &self,
+        peer: &mut P,
+        flow: FlowKey,
+        is_affected: impl Fn(&UserBuffer) -> bool,
+    ) -> bool {
+        if self.has_panicked.load(Relaxed) {
+            peer.end(&panicked());
+        }
+        let holds = |peer: &mut P| peer.flows()[flow].flow.buffers().any(&is_affected);
+        if holds(peer) && peer.flows().summary().live > 1 {
+            peer.tick(self.host.now(), false);
+        }
+        holds(peer)
     }
 
     /// It lets go of the lock meanwhile, since other communicators' threads need that.
@@ -140,7 +155,8 @@ impl<P: Peer> Shared<P> {
         }
         if is_periodic {
             locked.last_periodic = now;
-            peer.flows().sample(now);
+            let has_ended = peer.common().has_ended;
+            peer.flows().sample(now, has_ended);
             for flow in peer.closing_flows() {
                 peer.must_stay(flow);
             }
@@ -153,22 +169,26 @@ impl<P: Peer> Shared<P> {
             common.fast_poll_until = Duration::ZERO;
         }
         let has_closing_links = !common.poll_closing_links();
-        self.wants_fast_ticks.store(has_closing_links || now < common.fast_poll_until, Relaxed);
+        self.mailbox
+            .wants_fast_ticks
+            .store(has_closing_links || now < common.fast_poll_until, Relaxed);
     }
 
     fn next_visit(&self, locked: &mut Locked<P>, poller: Option<&Poller>) -> NextVisit {
         let peer = &mut locked.peer;
-        // Every note would wake this thread, only for it to find that the caller has read it.
+        // While a caller polls, every note would wake this thread only to find that it has been read.
+        // A caller that only sends small messages reads nothing, so a closed link must still show.
         let is_polled = std::mem::take(&mut locked.is_polled_by_caller);
-        let arm = |poller: &Poller| {
-            peer.links().all(|link| poller.arm(link.arm(), Source::Peer(self.key)))
-        };
-        let is_armed = poller.filter(|_| !is_polled).is_some_and(arm);
-        if self.wants_fast_ticks.load(Relaxed) {
+        let interest = if is_polled { Interest::HangUp } else { Interest::Input };
+        let source = Source::Peer(self.mailbox.key);
+        let arm =
+            |poller: &Poller| peer.links().all(|link| poller.arm(link.arm(), interest, source));
+        let is_armed = poller.is_some_and(arm) && !is_polled;
+        if self.mailbox.wants_fast_ticks.load(Relaxed) {
             return NextVisit::FastTick;
         }
         let next = if peer.common().has_ended {
-            peer.flows().sample(self.host.now());
+            peer.flows().sample(self.host.now(), true);
             if peer.flows().summary().owned == 0 { NextVisit::Retired } else { NextVisit::Never }
         } else if is_armed
             && !peer.flows().has_active()
@@ -186,12 +206,12 @@ impl<P: Peer> Shared<P> {
 
 impl<P: Peer> Serviced for Shared<P> {
     fn key(&self) -> PeerKey {
-        self.key
+        self.mailbox.key
     }
 
     fn visit(&self, poller: Option<&Poller>) -> NextVisit {
         let Some(mut locked) = self.locked.try_lock_or_defer() else {
-            let is_fast = self.wants_fast_ticks.load(Relaxed);
+            let is_fast = self.mailbox.wants_fast_ticks.load(Relaxed);
             return if is_fast { NextVisit::FastTick } else { NextVisit::Tick { is_armed: false } };
         };
         if self.has_panicked.load(Relaxed) {

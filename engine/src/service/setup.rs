@@ -133,8 +133,8 @@ impl<F: Fabric> Service<F> {
         let mut pending = match begun {
             Some(pending) => pending,
             None => PendingConnect {
-                end: self.open_flow(chosen, handle, qos, None)?,
                 began_at: self.host.now(),
+                end: self.open_flow(chosen, handle, qos, None)?,
                 asked_at: 0,
                 has_warned: false,
             },

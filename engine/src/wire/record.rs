@@ -159,6 +159,8 @@ pub enum FlowRecord<'a> {
 pub struct Recover {
     pub epoch: Epoch,
     pub live: RailSet,
+    /// The rails whose link was dropped on purpose since the last epoch that was confirmed.
+    pub fenced: RailSet,
     pub generations: Generations,
 }
 
@@ -247,8 +249,8 @@ impl<'a> Record<'a> {
         match *self {
             Self::Eager(_) => unreachable!("eager records are written into their backlog"),
             Self::Flow(flow, record) => return record.write(flow, writer),
-            Self::Recover(Recover { epoch, live, generations }) => {
-                writer.put(RECOVER).put(epoch).put(live).put(generations)
+            Self::Recover(Recover { epoch, live, fenced, generations }) => {
+                writer.put(RECOVER).put(epoch).put(live).put(fenced).put(generations)
             }
             Self::Recovered(epoch) => writer.put(RECOVERED).put(epoch),
             Self::Progress { rail, bytes } => {
@@ -280,6 +282,7 @@ impl<'a> Record<'a> {
             RECOVER => Self::Recover(Recover {
                 epoch: reader.get()?,
                 live: reader.get()?,
+                fenced: reader.get()?,
                 generations: reader.get()?,
             }),
             RECOVERED => Self::Recovered(reader.get()?),

@@ -128,7 +128,10 @@ impl Outbox {
     /// Its source must stay readable until `write` reports it, or this is dropped.
     #[inline]
     pub unsafe fn add_put(&mut self, put: Outgoing) -> bool {
-        let fits = self.bytes.room() >= HEADER && self.payloads.len() < self.payloads.capacity();
+        // Notes wait behind these, so no more are held than one call writes.
+        let held: usize = self.payloads.iter().map(|payload| payload.len).sum();
+        let has_place = self.payloads.len() < self.payloads.capacity() && held < QUANTUM;
+        let fits = has_place && self.bytes.room() >= HEADER;
         if fits {
             self.bytes.push(&put.header.encode());
             let gap = self.bytes.len() - std::mem::replace(&mut self.gaps, self.bytes.len());

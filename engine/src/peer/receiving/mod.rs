@@ -45,6 +45,13 @@ struct Joined<L> {
     targets: Box<[Target; SLOTS]>,
 }
 
+/// The end of a link, which is not counted yet.
+#[derive(Clone, Copy)]
+struct SuspectedLoss {
+    since: Duration,
+    others_remain: bool,
+}
+
 pub struct Receiving<F: Fabric> {
     links: PerRail<Option<Joined<F::Link>>>,
     /// Each rail's latest device.
@@ -58,6 +65,7 @@ pub struct Receiving<F: Fabric> {
     last_working: RailSet,
     /// The sender counts on a link that this end has lost.
     is_link_missing: bool,
+    suspected_losses: PerRail<Option<SuspectedLoss>>,
     control: Option<RailId>,
     protocol: Protocol,
     /// A note that the control link has not taken.
@@ -107,6 +115,7 @@ impl<F: Fabric> Receiving<F> {
                 in_epoch: RailSet::only(hello.rail),
                 last_working: RailSet::only(hello.rail),
                 is_link_missing: false,
+                suspected_losses: PerRail::default(),
                 control: Some(hello.rail),
                 protocol: Protocol::new(),
                 note: ByteQueue::new(NOTE_BYTES),
@@ -254,6 +263,7 @@ impl<F: Fabric> Peer for Receiving<F> {
                 }
             }
             self.report_losses();
+            self.count_overdue_losses(now);
             self.protocol.schedule_acknowledgements();
         }
         let has_news = is_periodic && !self.protocol.with_news.is_empty();
@@ -328,6 +338,10 @@ impl<F: Fabric> Peer for Receiving<F> {
 
     fn is_waiting(flow: &ReceiveFlow) -> bool {
         flow.unfinished().requests > 0
+    }
+
+    fn is_transferring(flow: &ReceiveFlow) -> bool {
+        flow.messages.slots_held() > 0 || !flow.flushes.is_empty()
     }
 
     fn is_at_rest(&self) -> bool {

@@ -1,6 +1,6 @@
 //! How a receiving peer gains and loses links.
 
-use super::{Joined, Receiving};
+use super::{Joined, Receiving, SuspectedLoss};
 use crate::ids::{MAX_RAILS, RailId, RailSet};
 use crate::peer::common::{Common, send_best_effort};
 use crate::peer::direction::Peer;
@@ -16,6 +16,8 @@ use weft_core::fabric::{Fabric, Link, Target};
 
 /// A live sender redials within this time, so only then is it asked whether it still exists.
 const PROBE_AFTER: Duration = Duration::from_millis(250);
+/// The epoch that follows a fence begins within this time.
+const FENCE_GRACE: Duration = Duration::from_millis(500);
 
 impl<F: Fabric> Receiving<F> {
     #[cold]
@@ -43,6 +45,11 @@ impl<F: Fabric> Receiving<F> {
         self.protocol.begin_epoch(recover.epoch);
         self.protocol.is_striped = named.has_several();
         self.protocol.progressed = self.live();
+        let excused = recover.fenced.filter_map(|rail| self.suspected_losses[rail].take()).count();
+        if excused > 0 && self.suspected_losses.0.iter().all(Option::is_none) {
+            self.common.health.forget_last_loss();
+        }
+        self.count_losses(RailSet::ALL);
         let devices = self.live().filter_map(|rail| self.devices[rail]);
         self.common.health.handle_recovered(&self.common.host, devices);
         self.common.request_fast_poll();
@@ -91,15 +98,42 @@ impl<F: Fabric> Receiving<F> {
     fn retire_superseded(&mut self, rail: RailId) {
         if self.joined.contains(rail) {
             self.drop_link(rail);
-            self.protocol.counters[rail].count_loss(!self.joined.is_empty());
+            self.suspect_loss(rail);
         }
+    }
+
+    /// A link that the sender has fenced can look failed, since its `Fence` may not get out. So a
+    /// loss is counted only when the next epoch does not excuse it, or does not come soon.
+    fn suspect_loss(&mut self, rail: RailId) {
+        self.count_losses(RailSet::only(rail));
+        let (since, others_remain) = (self.common.host.now(), !self.joined.is_empty());
+        self.suspected_losses[rail] = Some(SuspectedLoss { since, others_remain });
+    }
+
+    pub(super) fn count_losses(&mut self, rails: RailSet) {
+        for rail in rails {
+            let counters = &mut self.protocol.counters[rail];
+            if let Some(loss) = self.suspected_losses[rail].take() {
+                counters.count_loss(loss.others_remain);
+            }
+            if self.joined.contains(rail) {
+                counters.reconnects = counters.losses;
+            }
+        }
+    }
+
+    pub(super) fn count_overdue_losses(&mut self, now: Duration) {
+        let is_overdue = |&rail: &RailId| {
+            self.suspected_losses[rail].is_some_and(|loss| now > loss.since + FENCE_GRACE)
+        };
+        self.count_losses(RailSet::ALL.filter(is_overdue).collect());
     }
 
     /// Drops a link that the sender may still count on.
     pub(super) fn retire(&mut self, rail: RailId, loss: &Loss) {
         self.drop_link(rail);
         if matches!(loss, Loss::Failed(_)) {
-            self.protocol.counters[rail].count_loss(!self.joined.is_empty());
+            self.suspect_loss(rail);
         }
         self.is_link_missing |= self.in_epoch.contains(rail);
         self.in_epoch.remove(rail);

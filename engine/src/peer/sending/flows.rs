@@ -4,7 +4,7 @@ use super::Sending;
 use super::events::PendingEvent;
 use crate::flow::{FlowEnd, SendEvent, SendFlow};
 use crate::ids::{FlowId, FlowKey, RailId, RailSet, Token};
-use crate::peer::common::send_best_effort;
+use crate::peer::common::{Common, send_best_effort};
 use crate::peer::direction::{Peer, closed_here};
 use crate::peer::health::{Loss, warn_of_late_process};
 use crate::throttle::Topic;
@@ -17,8 +17,8 @@ use weft_core::{Error, Result, warn};
 pub enum Opening {
     Pending,
     Accepted,
-    /// The peer ended, or had been cut off for too long, before the receiver answered. It had worked
-    /// before, so the listener may well take a new peer.
+    /// The peer ended or timed out before the receiver answered. That may be for reasons older than
+    /// this flow, so the listener may well take a new peer.
     PeerEnded(Error),
     Failed(Error),
 }
@@ -53,13 +53,13 @@ impl<F: Fabric> Sending<F> {
             }
             self.progress(false);
         }
+        let Common { host, remote, health, .. } = &self.common;
+        let may_be_stale = remote.is_established() || health.has_timed_out(host);
         let entry = &self.protocol.flows[key];
         match entry.failure.clone() {
             _ if entry.flow.is_accepted() => Opening::Accepted,
             None => Opening::Pending,
-            Some(error) if self.common.remote.is_established() && !entry.flow.is_released() => {
-                Opening::PeerEnded(error)
-            }
+            Some(error) if may_be_stale && !entry.flow.is_released() => Opening::PeerEnded(error),
             Some(error) => Opening::Failed(error),
         }
     }

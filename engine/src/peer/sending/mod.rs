@@ -16,7 +16,7 @@ use super::mailbox::Arrival;
 use super::remote::{Remote, Role};
 use crate::buffer::UserBuffer;
 use crate::endpoints::LocalEndpoints;
-use crate::flow::{Admission, Fault, FlowEnd, SendFlow};
+use crate::flow::{Activity, Admission, Fault, FlowEnd, SendFlow};
 use crate::host::Host;
 use crate::ids::{FlowKey, PeerId, RailId, RailSet, Token};
 use crate::rails::dialer::Dialer;
@@ -50,6 +50,8 @@ pub struct Sending<F: Fabric> {
     /// The rails that have a link, and those of them that take pieces.
     live: RailSet,
     carrying: RailSet,
+    /// Those whose link was fenced since the receiver last confirmed an epoch.
+    fenced: RailSet,
     protocol: Protocol,
     /// That of the first connection, until the receiver has answered.
     token: Token,
@@ -74,6 +76,7 @@ impl<F: Fabric> Sending<F> {
             rails: Vec::new(),
             live: RailSet::EMPTY,
             carrying: RailSet::EMPTY,
+            fenced: RailSet::EMPTY,
             protocol: Protocol::new(host.tuning),
             token: handle.token,
             qos,
@@ -292,6 +295,10 @@ impl<F: Fabric> Peer for Sending<F> {
 
     fn is_waiting(flow: &SendFlow) -> bool {
         flow.unfinished().requests > 0 || flow.is_declined || !flow.is_accepted()
+    }
+
+    fn is_transferring(flow: &SendFlow) -> bool {
+        flow.activity() == Activity::Moving
     }
 
     fn is_at_rest(&self) -> bool {

@@ -33,6 +33,7 @@ impl<F: Fabric> Sending<F> {
     }
 
     pub(super) fn handle_recovered(&mut self) {
+        self.fenced = RailSet::EMPTY;
         self.rails.iter_mut().for_each(|rail| rail.dialer.handle_peer_answered());
         let devices = self.carrying.map(|rail| self.rails[rail.index()].dialer.route.device);
         self.common.health.handle_recovered(&self.common.host, devices);
@@ -65,7 +66,10 @@ impl<F: Fabric> Sending<F> {
             self.rails.iter_mut().for_each(|rail| rail.dialer.handle_outage(now));
         }
         match loss {
-            Loss::Fenced => self.rail(rail).dialer.handle_link_fenced(now),
+            Loss::Fenced => {
+                self.fenced.insert(rail);
+                self.rail(rail).dialer.handle_link_fenced(now);
+            }
             Loss::Failed(cause) => self.handle_link_failed(rail, cause, traffic, was_stalled),
         }
     }

@@ -164,7 +164,8 @@ impl<F: Fabric> Sending<F> {
             for (generation, rail) in generations.0.iter_mut().zip(&self.rails) {
                 *generation = rail.dialer.generation;
             }
-            let recover = Recover { epoch: self.protocol.epoch, live: self.live, generations };
+            let (epoch, live, fenced) = (self.protocol.epoch, self.live, self.fenced);
+            let recover = Recover { epoch, live, fenced, generations };
             let link = self.rail(control).live_link();
             if tell_records(link, [Record::Recover(recover)])? == Posted::Yes {
                 self.protocol.phase = Phase::RecoverSent;

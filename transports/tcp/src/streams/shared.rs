@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 use weft_core::fabric::{Event, SLOTS};
 use weft_core::{Error, Result, error};
 
-/// The puts that may wait for a stream. A longer queue would only delay other flows' puts.
+/// The puts that may wait for a stream, and the bytes beyond which no more are taken. The engine
+/// has flows take turns, so a longer queue would only delay one flow's puts behind another's.
 const QUEUED_PUTS: usize = 64;
+const QUEUED_BYTES: usize = 2 << 20;
 /// The puts that streams may hold, from the queue until a poll has reported them sent.
 pub const MAX_UNREPORTED_PUTS: usize = 512;
 /// The puts that can land between two polls: the engine cuts a buffer into 32 pieces at most.
@@ -35,6 +37,7 @@ struct State {
     /// Empty on the end that dialled.
     exposures: Box<[Exposure]>,
     queue: VecDeque<Outgoing>,
+    queued_bytes: usize,
     /// A bit for each sending stream that has no put and is not armed.
     idle: u32,
     /// A bit for each that has been woken for a put, and has yet to take it.
@@ -77,6 +80,7 @@ impl StreamShared {
         let state = State {
             exposures: vec![Exposure::default(); if receives { SLOTS } else { 0 }].into(),
             queue: VecDeque::new(),
+            queued_bytes: 0,
             idle: 0,
             woken: 0,
             next_position: 0,
@@ -114,8 +118,11 @@ impl StreamShared {
     /// Queues `put` for the next free stream, if there is room.
     pub fn enqueue(&self, put: Outgoing) -> bool {
         let mut state = lock(&self.state);
-        let fits = state.queue.len() < QUEUED_PUTS && state.unreported_puts < MAX_UNREPORTED_PUTS;
+        let fits = state.queue.len() < QUEUED_PUTS
+            && state.queued_bytes < QUEUED_BYTES
+            && state.unreported_puts < MAX_UNREPORTED_PUTS;
         if fits {
+            state.queued_bytes += put.header.len as usize;
             state.queue.push_back(put);
             state.unreported_puts += 1;
         }
@@ -156,7 +163,9 @@ impl StreamShared {
             return NextPut::None;
         }
         state.idle &= !(1 << position);
-        state.queue.pop_front_if(|_| may_take).map_or(NextPut::Later, NextPut::Now)
+        let Some(put) = state.queue.pop_front_if(|_| may_take) else { return NextPut::Later };
+        state.queued_bytes -= put.header.len as usize;
+        NextPut::Now(put)
     }
 
     pub fn has_reported_all_puts(&self) -> bool {
