@@ -19,7 +19,7 @@ const PEERS: [usize; 2] = [20, 200];
 /// Each peer has this many connections each way.
 const EACH_WAY: usize = 50;
 const RAILS: usize = 2;
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 3;
 /// Longer than a connection keeps its tables, or a link its streams.
 const QUIET_AFTER: Duration = Duration::from_secs(17);
 const IDLE_WINDOW: Duration = Duration::from_secs(3);
@@ -191,20 +191,19 @@ fn main() {
     if let Some(count) = role().and_then(|role| role.parse().ok()) {
         return play_peers(count);
     }
-    let rounds = std::env::var("SCALE_ROUNDS").map_or(ROUNDS, |text| text.parse().unwrap());
     isolated(|| {
         let hosts = Host::pair(RAILS);
         let plugins = hosts.each_ref().map(Host::plugin);
         let places = [0, 1].map(|side| Place(&hosts[side], &plugins[side], 0));
         let mut busy =
             [8, 1 << 20].map(|size| Traffic::new(places[0], places[1], &[size]).unwrap());
-        println!("Medians of {rounds} rounds. Set-up and memory are for each connection, and");
+        println!("Medians of {ROUNDS} rounds. Set-up and memory are for each connection, and");
         println!("descriptors for each peer and rail.");
         println!(
             "connections peers  set-up       new      used descriptors   idle busy 8 B busy 1 MiB"
         );
         for peers in PEERS {
-            let samples: Vec<_> = (0..rounds).map(|_| round(peers, places, &mut busy)).collect();
+            let samples: Vec<_> = (0..ROUNDS).map(|_| round(peers, places, &mut busy)).collect();
             let of = |figure: fn(&Sample) -> f64| median(samples.iter().map(figure));
             println!(
                 "{:11} {peers:5} {:4.0} us {:5.1} KiB {:5.1} KiB {:11.2} {:5.2}% {:7.2}x {:9.2}x",

@@ -40,9 +40,9 @@ MUTANTS = [
     ),
     Mutant(
         "an epoch is confirmed before its dead links are dropped",
-        "connection/receiving/recovery.rs",
-        "self.retire(rail);\n                self.generations.0[rail] = least;",
-        "self.generations.0[rail] = least;",
+        "peer/receiving/recovery.rs",
+        "self.retire_superseded(rail);\n                self.generations",
+        "self.generations",
     ),
     Mutant(
         "small messages are not replayed",
@@ -53,14 +53,14 @@ MUTANTS = [
     Mutant(
         "lost completions are not reported again",
         "flow/inbound.rs",
-        "slot.stage != Stage::Open && slot.landed != 0",
+        "!posted.is_open() && posted.landed != 0",
         "false",
     ),
     Mutant(
         "a large send completes before it is acknowledged",
         "flow/outbound.rs",
-        "Stage::Putting | Stage::Free => false,",
-        "Stage::Putting | Stage::Free => send.unposted | send.being_read == 0,",
+        "SendStage::Delivered if send.being_read == 0",
+        "SendStage::Delivered | SendStage::Putting { .. } if send.unposted | send.being_read == 0",
     ),
     Mutant(
         "a small message takes a buffer that a large one is filling",
@@ -76,9 +76,51 @@ MUTANTS = [
     ),
     Mutant(
         "notes from an earlier epoch are believed",
-        "connection/sending/session.rs",
-        "_ if !is_control || self.phase != Phase::Running => {}",
-        "_ if !is_control => {}",
+        "peer/sending/events.rs",
+        "is_control && self.phase == Phase::Running;",
+        "is_control;",
+    ),
+    Mutant(
+        "idle flows may take the last slots",
+        "peer/receiving/slots.rs",
+        "if held < 2 * spare",
+        "if held <= 2 * spare + SLOTS",
+    ),
+    Mutant(
+        "a request for a slot is not repeated in a new epoch",
+        "flow/outbound.rs",
+        "self.sends[request].needs_slot = self.credits.offer(buffer).rails.is_empty();",
+        "",
+    ),
+    Mutant(
+        "a sender that aborts leaves its puts on the links",
+        "peer/sending/flows.rs",
+        "for rail in rails.and(self.live)",
+        "for rail in RailSet::EMPTY",
+    ),
+    Mutant(
+        "a receiver that aborts leaves its buffers to the links",
+        "peer/receiving/flows.rs",
+        "for rail in rails {",
+        "for rail in RailSet::EMPTY {",
+    ),
+    Mutant(
+        "a flow sends records after its close",
+        "flow/sender.rs",
+        "Phase::Running if self.close == SendState::Sent => false,",
+        "",
+    ),
+    Mutant(
+        "a close that was lost is not repeated",
+        "flow/sender.rs",
+        "self.close.repeat();",
+        "",
+    ),
+    Mutant(
+        "a connect fails with the peer that it had joined",
+        "service/setup.rs",
+        "Opening::PeerEnded(_) if !is_overdue",
+        "Opening::PeerEnded(_) if false",
     ),
     Mutant(
         "a link closes while its peer may still write",

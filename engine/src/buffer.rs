@@ -52,8 +52,8 @@ impl UserBuffer {
     pub fn host_bytes(&self) -> Option<&[u8]> {
         match (self.len(), self.kind) {
             (0, _) => Some(&[]),
-            // SAFETY: `new` requires host memory to be readable while it is being sent.
             (len, MemoryKind::Host) => {
+                // SAFETY: `new` requires host memory to be readable while it is being sent.
                 Some(unsafe { std::slice::from_raw_parts(self.pointer(), len) })
             }
             (_, MemoryKind::Cuda) => None,

@@ -248,18 +248,18 @@ impl<'a> Record<'a> {
     pub fn write(&self, writer: &mut Writer<'_>) {
         match *self {
             Self::Eager(_) => unreachable!("eager records are written into their backlog"),
-            Self::Flow(flow, record) => return record.write(flow, writer),
+            Self::Flow(flow, record) => record.write(flow, writer),
             Self::Recover(Recover { epoch, live, fenced, generations }) => {
-                writer.put(RECOVER).put(epoch).put(live).put(fenced).put(generations)
+                writer.put(RECOVER).put(epoch).put(live).put(fenced).put(generations);
             }
-            Self::Recovered(epoch) => writer.put(RECOVERED).put(epoch),
+            Self::Recovered(epoch) => _ = writer.put(RECOVERED).put(epoch),
             Self::Progress { rail, bytes } => {
-                writer.put(PROGRESS).put(rail.index() as u8).put(bytes)
+                writer.put(PROGRESS).put(rail.index() as u8).put(bytes);
             }
-            Self::Lost(generations) => writer.put(LOST).put(generations),
-            Self::Fence => writer.put(FENCE),
-            Self::Shutdown => writer.put(SHUTDOWN),
-        };
+            Self::Lost(generations) => _ = writer.put(LOST).put(generations),
+            Self::Fence => _ = writer.put(FENCE),
+            Self::Shutdown => _ = writer.put(SHUTDOWN),
+        }
     }
 
     /// Calls `visit` on each record of `note`.

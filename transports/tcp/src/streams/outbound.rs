@@ -184,6 +184,7 @@ impl OutboundStreams {
     /// Fails if a stream is lost, and ends the streams when they are idle. Returns whether they
     /// have ended and can be dropped.
     pub fn tend(&mut self, now: Duration) -> Result<bool> {
+        self.shared.fit_queue_to_rate();
         if self.phase != Phase::Ending && std::mem::take(&mut self.was_wanted) {
             self.phase = Phase::Busy;
         }

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use weft_core::fabric::{Event, SLOTS};
 use weft_core::{Error, Result, error};
 
-/// The puts that may wait for a stream, and the bytes beyond which no more are taken. The engine
-/// has flows take turns, so a longer queue would only delay one flow's puts behind another's.
+/// The puts that may wait for a stream.
 const QUEUED_PUTS: usize = 64;
-const QUEUED_BYTES: usize = 2 << 20;
+/// The least that [`StreamShared::fit_queue_to_rate`] lets them add up to.
+const MIN_QUEUED_BYTES: usize = 2 << 20;
 /// The puts that streams may hold, from the queue until a poll has reported them sent.
 pub const MAX_UNREPORTED_PUTS: usize = 512;
 /// The puts that can land between two polls: the engine cuts a buffer into 32 pieces at most.
@@ -38,6 +38,9 @@ struct State {
     exposures: Box<[Exposure]>,
     queue: VecDeque<Outgoing>,
     queued_bytes: usize,
+    queue_limit: usize,
+    /// What streams have taken from the queue since its limit was set.
+    taken_bytes: usize,
     /// A bit for each sending stream that has no put and is not armed.
     idle: u32,
     /// A bit for each that has been woken for a put, and has yet to take it.
@@ -81,6 +84,8 @@ impl StreamShared {
             exposures: vec![Exposure::default(); if receives { SLOTS } else { 0 }].into(),
             queue: VecDeque::new(),
             queued_bytes: 0,
+            queue_limit: MIN_QUEUED_BYTES,
+            taken_bytes: 0,
             idle: 0,
             woken: 0,
             next_position: 0,
@@ -119,7 +124,7 @@ impl StreamShared {
     pub fn enqueue(&self, put: Outgoing) -> bool {
         let mut state = lock(&self.state);
         let fits = state.queue.len() < QUEUED_PUTS
-            && state.queued_bytes < QUEUED_BYTES
+            && state.queued_bytes < state.queue_limit
             && state.unreported_puts < MAX_UNREPORTED_PUTS;
         if fits {
             state.queued_bytes += put.header.len as usize;
@@ -127,6 +132,14 @@ impl StreamShared {
             state.unreported_puts += 1;
         }
         fits
+    }
+
+    /// Called at each tick, so the queue holds about 10 ms of work. That keeps the streams busy while
+    /// the caller has no core. More would delay one flow's puts behind another's, which the engine
+    /// otherwise has take turns.
+    pub fn fit_queue_to_rate(&self) {
+        let mut state = lock(&self.state);
+        state.queue_limit = (std::mem::take(&mut state.taken_bytes) / 10).max(MIN_QUEUED_BYTES);
     }
 
     /// The position of an idle stream, if a put is waiting for one. The caller must wake it.
@@ -165,6 +178,7 @@ impl StreamShared {
         state.idle &= !(1 << position);
         let Some(put) = state.queue.pop_front_if(|_| may_take) else { return NextPut::Later };
         state.queued_bytes -= put.header.len as usize;
+        state.taken_bytes += put.header.len as usize;
         NextPut::Now(put)
     }
 
