@@ -83,8 +83,8 @@ MUTANTS = [
     Mutant(
         "idle flows may take the last slots",
         "peer/receiving/slots.rs",
-        "if held < 2 * spare",
-        "if held <= 2 * spare + SLOTS",
+        "if held < 2 * excess",
+        "if held <= 2 * excess + SLOTS",
     ),
     Mutant(
         "a request for a slot is not repeated in a new epoch",

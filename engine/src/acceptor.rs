@@ -32,6 +32,7 @@ pub struct Acceptor<F: Fabric> {
     callers: AcceptQueue<Caller<F::Link>, Duration>,
     router: Router<F>,
     listeners: Vec<Option<(F::Listener, Address)>>,
+    is_armed: bool,
 }
 
 /// Finds the peer of a link, or makes one.
@@ -42,12 +43,21 @@ struct Router<F: Fabric> {
     tokens: Arc<Tokens<Accepted<F>>>,
 }
 
+/// There is a listener or a caller that the poller does not watch.
+fn disarm<F: Fabric>(is_armed: &mut bool, host: &Host<F>) {
+    host.wakeups.request_fast_poll(host.now());
+    if std::mem::take(is_armed) {
+        host.wakeups.notify();
+    }
+}
+
 impl<F: Fabric> Acceptor<F> {
     pub fn new(devices: usize, tokens: Arc<Tokens<Accepted<F>>>) -> Self {
         Self {
             callers: AcceptQueue::new(MAX_CALLERS, HANDSHAKE_DEADLINE),
             router: Router { peers: HashMap::new(), endpoints: Vec::new(), tokens },
             listeners: (0..devices).map(|_| None).collect(),
+            is_armed: false,
         }
     }
 
@@ -80,6 +90,7 @@ impl<F: Fabric> Acceptor<F> {
         }
         let opened = host.fabric.listen(device);
         let opened = opened.context(|| format!("cannot listen on {}", host.device_name(device)))?;
+        disarm(&mut self.is_armed, host);
         Ok(self.listeners[device].insert(opened).1.clone())
     }
 
@@ -105,14 +116,17 @@ impl<F: Fabric> Acceptor<F> {
         self.router.endpoints.clear();
     }
 
-    /// Returns whether `poller` will report all that needs the next [`poll`](Self::poll).
-    pub fn arm(&mut self, host: &Host<F>, poller: &Poller) -> bool {
-        let mut is_armed = self.callers.is_empty();
+    pub fn arm(&mut self, host: &Host<F>, poller: &Poller) {
+        self.is_armed = self.callers.is_empty();
         for (listener, _) in self.listeners.iter_mut().flatten() {
-            is_armed &=
-                poller.arm(host.fabric.arm_listener(listener), Interest::Input, Source::Listener);
+            let readiness = host.fabric.arm_listener(listener);
+            self.is_armed &= poller.arm(readiness, Interest::Input, Source::Listener);
         }
-        is_armed
+    }
+
+    /// Whether the poller will report all that needs the next [`poll`](Self::poll).
+    pub fn is_armed(&self) -> bool {
+        self.is_armed
     }
 
     /// Takes new links and answers their handshakes. `opened` gets each new peer. After serving
@@ -133,6 +147,7 @@ impl<F: Fabric> Acceptor<F> {
             Ok(Some(_)) | Err(_) => None,
         });
         self.callers.expire(host.now());
+        self.is_armed &= accepted.is_ok();
         accepted
     }
 
@@ -145,7 +160,7 @@ impl<F: Fabric> Acceptor<F> {
                 match host.fabric.poll_accept(listener) {
                     Ok(Some(link)) => {
                         self.callers.push(Caller { link, device, is_answered: false }, host.now());
-                        host.wakeups.request_fast_poll(host.now());
+                        disarm(&mut self.is_armed, host);
                     }
                     Err(error) if matters(device) => {
                         outcome = Err(error)

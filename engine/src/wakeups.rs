@@ -47,12 +47,17 @@ impl Wakeups {
         }
     }
 
+    /// Has the thread look again at what it is waiting for.
+    pub fn notify(&self) {
+        lock(&self.0).notify();
+    }
+
     /// Moves the peers that have been woken to `peers`.
     pub fn take(&self, peers: &mut Vec<PeerKey>) {
         peers.append(&mut lock(&self.0).peers);
     }
 
-    /// Has the listeners polled often for a while, since calls are expected.
+    /// Calls are expected, so whatever cannot announce them is polled often for a while.
     pub fn request_fast_poll(&self, now: Duration) {
         let mut requests = lock(&self.0);
         if std::mem::replace(&mut requests.fast_poll_until, now + FAST_POLL) <= now {

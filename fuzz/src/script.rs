@@ -203,7 +203,7 @@ pub enum FlowRecord {
     SlotRequest(Number),
     Settled(Number),
     Resume(Number),
-    Ack { seen: Number, released: Number },
+    Ack { seen: Number, matched: Number },
     Credit { buffer: Option<Number>, tag: bool, room: Option<Number>, place: Place },
     Done(Number),
     CreditStop,
@@ -267,7 +267,7 @@ impl FlowRecord {
             Self::SlotRequest(buffer) => join(4, &[id, &buffer.wide()]),
             Self::Settled(buffer) => join(5, &[id, &buffer.wide()]),
             Self::Resume(base) => join(6, &[id, &base.wide()]),
-            Self::Ack { seen, released } => join(7, &[id, &seen.wide(), &released.wide()]),
+            Self::Ack { seen, matched } => join(7, &[id, &seen.wide(), &matched.wide()]),
             Self::Credit { buffer, tag, room, place: Place { landed, slot, rails } } => {
                 let buffer = buffer.unwrap_or_else(|| take(&mut knowledge.buffers[flow])).wide();
                 let (tag, room) =

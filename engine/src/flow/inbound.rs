@@ -111,8 +111,8 @@ pub struct Inbound {
     /// Eager messages that came before their buffers.
     unexpected: Backlog,
     seen: u64,
-    released: u64,
-    /// The cost of what has been seen or released since the last acknowledgement.
+    matched: u64,
+    /// The cost of what has been seen or matched since the last acknowledgement.
     unacknowledged: u64,
     /// The buffers filled by puts that the sender has not been told of.
     unreported: VecDeque<u64>,
@@ -147,7 +147,7 @@ impl Inbound {
             eager_streak: 0,
             unexpected: Backlog::new(0),
             seen: first_sequence,
-            released: first_sequence,
+            matched: first_sequence,
             unacknowledged: 0,
             unreported: VecDeque::new(),
             unreported_bytes: 0,
@@ -369,7 +369,7 @@ impl Inbound {
 
     #[inline(always)]
     fn complete_eager(&mut self, buffer: u64, len: usize) -> Option<SlotId> {
-        self.released += cost(len);
+        self.matched += cost(len);
         self.eager_streak = self.eager_streak.saturating_add(1);
         self.complete(buffer)
     }
@@ -438,7 +438,7 @@ impl Inbound {
     pub fn acknowledge(&mut self) -> FlowRecord<'static> {
         self.unacknowledged = 0;
         self.unreported_bytes = 0;
-        FlowRecord::Ack { seen: self.seen, released: self.released }
+        FlowRecord::Ack { seen: self.seen, matched: self.matched }
     }
 
     #[inline]

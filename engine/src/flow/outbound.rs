@@ -100,7 +100,7 @@ pub struct Outbound {
     dispatched: u64,
     /// The cost of all eager messages, and of those that have reached their buffers.
     spent: u64,
-    released: u64,
+    matched: u64,
     credits: Credits,
     /// By request. Empty while the flow has no tables.
     sends: Box<[Send]>,
@@ -126,7 +126,7 @@ impl Outbound {
             acknowledged: first_sequence,
             dispatched: first_sequence,
             spent: first_sequence,
-            released: first_sequence,
+            matched: first_sequence,
             credits: Credits::new(first_sequence),
             sends: Box::default(),
             free: Vec::new(),
@@ -195,7 +195,7 @@ impl Outbound {
     /// With no credit, the receiver may have to hold a message until a buffer is posted.
     #[inline(always)]
     fn has_window(&self, len: usize) -> bool {
-        self.spent + cost(len) <= self.released + self.window
+        self.spent + cost(len) <= self.matched + self.window
     }
 
     #[inline(always)]
@@ -415,8 +415,8 @@ impl Outbound {
         send.filter(|send| send.being_read & bit != 0).map(|send| send.being_read &= !bit).is_some()
     }
 
-    pub fn handle_ack(&mut self, seen: u64, released: u64) -> Result<()> {
-        if !(self.acknowledged..=self.next_sequence).contains(&seen) || released > self.spent {
+    pub fn handle_ack(&mut self, seen: u64, matched: u64) -> Result<()> {
+        if !(self.acknowledged..=self.next_sequence).contains(&seen) || matched > self.spent {
             return Err(violation("it acknowledged messages that were not sent"));
         }
         let mut bytes = self.replay.len();
@@ -428,7 +428,7 @@ impl Outbound {
         self.told = self.told.saturating_sub(bytes);
         self.dispatched = self.dispatched.max(seen);
         self.acknowledged = seen;
-        self.released = released;
+        self.matched = matched;
         Ok(())
     }
 

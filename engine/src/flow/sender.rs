@@ -133,8 +133,8 @@ impl SendFlow {
             (FlowRecord::Released, Phase::Running) if self.close == SendState::Sent => {
                 return Ok(Some(self.handle_released()));
             }
-            (FlowRecord::Ack { seen, released }, Phase::Running) => {
-                self.messages.handle_ack(seen, released)?;
+            (FlowRecord::Ack { seen, matched }, Phase::Running) => {
+                self.messages.handle_ack(seen, matched)?;
             }
             (FlowRecord::Credit(_) | FlowRecord::Done { .. }, Phase::Running)
                 if self.is_stopped => {}

@@ -17,7 +17,7 @@ mod receiving;
 mod remote;
 mod sending;
 mod shared;
-mod stats_flusher;
+mod stats_collector;
 
 pub use direction::Peer;
 pub use mailbox::{Arrival, Mailbox};

@@ -4,7 +4,7 @@ use super::direction::{Peer, closed_here};
 use super::lock::PeerLock;
 use super::mailbox::Mailbox;
 use super::remote::Role;
-use super::stats_flusher::StatsFlusher;
+use super::stats_collector::StatsCollector;
 use crate::buffer::UserBuffer;
 use crate::clock::TICK;
 use crate::exit::lock_at_exit;
@@ -26,7 +26,7 @@ const CLOSE_POLL: Duration = Duration::from_micros(100);
 
 struct Locked<P> {
     peer: P,
-    stats: StatsFlusher,
+    stats: StatsCollector,
     /// A caller has polled since the service thread's last visit.
     is_polled_by_caller: bool,
     last_periodic: Duration,
@@ -59,7 +59,7 @@ impl<P: Peer> Shared<P> {
         let common = peer.common();
         let (mailbox, host) = (Arc::clone(&common.mailbox), Arc::clone(&common.host));
         let near_devices = common.endpoints.near_devices();
-        let mut stats = StatsFlusher::default();
+        let mut stats = StatsCollector::default();
         stats.find_totals(&mut peer);
         let locked = Locked { peer, stats, is_polled_by_caller: false, last_periodic: host.now() };
         Self {
@@ -160,7 +160,7 @@ impl<P: Peer> Shared<P> {
             for flow in peer.closing_flows() {
                 peer.must_stay(flow);
             }
-            locked.stats.flush_if_due(peer, now);
+            locked.stats.collect_if_due(peer, now);
         }
         let is_done =
             peer.common().has_ended || (peer.is_at_rest() && peer.flows().summary().closing == 0);
@@ -199,7 +199,7 @@ impl<P: Peer> Shared<P> {
         } else {
             return NextVisit::Tick { is_armed };
         };
-        locked.stats.flush(peer);
+        locked.stats.collect(peer);
         next
     }
 }

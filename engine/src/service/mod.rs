@@ -121,7 +121,7 @@ impl<F: Fabric> Service<F> {
             if is_last_try || (!is_idle && closing == 0) {
                 return;
             }
-            self.host.wakeups.request_fast_poll(self.host.now());
+            self.host.wakeups.notify();
             std::thread::sleep(FAST_TICK);
         }
     }

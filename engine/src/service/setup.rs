@@ -82,7 +82,7 @@ impl<F: Fabric> Service<F> {
     pub fn listen(self: &Arc<Self>, chosen: &[DeviceId]) -> Result<HandleInfo> {
         let mut state = lock(&self.state);
         self.start(&mut state)?;
-        state.setups.expects_until = self.host.now() + FAST_POLL;
+        self.expect_connections(&mut state.setups);
         let endpoints = state.acceptor.listen(&self.host, chosen)?;
         let token = Token { endpoints: endpoints.id, secret: u64::from_le_bytes(random_bytes()?) };
         let addresses = endpoints.addresses.clone();
@@ -97,8 +97,7 @@ impl<F: Fabric> Service<F> {
             return Ok(Some(accepted.into()));
         }
         let now = self.host.now();
-        state.setups.expects_until = now + FAST_POLL;
-        self.host.wakeups.request_fast_poll(now);
+        self.expect_connections(&mut state.setups);
         // The service thread warns of the other devices, without which this connection can open.
         let chosen = self.tokens.endpoints(token).map(|endpoints| endpoints.chosen());
         let mut answered = state.answer_calls(&self.host, |device| Some(device) == chosen);
@@ -114,12 +113,22 @@ impl<F: Fabric> Service<F> {
         answered.map(|()| None)
     }
 
+    fn expect_connections(&self, setups: &mut Setups<F>) {
+        let now = self.host.now();
+        self.host.wakeups.request_fast_poll(now);
+        if std::mem::replace(&mut setups.expects_until, now + FAST_POLL) <= now {
+            self.host.wakeups.notify();
+        }
+    }
+
     /// Ends a listener, and closes any connection that nobody took from it.
     pub fn revoke(&self, token: Token) {
         lock(&self.state).setups.accepting.remove(&token);
         drop(self.tokens.revoke(token).map(ConnectionEnd::from));
-        // The thread may have nothing left to serve.
-        self.host.wakeups.request_fast_poll(self.host.now());
+        if self.tokens.is_empty() {
+            // The thread may have nothing left to serve.
+            self.host.wakeups.notify();
+        }
     }
 
     /// Begins or advances a connection, and returns it once the receiver has answered.

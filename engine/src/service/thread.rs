@@ -19,8 +19,6 @@ use weft_core::{lock, warn};
 struct Agenda {
     peers: Vec<PeerKey>,
     is_listener_ready: bool,
-    /// Whether the listeners will say when they are ready.
-    are_listeners_armed: bool,
     next_fast_tick: Duration,
     next_tick: Duration,
     next_snapshot: Duration,
@@ -65,9 +63,9 @@ impl<F: Fabric> Service<F> {
         let was_listener_ready = std::mem::take(&mut agenda.is_listener_ready);
         if was_listener_ready || is_tick || is_fast_tick {
             // A listener that cannot accept stays ready, so it waits for the next tick instead.
-            let is_sound = self.poll_listeners();
-            agenda.are_listeners_armed =
-                is_sound && lock(&self.state).acceptor.arm(&self.host, poller);
+            if self.poll_listeners() {
+                lock(&self.state).acceptor.arm(&self.host, poller);
+            }
         }
         let mut state = lock(&self.state);
         state.schedule.take_due(now, &mut agenda.peers);
@@ -135,8 +133,11 @@ impl<F: Fabric> Service<F> {
             state.is_running = false;
             return None;
         }
-        let needs_ticks = !agenda.are_listeners_armed || state.setups.has_unfinished();
-        let is_fast = self.host.wakeups.is_polling_fast(self.host.now());
+        let (now, polls_listeners) = (self.host.now(), !state.acceptor.is_armed());
+        let polls_peers =
+            state.setups.expects_connections(now) && state.schedule.unarmed().next().is_some();
+        let needs_ticks = polls_listeners || state.setups.has_unfinished();
+        let is_fast = self.host.wakeups.is_polling_fast(now) && (polls_listeners || polls_peers);
         let deadlines = [
             Some(agenda.next_snapshot),
             state.schedule.next_due(),

@@ -136,10 +136,10 @@ pub enum FlowRecord<'a> {
     Resume {
         base: u64,
     },
-    /// All eager messages before `seen` have arrived, and `released` of their cost is delivered.
+    /// All eager messages before `seen` have arrived, and `matched` of their cost has found a buffer.
     Ack {
         seen: u64,
-        released: u64,
+        matched: u64,
     },
     Credit(Credit<'a>),
     /// Every piece for this buffer has landed.
@@ -194,7 +194,7 @@ impl<'a> FlowRecord<'a> {
             Self::SlotRequest { buffer } => writer.put(SLOT_REQUEST).put(flow).put(buffer),
             Self::Settled { buffer } => writer.put(SETTLED).put(flow).put(buffer),
             Self::Resume { base } => writer.put(RESUME).put(flow).put(base),
-            Self::Ack { seen, released } => writer.put(ACK).put(flow).put(seen).put(released),
+            Self::Ack { seen, matched } => writer.put(ACK).put(flow).put(seen).put(matched),
             Self::Credit(Credit { buffer, tag, room, landed, slot, rails, targets }) => {
                 writer.put(CREDIT).put(flow).put(buffer).put(tag).put(room).put(landed);
                 writer.put(slot).put(rails).bytes(targets)
@@ -217,7 +217,7 @@ impl<'a> FlowRecord<'a> {
             SLOT_REQUEST => Self::SlotRequest { buffer: reader.get()? },
             SETTLED => Self::Settled { buffer: reader.get()? },
             RESUME => Self::Resume { base: reader.get()? },
-            ACK => Self::Ack { seen: reader.get()?, released: reader.get()? },
+            ACK => Self::Ack { seen: reader.get()?, matched: reader.get()? },
             CREDIT => {
                 let (buffer, tag, room) = (reader.get()?, reader.get()?, reader.get()?);
                 let (landed, slot, rails) =

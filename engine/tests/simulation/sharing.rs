@@ -71,7 +71,7 @@ fn each_traffic_class_has_links_of_its_own() {
 }
 
 #[test]
-fn connections_that_hold_every_spare_slot_and_are_never_read_stop_no_other() {
+fn connections_that_hold_all_the_slots_they_can_and_are_never_read_stop_no_other() {
     let world = world();
     let stuck = |_| Stuck::new(&world, connect(&world)).unwrap();
     let _stuck: Vec<_> = (0..2 * Stuck::ENOUGH_TO_STARVE).map(stuck).collect();

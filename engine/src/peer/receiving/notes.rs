@@ -145,7 +145,7 @@ impl<F: Fabric> Exposer<'_, F> {
         let mut posted = *messages.buffer(buffer);
         if posted.slot.is_none()
             && posted.memory.len() > 0
-            && let Some(slot) = self.slots.take_spare(holder, messages.slots_held())
+            && let Some(slot) = self.slots.take_unrequested(holder, messages.slots_held())
         {
             messages.assign_slot(buffer, slot);
             posted.slot = Some(slot);

@@ -65,9 +65,9 @@ impl Slots {
     /// A slot for a buffer that has not been asked for, whose flow holds `held` already. The fewer
     /// are left, the fewer one flow may have, so that idle flows leave some for busy ones.
     #[inline]
-    pub fn take_spare(&mut self, holder: BufferRef, held: usize) -> Option<SlotId> {
-        let spare = self.free.len().saturating_sub(RESERVE);
-        if held < 2 * spare { self.take(holder) } else { None }
+    pub fn take_unrequested(&mut self, holder: BufferRef, held: usize) -> Option<SlotId> {
+        let excess = self.free.len().saturating_sub(RESERVE);
+        if held < 2 * excess { self.take(holder) } else { None }
     }
 
     #[inline]

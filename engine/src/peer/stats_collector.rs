@@ -16,11 +16,11 @@ use weft_metrics::{Cause, Flow, Rail, Wait};
 const INTERVAL: Duration = Duration::from_millis(150);
 
 #[derive(Default)]
-pub struct StatsFlusher {
+pub struct StatsCollector {
     totals: Option<Arc<Mutex<PeerStats>>>,
     /// This peer's share of the totals.
-    flushed: Reading,
-    next_flush: Duration,
+    collected: Reading,
+    next_due: Duration,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -37,25 +37,25 @@ struct RailReading {
     is_down: bool,
 }
 
-impl StatsFlusher {
+impl StatsCollector {
     /// Adds what has changed, if that is due. This may be a caller's thread, so totals that are
     /// locked are left for the next time.
-    pub fn flush_if_due(&mut self, peer: &mut impl Peer, now: Duration) {
-        if now < self.next_flush || !self.find_totals(peer) {
+    pub fn collect_if_due(&mut self, peer: &mut impl Peer, now: Duration) {
+        if now < self.next_due || !self.find_totals(peer) {
             return;
         }
         let reading = self.read(peer);
         if let Some(Ok(mut totals)) = self.totals.as_ref().map(|totals| totals.try_lock()) {
-            self.flushed.advance(reading, peer.common().remote.role, &mut totals);
-            self.next_flush = now + INTERVAL;
+            self.collected.advance(reading, peer.common().remote.role, &mut totals);
+            self.next_due = now + INTERVAL;
         }
     }
 
     /// For a peer that will not be visited for a while.
-    pub fn flush(&mut self, peer: &mut impl Peer) {
+    pub fn collect(&mut self, peer: &mut impl Peer) {
         self.find_totals(peer);
         if let Some(totals) = &self.totals {
-            self.flushed.advance(self.read(peer), peer.common().remote.role, &mut lock(totals));
+            self.collected.advance(self.read(peer), peer.common().remote.role, &mut lock(totals));
         }
     }
 
@@ -73,7 +73,7 @@ impl StatsFlusher {
         let wants_links = flows.live > flows.closing || flows.broken > 0;
         let mut rails = PerRail::<RailReading>::default();
         for view in peer.rails() {
-            let before = self.flushed.rails[view.rail].counters;
+            let before = self.collected.rails[view.rail].counters;
             // Asking every link of thousands of quiet peers would cost as many system calls.
             let is_busy = flows.is_moving || view.counters.bytes != before.bytes;
             let mut counters = if is_busy { view.totals() } else { view.counters };
