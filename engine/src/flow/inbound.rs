@@ -2,10 +2,11 @@
 
 use super::backlog::Backlog;
 use super::end::{Activity, Fault, Unfinished, violation};
+use super::receive_buffer::{BufferStage, ReceiveBuffer};
 use super::window::{BUFFERS, cost, entry, window};
 use crate::buffer::UserBuffer;
 use crate::ids::SlotId;
-use crate::wire::record::{Eager, FlowRecord, Oversize};
+use crate::wire::record::{Eager, FlowRecord};
 use crate::wire::stamp::{Stamp, all_pieces};
 use std::collections::VecDeque;
 use weft_core::transport::{MAX_GROUP, MAX_RECEIVES, Request};
@@ -28,61 +29,6 @@ pub enum Urgency {
     Now,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum BufferStage {
-    Free,
-    Open,
-    Complete,
-}
-
-/// One receive buffer.
-#[derive(Clone, Copy)]
-pub struct Posted {
-    stage: BufferStage,
-    group: u8,
-    /// The slot that it holds while it is open.
-    pub slot: Option<SlotId>,
-    /// The sender has asked in this epoch that it get a slot.
-    is_slot_requested: bool,
-    pub tag: i32,
-    /// A bit for each piece that is in place.
-    pub landed: u32,
-    received: u32,
-    pub memory: UserBuffer,
-}
-
-impl Posted {
-    const FREE: Self = Self {
-        stage: BufferStage::Free,
-        group: 0,
-        slot: None,
-        is_slot_requested: false,
-        tag: 0,
-        landed: 0,
-        received: 0,
-        memory: UserBuffer::EMPTY,
-    };
-
-    #[inline]
-    fn is_open(&self) -> bool {
-        self.stage == BufferStage::Open
-    }
-
-    /// Copies an eager message into an open buffer.
-    #[inline(always)]
-    fn fill(&mut self, payload: &[u8]) -> Result<(), Fault> {
-        let (len, room) = (payload.len() as u32, self.memory.len() as u32);
-        if self.memory.fill(payload) {
-            self.received = len;
-            Ok(())
-        } else if len > room {
-            Err(Fault::Oversize(Oversize { len, room }))
-        } else {
-            Err(violation("an eager message is meant for GPU memory").into())
-        }
-    }
-}
-
 /// The buffers of one receive.
 #[derive(Clone, Copy, Default)]
 struct Group {
@@ -96,7 +42,7 @@ pub struct Inbound {
     eager_limit: usize,
     window: u64,
     /// `None` while the flow has no tables.
-    buffers: Option<Box<[Posted; BUFFERS]>>,
+    buffers: Option<Box<[ReceiveBuffer; BUFFERS]>>,
     groups: [Group; MAX_RECEIVES],
     /// A bit for each group.
     free_groups: u32,
@@ -126,7 +72,7 @@ pub struct Inbound {
 
 /// Borrows only the table, where [`Inbound::buffer`] borrows all.
 #[inline(always)]
-fn lookup(table: &mut Option<Box<[Posted; BUFFERS]>>, buffer: u64) -> &mut Posted {
+fn lookup(table: &mut Option<Box<[ReceiveBuffer; BUFFERS]>>, buffer: u64) -> &mut ReceiveBuffer {
     &mut table.as_mut().expect("a flow with a buffer has tables")[entry(buffer)]
 }
 
@@ -163,7 +109,7 @@ impl Inbound {
     }
 
     pub fn allocate_tables(&mut self) {
-        self.buffers = Some(Box::new([Posted::FREE; _]));
+        self.buffers = Some(Box::new([ReceiveBuffer::FREE; _]));
         self.unexpected = Backlog::new(self.window as usize);
         self.unreported.reserve_exact(BUFFERS);
         self.granted.reserve_exact(BUFFERS);
@@ -183,7 +129,7 @@ impl Inbound {
     }
 
     #[inline]
-    pub fn buffer(&mut self, buffer: u64) -> &mut Posted {
+    pub fn buffer(&mut self, buffer: u64) -> &mut ReceiveBuffer {
         lookup(&mut self.buffers, buffer)
     }
 
@@ -204,7 +150,7 @@ impl Inbound {
     pub fn add(&mut self, request: Request, memory: UserBuffer, tag: i32) -> Result<(), Fault> {
         let (buffer, group) = (self.posted, request.0 as u8);
         *self.buffer(buffer) =
-            Posted { stage: BufferStage::Open, group, tag, memory, ..Posted::FREE };
+            ReceiveBuffer { stage: BufferStage::Open, group, tag, memory, ..ReceiveBuffer::FREE };
         self.posted += 1;
         if self.unexpected.is_empty() { Ok(()) } else { self.match_unexpected(buffer, tag) }
     }
@@ -334,7 +280,7 @@ impl Inbound {
         self.without_slot(buffer).is_some_and(|posted| posted.is_slot_requested)
     }
 
-    fn without_slot(&mut self, buffer: u64) -> Option<&mut Posted> {
+    fn without_slot(&mut self, buffer: u64) -> Option<&mut ReceiveBuffer> {
         let posted =
             (self.first_open..self.posted).contains(&buffer).then(|| self.buffer(buffer))?;
         (posted.is_open() && posted.slot.is_none()).then_some(posted)
@@ -504,14 +450,15 @@ impl Inbound {
     }
 
     /// The buffers that may yet be written.
-    pub fn open_buffers(&self) -> impl Iterator<Item = &Posted> {
+    pub fn open_buffers(&self) -> impl Iterator<Item = &ReceiveBuffer> {
         let all = (self.first_open..self.posted)
             .filter_map(|buffer| Some(&self.buffers.as_ref()?[entry(buffer)]));
         all.filter(|posted| posted.is_open())
     }
 
     pub fn unfinished(&self) -> Unfinished {
-        let missing = |posted: &Posted| posted.memory.len() as u64 - u64::from(posted.received);
+        let missing =
+            |posted: &ReceiveBuffer| posted.memory.len() as u64 - u64::from(posted.received);
         let bytes = self.open_buffers().map(missing).sum();
         Unfinished { requests: self.open_buffers().count(), bytes }
     }

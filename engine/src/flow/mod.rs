@@ -11,7 +11,9 @@ mod flushes;
 mod inbound;
 mod outbound;
 mod pieces;
+mod receive_buffer;
 mod receiver;
+mod send_request;
 mod sender;
 mod window;
 

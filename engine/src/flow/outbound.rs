@@ -4,78 +4,16 @@ use super::backlog::Backlog;
 use super::credits::Credits;
 use super::end::{Activity, Unfinished, violation};
 use super::pieces::{Piece, PieceSizes, PutId};
+use super::send_request::{SendRequest, SendStage};
 use super::window::{cost, window};
 use crate::buffer::UserBuffer;
 use crate::ids::{FlowId, RailId, RailSet};
 use crate::wire::record::{Credit, Eager, Oversize};
-use crate::wire::stamp::{MAX_PIECES, Stamp, all_pieces};
+use crate::wire::stamp::{Stamp, all_pieces};
 use std::collections::VecDeque;
 use std::ops::Range;
 use weft_core::transport::Request;
 use weft_core::{Result, error};
-
-#[derive(Clone, Copy, PartialEq)]
-enum SendStage {
-    Free,
-    /// Copied. Done once the link has this message on its way.
-    Eager {
-        sequence: u64,
-        len: u32,
-    },
-    /// Waiting for a credit.
-    Deferred,
-    /// Waiting for the receiver's `Done` for this buffer.
-    Putting {
-        buffer: u64,
-    },
-    /// Acknowledged. Done once no link reads it.
-    Delivered,
-}
-
-#[derive(Clone, Copy)]
-struct Send {
-    stage: SendStage,
-    /// Unless it is eager.
-    message: UserBuffer,
-    /// Its buffer has no slot, and the receiver has not been asked for one in this epoch.
-    needs_slot: bool,
-    pieces: u8,
-    piece_len: u32,
-    // Each of these has a bit for each piece.
-    unposted: u32,
-    being_read: u32,
-    /// Its link died, and only the receiver can say whether it landed.
-    in_doubt: u32,
-    /// The rail whose current link took each piece.
-    carrier: [RailSet; MAX_PIECES],
-}
-
-impl Send {
-    const FREE: Self = Self {
-        stage: SendStage::Free,
-        message: UserBuffer::EMPTY,
-        needs_slot: false,
-        pieces: 0,
-        piece_len: 0,
-        unposted: 0,
-        being_read: 0,
-        in_doubt: 0,
-        carrier: [RailSet::EMPTY; _],
-    };
-
-    /// The receive buffer that it is putting into.
-    #[inline]
-    fn buffer(&self) -> Option<u64> {
-        match self.stage {
-            SendStage::Putting { buffer } => Some(buffer),
-            _ => None,
-        }
-    }
-
-    fn carriers(&self) -> RailSet {
-        self.carrier.into_iter().fold(RailSet::EMPTY, RailSet::or)
-    }
-}
 
 /// Whether a message was taken.
 pub enum Admission {
@@ -103,7 +41,7 @@ pub struct Outbound {
     matched: u64,
     credits: Credits,
     /// By request. Empty while the flow has no tables.
-    sends: Box<[Send]>,
+    sends: Box<[SendRequest]>,
     free: Vec<u8>,
     /// The one send that was taken before its credit came, and its tag.
     deferred: Option<(u8, i32)>,
@@ -155,7 +93,7 @@ impl Outbound {
     pub fn allocate_tables(&mut self) {
         self.replay = Backlog::new(self.window as usize);
         self.credits.allocate();
-        self.sends = vec![Send::FREE; Request::LIMIT].into();
+        self.sends = vec![SendRequest::FREE; Request::LIMIT].into();
         self.free = (0..=u8::MAX).rev().collect();
         self.queue.reserve_exact(Request::LIMIT);
     }
@@ -524,25 +462,25 @@ impl Outbound {
     /// The rails on which a put may still land.
     pub fn rails_writing(&self) -> RailSet {
         let putting = self.pending().filter(|send| send.buffer().is_some());
-        putting.map(Send::carriers).fold(RailSet::EMPTY, RailSet::or)
+        putting.map(SendRequest::carriers).fold(RailSet::EMPTY, RailSet::or)
     }
 
     /// Those, and the rails whose link may still read a message.
     pub fn rails_in_use(&self) -> RailSet {
         let being_read = self.pending().filter(|send| send.being_read != 0);
-        being_read.map(Send::carriers).fold(self.rails_writing(), RailSet::or)
+        being_read.map(SendRequest::carriers).fold(self.rails_writing(), RailSet::or)
     }
 
     /// The messages that a link reads or may yet read.
     pub fn buffers(&self) -> impl Iterator<Item = &UserBuffer> {
-        let is_held = |send: &&Send| {
+        let is_held = |send: &&SendRequest| {
             matches!(send.stage, SendStage::Deferred | SendStage::Putting { .. })
                 || send.being_read != 0
         };
         self.pending().filter(is_held).map(|send| &send.message)
     }
 
-    fn pending(&self) -> impl Iterator<Item = &Send> {
+    fn pending(&self) -> impl Iterator<Item = &SendRequest> {
         let pending = self.sends.len() - self.free.len();
         self.sends.iter().filter(|send| send.stage != SendStage::Free).take(pending)
     }
@@ -555,7 +493,7 @@ impl Outbound {
 
     /// The buffer before which no send awaits a `Done`.
     pub fn settled(&self) -> u64 {
-        self.pending().filter_map(Send::buffer).min().unwrap_or(self.credits.horizon())
+        self.pending().filter_map(SendRequest::buffer).min().unwrap_or(self.credits.horizon())
     }
 
     /// What the receiver is not known to have.

@@ -7,6 +7,7 @@ use super::remote::Remote;
 use crate::clock::{FAST_POLL, LONG_WAIT};
 use crate::endpoints::LocalEndpoints;
 use crate::host::Host;
+use crate::ids::RailId;
 use crate::throttle::Topic;
 use crate::wire::handshake::PeerInfo;
 use crate::wire::record::{MAX_CONTROL_RECORD, Record};
@@ -16,6 +17,9 @@ use std::time::Duration;
 use weft_core::fabric::{Fabric, Link, Posted};
 use weft_core::wire::Writer;
 use weft_core::{Error, Result, warn};
+
+/// The failure of one rail's link.
+pub struct LinkError(pub RailId, pub Error);
 
 pub struct Common<F: Fabric> {
     pub remote: Remote,

@@ -172,7 +172,7 @@ pub fn list() -> Result<Vec<Interface>> {
 /// # Safety
 /// `address` must be null, or point to a whole socket address of the family that it names.
 unsafe fn ip_of(address: *const libc::sockaddr) -> Option<IpAddr> {
-    // SAFETY: the caller's promise.
+    // SAFETY: it is null, or points to a socket address of the family that it names.
     unsafe {
         match i32::from(address.as_ref()?.sa_family) {
             libc::AF_INET => {

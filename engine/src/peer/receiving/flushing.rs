@@ -5,6 +5,7 @@ use super::{Joined, Receiving};
 use crate::buffer::UserBuffer;
 use crate::flow::Flushes;
 use crate::ids::{FlowKey, RailId};
+use crate::peer::common::LinkError;
 use crate::peer::health::Loss;
 use crate::registry;
 use weft_core::fabric::{Fabric, Link, Posted};
@@ -79,12 +80,12 @@ impl<F: Fabric> Receiving<F> {
                     registry::span(fabric, *device, &flush.memory, 0..flush.memory.len())
                         .and_then(|last| link.flush(Flushes::op(key, index), last))
                 };
-                if posted.map_err(|error| (rail, error))? == Posted::Yes {
+                if posted.map_err(|error| LinkError(rail, error))? == Posted::Yes {
                     flush.unposted.remove(rail);
                 }
-                link.push().map(drop).map_err(|error| (rail, error))
+                link.push().map(drop).map_err(|error| LinkError(rail, error))
             })
         });
-        posted.unwrap_or_else(|(rail, error)| self.lose(rail, Loss::Failed(error)));
+        posted.unwrap_or_else(|LinkError(rail, error)| self.lose(rail, Loss::Failed(error)));
     }
 }

@@ -5,18 +5,16 @@ use super::slots::{BufferRef, Slots};
 use super::{Joined, Receiving};
 use crate::flow::{ReceiveFlow, Urgency};
 use crate::ids::{FlowKey, MAX_RAILS, PerRail, RailId, RailSet};
+use crate::peer::common::LinkError;
 use crate::peer::health::Loss;
 use crate::registry;
 use crate::wire::record::{Credit, FlowRecord, MAX_CONTROL_RECORD, Record};
+use weft_core::Result;
 use weft_core::fabric::{Fabric, Link, NOTE_BYTES, Posted};
 use weft_core::wire::Writer;
-use weft_core::{Error, Result};
 
 /// Room for a flow's `Resume` and `Ack`, and for one record after them.
 const ROOM_FOR_A_FLOW: usize = 32 + MAX_CONTROL_RECORD;
-
-/// The failure of one rail's link.
-struct LinkError(RailId, Error);
 
 /// What it takes to expose a buffer.
 struct Exposer<'a, F: Fabric> {

@@ -4,16 +4,13 @@ use super::events::{Phase, Protocol};
 use super::{Rail, Sending};
 use crate::flow::{Outbound, Piece};
 use crate::ids::{RailId, RailSet};
-use crate::peer::common::tell_records;
+use crate::peer::common::{LinkError, tell_records};
 use crate::peer::health::Loss;
 use crate::registry;
 use crate::wire::record::{Eager, Generations, MAX_CONTROL_RECORD, Record, Recover};
+use weft_core::Result;
 use weft_core::fabric::{Fabric, Link, NOTE_BYTES, Posted, Put};
 use weft_core::wire::Writer;
-use weft_core::{Error, Result};
-
-/// The failure of one rail's link.
-struct LinkError(RailId, Error);
 
 impl<F: Fabric> Rail<F> {
     #[inline(always)]
