@@ -35,6 +35,13 @@ impl Stream {
         Self { source, sink, sender, receiver, world, library }
     }
 
+    /// Arenas leak unless they are freed, and a process may have only so many mappings.
+    fn close(self) {
+        drop((self.sender, self.receiver, self.world));
+        let pages = [self.source.arena.pages, self.sink.arena.pages];
+        drop(pages.map(std::mem::ManuallyDrop::into_inner));
+    }
+
     fn receive_one(&mut self) {
         let limit = self.sink.done + 1;
         (self.source.limit, self.sink.limit) = (limit, limit);
@@ -48,7 +55,7 @@ impl Stream {
 
     /// Returns whether every NIC that wrote has read since.
     fn flush(&self, meanwhile: impl FnOnce()) -> bool {
-        // SAFETY: the buffer is registered, and is never freed.
+        // SAFETY: the buffer is registered, and outlives the connection.
         let flush = unsafe { self.receiver.flush(&[self.sink.arena.buffer(0, 8, 0)]) };
         meanwhile();
         self.world.finish(&*self.receiver, flush.unwrap().unwrap()).unwrap();
@@ -71,6 +78,7 @@ fn a_flush_ends_only_after_a_read_whatever_befalls_its_link() {
             };
             assert!(stream.flush(fault), "seed {seed}");
         }
+        stream.close();
     }
 }
 
