@@ -7,9 +7,10 @@ use crate::Tcp;
 use crate::link::TcpLink;
 use crate::listener::Listener;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::collections::VecDeque;
 use std::thread;
 use std::time::{Duration, Instant};
-use weft_core::fabric::{Event, Fabric, Link, Posted, Put, Readiness, Span};
+use weft_core::fabric::{Event, Fabric, Link, Posted, Put, Readiness, Span, Target};
 use weft_core::{Env, MemoryKind, Qos, Report, Result};
 use weft_testing::hosts::Host;
 use weft_testing::traffic::until;
@@ -70,6 +71,8 @@ struct Rig {
     ends: [End; 2],
     source: Vec<u8>,
     room: Vec<u8>,
+    /// The pieces that the sender's link has yet to take, by index.
+    unposted: VecDeque<(usize, Target)>,
     hosts: [Host; 2],
     fabrics: [Tcp; 2],
     listener: Listener,
@@ -103,6 +106,7 @@ impl Rig {
             ends: [dialled, accepted].map(end),
             source: vec![0; PIECES * PIECE],
             room: vec![0; PIECES * PIECE],
+            unposted: VecDeque::new(),
             hosts,
             fabrics,
             listener,
@@ -119,6 +123,9 @@ impl Rig {
         if !self.ends[RECEIVER].is_stopped && is_readable(receiver.arm_listener(&mut self.listener))
         {
             assert!(receiver.poll_accept(&mut self.listener)?.is_none());
+        }
+        if !self.unposted.is_empty() && !self.ends[SENDER].is_stopped {
+            self.put_pieces()?;
         }
         let now = self.started.elapsed() + self.skipped;
         for (end, host) in self.ends.iter_mut().zip(&self.hosts) {
@@ -153,22 +160,32 @@ impl Rig {
         self.hosts[side].sh("ss -Htnp").lines().filter(|row| row.contains("pid=")).count()
     }
 
-    /// Exposes the receiver's buffer, and puts a new message into it.
+    /// Exposes the receiver's buffer, and begins to put a new message into it.
     fn start_message(&mut self) {
         let fill = self.source[0].wrapping_add(1);
         self.source.iter_mut().zip(0..).for_each(|(byte, at)| *byte = fill ^ (at % 251) as u8);
         self.ends.iter_mut().for_each(|end| end.puts = 0);
         // SAFETY: the buffer outlives the link, and is read only after it is withdrawn.
         let target = unsafe { self.ends[RECEIVER].link.expose(0, span(&mut self.room)) }.unwrap();
+        self.unposted.extend((0..PIECES).map(|index| (index, target)));
+        self.put_pieces().unwrap();
+    }
+
+    /// Gives the sender's link pieces until it is busy.
+    fn put_pieces(&mut self) -> Result<()> {
         self.hosts[SENDER].enter();
         let sender = &mut self.ends[SENDER].link;
-        for (op, piece) in (0..).zip(self.source.chunks_mut(PIECE)) {
-            let offset = op as usize * PIECE;
-            let put = Put { op, source: span(piece), target, offset, stamp: op };
+        while let Some(&(index, target)) = self.unposted.front() {
+            let (op, offset) = (index as u32, index * PIECE);
+            let source = span(&mut self.source[offset..offset + PIECE]);
             // SAFETY: the source outlives the link, and changes only after the message has landed.
-            assert_eq!(unsafe { sender.put(put) }.unwrap(), Posted::Yes);
+            if unsafe { sender.put(Put { op, source, target, offset, stamp: op }) }? == Posted::Busy
+            {
+                break;
+            }
+            self.unposted.pop_front();
         }
-        sender.push().unwrap();
+        sender.push().map(drop)
     }
 
     fn finish_message(&mut self) {

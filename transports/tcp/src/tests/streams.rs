@@ -11,6 +11,8 @@ use weft_testing::hosts::isolated;
 use weft_testing::traffic::until;
 
 const WORKERS: &[(&str, &str)] = &[("WEFT_TCP_WORKERS", "3")];
+/// What a link opens by default for [`WORKERS`].
+const STREAMS: usize = 6;
 const NO_WORKERS: &[(&str, &str)] = &[("WEFT_TCP_WORKERS", "0")];
 const NEW_CALLS: &str = "tcp flags & (syn | ack) == syn";
 
@@ -45,7 +47,7 @@ impl Rig {
 #[test]
 fn streams_open_under_traffic_and_leave_one_descriptor_when_it_stops() {
     isolated(|| {
-        for (settings, streams) in [(WORKERS, 3), (NO_WORKERS, 1)] {
+        for (settings, streams) in [(WORKERS, STREAMS), (NO_WORKERS, 1)] {
             let mut rig = Rig::new(settings);
             let (quiet_descriptors, quiet_heap) = (descriptors(), heap_bytes());
             for _ in 0..3 {
@@ -65,7 +67,7 @@ fn streams_open_under_traffic_and_leave_one_descriptor_when_it_stops() {
 fn the_pause_of_a_training_step_keeps_the_streams() {
     isolated(|| {
         let mut rig = Rig::new(WORKERS);
-        rig.open_streams(3);
+        rig.open_streams(STREAMS);
         for _ in 0..3 {
             rig.run_for(3 * TICK).unwrap();
             rig.skipped += 100 * TICK;
@@ -129,7 +131,7 @@ fn a_firewall_that_stops_streams_costs_only_speed() {
             rig.run_until(|rig| rig.is_quiet()).unwrap();
             assert_eq!(rig.sockets(SENDER), 1);
             rig.hosts[RECEIVER].sh("nft delete table inet test");
-            rig.open_streams(3);
+            rig.open_streams(STREAMS);
         }
     });
 }
@@ -150,7 +152,7 @@ fn scarce_descriptors_at_either_end_are_left_to_the_application() {
                 scarce();
             }
             rig.start_message();
-            assert_eq!(rig.sockets(SENDER), if side == SENDER { 1 } else { 4 });
+            assert_eq!(rig.sockets(SENDER), if side == SENDER { 1 } else { 1 + STREAMS });
             if side == RECEIVER {
                 scarce();
             }
@@ -161,7 +163,7 @@ fn scarce_descriptors_at_either_end_are_left_to_the_application() {
 
             setrlimit(Resource::Nofile, plenty).unwrap();
             rig.run_for(STREAM_RETRY).unwrap();
-            rig.open_streams(3);
+            rig.open_streams(STREAMS);
         }
         drop(application);
     });
@@ -182,7 +184,7 @@ fn a_receiver_with_no_descriptor_at_all_keeps_its_link_and_can_sleep() {
         setrlimit(Resource::Nofile, plenty).unwrap();
         rig.run_for(TICK).unwrap();
         assert!(rig.fabrics[RECEIVER].poll_accept(&mut rig.listener).unwrap().is_none());
-        rig.open_streams(3);
+        rig.open_streams(STREAMS);
     });
 }
 
