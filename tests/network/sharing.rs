@@ -147,10 +147,11 @@ fn a_buffer_that_cannot_be_written_fails_only_its_own_connection() {
         let (bad_sender, bad_receiver) = connect(a.on(0), b.on(0)).unwrap();
         let pages = Pages::new(64 * LARGE).unwrap();
         let (room, message) = (lend_pages(&pages, 64 * LARGE), memory(64 * LARGE));
-        // SAFETY: all outlive the connections, and only the kernel writes to the protected pages.
+        // SAFETY: all outlive the connections. Weft may itself copy the first bytes of a piece, so
+        // the protected pages lie in the middle of one of these 2 MiB pieces, where the kernel writes.
         unsafe {
-            let tail = room.address.add(32 * LARGE).cast();
-            assert_eq!(libc::mprotect(tail, 32 * LARGE, libc::PROT_READ), 0);
+            let middle = room.address.add(33 * LARGE).cast();
+            assert_eq!(libc::mprotect(middle, 64 << 10, libc::PROT_READ), 0);
             let receive = receiver.receive(&[memory(8)]).unwrap().unwrap();
             let bad_receive = bad_receiver.receive(&[room]).unwrap().unwrap();
             until(|| bad_sender.send(&message)).unwrap();
