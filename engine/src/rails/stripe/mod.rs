@@ -5,6 +5,9 @@ use std::time::Duration;
 
 /// Older measurements fade over this much busy time.
 const MEMORY_SECONDS: f64 = 0.05;
+/// On a slow rail they fade over the time that this many bytes take. A link may carry several
+/// pieces at once, which then land in a bunch, so the last few say little.
+const MEMORY_BYTES: f64 = (1 << 20) as f64;
 /// The time that fewer bytes take says nothing of a rate.
 const MEASURABLE_BYTES: usize = 4096;
 /// A rail is not judged until it has been measured for this long. One that is judged slow gets
@@ -21,6 +24,10 @@ const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// Work beyond both of these stays unassigned, for whichever rail turns out to be faster.
 const QUEUE_BYTES: f64 = (4 << 20) as f64;
 const QUEUE_SECONDS: f64 = 0.1;
+/// So does work beyond both of these. One retransmission timeout makes a fast rail look slow for a
+/// moment, in which a slow one would otherwise be given seconds of work.
+const MIN_QUEUE_BYTES: f64 = (256 << 10) as f64;
+const MAX_QUEUE_SECONDS: f64 = 0.5;
 
 #[derive(Clone, Copy, Default)]
 struct Gauge {
@@ -73,7 +80,8 @@ impl Gauge {
         } else {
             self.stalls = 0;
         }
-        let fade = (-seconds / MEMORY_SECONDS).exp();
+        let memory = self.rate().map_or(0.0, |rate| MEMORY_BYTES / rate).max(MEMORY_SECONDS);
+        let fade = (-seconds / memory).exp();
         self.bytes = self.bytes * fade + bytes;
         self.seconds = self.seconds * fade + seconds;
         self.measured_seconds += seconds;
@@ -86,6 +94,11 @@ impl Gauge {
             let kept = 1.0 - 0.5 / f64::from(self.stalls);
             (self.bytes, self.seconds) = (self.bytes * kept, self.seconds * kept);
         }
+    }
+
+    fn has_room(&self) -> bool {
+        let limit = |rate| QUEUE_BYTES.clamp(rate * QUEUE_SECONDS, rate * MAX_QUEUE_SECONDS);
+        self.queued() < self.trusted_rate().map_or(QUEUE_BYTES, limit).max(MIN_QUEUE_BYTES)
     }
 
     fn queued(&self) -> f64 {
@@ -121,8 +134,7 @@ impl Stripe {
         let (rail, gauge, _) = gauges()
             .map(|(rail, gauge)| (rail, gauge, finish(gauge)))
             .min_by(|left, right| left.2.total_cmp(&right.2))?;
-        let limit = QUEUE_BYTES.max(gauge.trusted_rate().unwrap_or(0.0) * QUEUE_SECONDS);
-        (gauge.queued() < limit).then_some(rail)
+        gauge.has_room().then_some(rail)
     }
 
     /// `now` is `None` while there is only one rail, when nothing is timed.

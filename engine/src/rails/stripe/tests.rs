@@ -87,6 +87,38 @@ fn shares_follow_the_speeds_even_when_they_swap() {
     assert!((900..1200).contains(&slow), "{slow}");
 }
 
+/// The streams of a TCP link share its rate, so the pieces that they began together end together.
+#[test]
+fn a_slow_rail_is_judged_rightly_although_its_pieces_land_in_bunches() {
+    const LEN: usize = 128 << 10;
+    const GAPS_MILLIS: [u64; 4] = [280, 40, 40, 40];
+    let (mut stripe, mut now) = (joined(&[10_000]), Duration::ZERO);
+    let true_rate = LEN as f64 / 0.1;
+    stripe.handle_posted(id(0), 100 * LEN, Some(now));
+    for (pieces, gap) in (1..100).zip(GAPS_MILLIS.into_iter().cycle()) {
+        now += Duration::from_millis(gap);
+        stripe.handle_progress(id(0), pieces * LEN as u64, now);
+        let ratio = stripe.gauges[id(0)].rate().unwrap() / true_rate;
+        assert!(pieces < 16 || (0.75..1.25).contains(&ratio), "{ratio} after {pieces} pieces");
+    }
+}
+
+#[test]
+fn a_timeout_on_the_fast_rail_does_not_load_the_slow_one_with_seconds_of_work() {
+    const LEN: usize = 128 << 10;
+    let (mut stripe, mut now) = (joined(&[10_000; 2]), 0);
+    run(&mut stripe, &mut now, [10_000, 100_000], 200);
+    stripe.handle_posted(id(0), LEN, Some(Duration::from_micros(now)));
+    let late = Duration::from_micros(now + 200_000);
+    stripe.handle_progress(id(0), stripe.gauges[id(0)].posted, late);
+    let mut on_slow = 0;
+    while let Some(rail) = stripe.choose(RailSet(0b11), LEN, late) {
+        stripe.handle_posted(rail, LEN, Some(late));
+        on_slow += rail.index();
+    }
+    assert!(on_slow < 10, "{on_slow} pieces of 0.1 s each");
+}
+
 /// Sends short messages one at a time over four rails, of which the last has a quarter of the speed.
 struct PingPong {
     stripe: Stripe,
