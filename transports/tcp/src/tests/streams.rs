@@ -19,11 +19,9 @@ const NEW_CALLS: &str = "tcp flags & (syn | ack) == syn";
 impl Rig {
     /// Sends messages until `streams` streams are open, and then sees that they carry the next.
     fn open_streams(&mut self, streams: usize) {
-        self.run_until(|rig| {
-            rig.send_message();
-            rig.sockets(RECEIVER) == 1 + streams
-        })
-        .unwrap();
+        // The count alone could be of a probe connection, or of a stream that was given up.
+        self.run_until(|rig| rig.sends_on_streams() && rig.sockets(RECEIVER) == 1 + streams)
+            .unwrap();
         self.run_for(3 * TICK).unwrap();
         assert!(self.sends_on_streams());
         assert_eq!([SENDER, RECEIVER].map(|side| self.sockets(side)), [1 + streams; 2]);
