@@ -209,7 +209,6 @@ fn traffic_goes_on_after_pauses_that_free_tables_and_end_streams() {
                     let mut traffic = a.traffic_to(&b, MIXED);
                     traffic.deliver(32).unwrap();
                     thread::sleep(Duration::from_millis(pause));
-                    // Each end in turn has only its service thread.
                     let (sender, receiver) = (&traffic.sender, &traffic.receiver);
                     let (room, message) = (memory(LARGE), memory(LARGE));
                     // SAFETY: they came from `memory`.

@@ -113,7 +113,7 @@ impl Tcp {
         })
     }
 
-    /// Whether its links carry nothing but short notes, as another transport's side channel.
+    /// Whether its links carry nothing but short notes, as another transport's out-of-band channels.
     fn is_control_only(&self) -> bool {
         self.streams == 0 && self.pools.workers() == 0 && self.settings.eager_limit.0 == 0
     }

@@ -4,13 +4,12 @@
 use crate::interfaces::Interface;
 use crate::preamble::{LinkId, Preamble};
 use crate::settings::Settings;
-use crate::socket::{self, Connected};
+use crate::socket::{self, Connected, next_ready, token};
 use crate::streams::{Arrival, Arrivals};
 use rustix::event::{Timespec, epoll};
 use socket2::{Domain, Socket};
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read};
-use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Weak};
@@ -139,8 +138,8 @@ impl Listener {
         let now = Instant::now();
         self.run_timers(now)?;
         for _ in 0..POLL_BATCH {
-            let Some(ready) = self.next_ready() else { break };
-            if let Some(accepted) = self.serve(ready, now)? {
+            let Some(ready) = next_ready(&self.epoll, Some(&Timespec::default())) else { break };
+            if let Some(accepted) = self.serve(ready as RawFd, now)? {
                 return Ok(Some(accepted));
             }
         }
@@ -160,20 +159,14 @@ impl Listener {
     }
 
     fn watch(&self, socket: &Socket) -> io::Result<()> {
-        Ok(epoll::add(&*self.epoll, socket, event_data(socket), epoll::EventFlags::IN)?)
+        Ok(epoll::add(&*self.epoll, socket, token(socket), epoll::EventFlags::IN)?)
     }
 
     fn set_listening_events(&self, events: epoll::EventFlags) -> io::Result<()> {
         for socket in &self.listening {
-            epoll::modify(&*self.epoll, &**socket, event_data(socket), events)?;
+            epoll::modify(&*self.epoll, &**socket, token(socket), events)?;
         }
         Ok(())
-    }
-
-    fn next_ready(&self) -> Option<RawFd> {
-        let mut room = [MaybeUninit::uninit()];
-        let (events, _) = epoll::wait(&*self.epoll, &mut room, Some(&Timespec::default())).ok()?;
-        events.first().map(|event| event.data.u64() as RawFd)
     }
 
     fn serve(&mut self, ready: RawFd, now: Instant) -> Result<Option<Accepted>> {
@@ -273,10 +266,6 @@ impl Listener {
             info!("connections from strangers dropped so far on one port: {}", self.strangers);
         }
     }
-}
-
-fn event_data(socket: &Socket) -> epoll::EventData {
-    epoll::EventData::new_u64(socket.as_raw_fd() as u64)
 }
 
 fn listen(

@@ -6,12 +6,12 @@
 use crate::cores::Affinity;
 use crate::frames::QUANTUM;
 use crate::handoff::{Found, Handoff};
+use crate::socket::{next_ready, token};
 use crate::splice::Pipe;
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use socket2::Socket;
 use std::collections::HashMap;
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, Weak};
@@ -37,10 +37,6 @@ pub struct Poller {
     pub handoff: Handoff<Arc<dyn Job>>,
 }
 
-fn token(socket: &Socket) -> epoll::EventData {
-    epoll::EventData::new_u64(socket.as_raw_fd() as u64)
-}
-
 impl Poller {
     /// Has a worker run `job` once `socket` is ready for `events`.
     pub fn add(&self, socket: &Socket, events: EventFlags, job: Arc<dyn Job>) -> io::Result<()> {
@@ -61,20 +57,13 @@ impl Poller {
         lock(&self.jobs).remove(&socket.as_raw_fd());
     }
 
-    /// The token of a ready socket. With no `timeout`, it sleeps until there is one.
-    fn ready(&self, timeout: Option<&Timespec>) -> Option<u64> {
-        let mut room = [MaybeUninit::uninit()];
-        let (events, _) = epoll::wait(&self.epoll, &mut room, timeout).ok()?;
-        events.first().map(|event| event.data.u64())
-    }
-
     /// Spins for `spin`, then sleeps, until there is a job. `None` means stop.
     fn next_job(&self, spin: Duration) -> Option<Arc<dyn Job>> {
         loop {
             let since = Instant::now();
             let look = || {
                 while !self.handoff.has_jobs() && since.elapsed() < spin {
-                    if let Some(token) = self.ready(Some(&Timespec::default())) {
+                    if let Some(token) = next_ready(&self.epoll, Some(&Timespec::default())) {
                         return Some(token);
                     }
                     thread::yield_now();
@@ -84,7 +73,9 @@ impl Poller {
             let token = match self.handoff.spin(look) {
                 Found::Handed(job) => return Some(job),
                 Found::Other(token) => Some(token),
-                Found::Nothing => (since.elapsed() >= spin).then(|| self.ready(None)).flatten(),
+                Found::Nothing => {
+                    (since.elapsed() >= spin).then(|| next_ready(&self.epoll, None)).flatten()
+                }
             };
             if token == Some(STOP) {
                 return None;

@@ -1,10 +1,11 @@
 //! A connected socket, and what the kernel can say about one.
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::net::{RecvFlags, recv};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 use weft_core::CloseOnFork;
 use weft_core::{Error, error};
@@ -129,6 +130,19 @@ pub fn round_trip(socket: RawFd) -> Duration {
 
 pub fn retransmits(socket: RawFd) -> u64 {
     info(socket).0.tcpi_total_retrans.into()
+}
+
+/// What an epoll set reports `socket` by: its descriptor.
+pub fn token(socket: &Socket) -> epoll::EventData {
+    epoll::EventData::new_u64(socket.as_raw_fd() as u64)
+}
+
+/// The token of one ready member of `set`. With no `timeout`, it sleeps until there is one.
+#[inline]
+pub fn next_ready(set: &OwnedFd, timeout: Option<&Timespec>) -> Option<u64> {
+    let mut room = [MaybeUninit::uninit()];
+    let (events, _) = epoll::wait(set, &mut room, timeout).ok()?;
+    events.first().map(|event| event.data.u64())
 }
 
 /// Whether a write would make progress, or fail.

@@ -2,6 +2,7 @@
 //! tagged messages between mapped buffers. Notes are active messages, or over TCP tagged ones too.
 
 mod api;
+mod callbacks;
 mod config;
 mod context;
 mod devices;
@@ -9,7 +10,6 @@ mod mapping;
 mod worker;
 #[rustfmt::skip]
 mod sys;
-mod callbacks;
 
 use api::Ucp;
 use config::Override;

@@ -305,10 +305,10 @@ impl UcxWorker {
     fn report(&mut self, sink: &mut impl FnMut(Completion<'_>)) -> Result<()> {
         let (mut next, mut read, mut outcome) = (0, 0, Ok(()));
         // Closing an endpoint adds events, and so may posting a receive buffer.
-        while let Some(&events) = self.queue().events.get(next) {
+        while let Some(&event) = self.queue().events.get(next) {
             next += 1;
             let ucp = &self.context.ucp;
-            match events {
+            match event {
                 CallbackEvent::Message { len } => {
                     sink(Completion::Message(&self.queue().message_bytes[read..read + len]));
                     read += len;

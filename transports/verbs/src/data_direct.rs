@@ -3,7 +3,6 @@
 //! registered for it goes that way.
 
 use crate::api::succeeded;
-
 use crate::sys::*;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;

@@ -37,8 +37,8 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
     }
     let api = Api::get()?;
     let list = DeviceList::new(api)?;
-    let mut hca_list: Vec<_> = list.iter().collect();
-    if hca_list.is_empty() {
+    let mut cards: Vec<_> = list.iter().collect();
+    if cards.is_empty() {
         return Err(error!(
             System,
             "libibverbs finds no RDMA device; if there is one, install its provider \
@@ -49,7 +49,7 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
     api.prepare_for_forks();
 
     let settings = Arc::new(Settings::read(env)?);
-    numbering::sort(&mut hca_list, &settings);
+    numbering::sort(&mut cards, &settings);
     let mut survey = Survey {
         settings,
         report,
@@ -59,7 +59,7 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
         nccl_filter: env.raw("NCCL_IB_HCA").map(NameFilter::verbatim),
         listed_by_nccl: 0,
     };
-    hca_list.into_iter().for_each(|card| survey.visit(card));
+    cards.into_iter().for_each(|card| survey.visit(card));
     survey.warn_of_unmatched_entries();
     if survey.chosen.is_empty() {
         return Err(survey.failure(env));
@@ -71,10 +71,7 @@ pub fn ports(env: &Env, report: &mut Report) -> Result<Vec<Port>> {
 
 impl Survey<'_> {
     fn allows(&self, name: &str, port: u32) -> bool {
-        self.settings
-            .hca_list
-            .as_ref()
-            .is_none_or(|hca_list| hca_list.filter.allows(name, Some(port)))
+        self.settings.hca_list.as_ref().is_none_or(|list| list.filter.allows(name, Some(port)))
     }
 
     fn visit(&mut self, card: Listed<'_>) {
@@ -167,8 +164,7 @@ impl Survey<'_> {
 
     fn warn_of_unmatched_entries(&mut self) {
         let inventory = self.inventory();
-        for pattern in self.settings.hca_list.iter().flat_map(|hca_list| hca_list.filter.patterns())
-        {
+        for pattern in self.settings.hca_list.iter().flat_map(|list| list.filter.patterns()) {
             if !self.seen.iter().any(|(name, port)| pattern.matches(name, Some(*port))) {
                 let reason = format!("{} matches no port", pattern.text);
                 let finding = self.report.add(Verdict::Warning, "NCCL_IB_HCA", reason);
@@ -180,11 +176,8 @@ impl Survey<'_> {
     fn failure(&mut self, env: &Env) -> Error {
         if self.failures.is_empty() {
             // Excluding every card is a way to ask for TCP. Naming only absent ones is a mistake.
-            let is_meant = self
-                .settings
-                .hca_list
-                .as_ref()
-                .is_some_and(|hca_list| hca_list.filter.is_negated());
+            let is_meant =
+                self.settings.hca_list.as_ref().is_some_and(|list| list.filter.is_negated());
             let kind = if is_meant { ErrorKind::System } else { ErrorKind::Usage };
             let list = env.get("NCCL_IB_HCA").unwrap_or_default();
             return Error::new(

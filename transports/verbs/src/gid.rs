@@ -4,7 +4,6 @@ use crate::settings::Settings;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 use std::{fmt, fs};
-
 use weft_core::{Result, error};
 
 /// What a GID's packets travel as. Two ends must agree.

@@ -25,7 +25,6 @@ mod partition;
 mod port;
 mod queue;
 mod settings;
-
 mod sys;
 mod timeouts;
 mod wire;
@@ -38,7 +37,6 @@ use key::Key;
 use link::{EAGER_LIMIT, VerbsLink};
 use port::Port;
 use settings::Settings;
-
 use std::sync::Arc;
 use std::time::Duration;
 use weft_core::fabric::{Address, Fabric, Reach, Span, Tuning};

@@ -11,10 +11,10 @@ use crate::sys::*;
 use std::sync::Arc;
 use weft_core::{Device, Report, Verdict};
 
-/// Puts `hca_list`, which are in the order of libibverbs, in NCCL's.
-pub fn sort(hca_list: &mut [Listed<'_>], settings: &Settings) {
+/// Puts `cards`, which are in the order of libibverbs, in NCCL's.
+pub fn sort(cards: &mut [Listed<'_>], settings: &Settings) {
     if settings.pci_order.0 != Some(false) {
-        hca_list.sort_by_cached_key(|card| {
+        cards.sort_by_cached_key(|card| {
             let parent = card.folder().join("device").canonicalize().ok();
             let id = parent.and_then(|path| Some(bus_id(path.file_name()?.to_str()?)));
             (id.is_none(), id)

@@ -9,7 +9,6 @@ use super::closing::DRAIN_TIMEOUT;
 use super::link_state::LinkState;
 use super::state::{Reopening, SharedEndpoint};
 use crate::provider::Endpoint;
-
 use weft_core::{Error, error};
 
 /// The library keeps something for each peer and each aborted link that it has seen. With this

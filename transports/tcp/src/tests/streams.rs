@@ -3,10 +3,11 @@
 use super::{RECEIVER, Rig, SENDER, TICK, is_readable};
 use crate::link::STREAM_RETRY;
 use crate::streams::IDLE_TIME;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use weft_core::fabric::{Fabric, Link};
 use weft_testing::assert_says;
-use weft_testing::footprint::{descriptors, heap_bytes, plugin_threads};
+use weft_testing::footprint::{
+    allow_all_descriptors, descriptors, heap_bytes, limit_descriptors, plugin_threads,
+};
 use weft_testing::hosts::isolated;
 use weft_testing::traffic::until;
 
@@ -137,11 +138,7 @@ fn a_firewall_that_stops_streams_costs_only_speed() {
 #[test]
 fn scarce_descriptors_at_either_end_are_left_to_the_application() {
     isolated(|| {
-        let plenty = getrlimit(Resource::Nofile);
-        let scarce = || {
-            let current = Some(descriptors() as u64 + 60);
-            setrlimit(Resource::Nofile, Rlimit { current, ..plenty }).unwrap();
-        };
+        let scarce = || limit_descriptors(descriptors() as u64 + 60);
         let application: Vec<_> = (0..300).map(|_| std::fs::File::open("/dev/null")).collect();
         for side in [SENDER, RECEIVER] {
             let mut rig = Rig::new(WORKERS);
@@ -159,7 +156,7 @@ fn scarce_descriptors_at_either_end_are_left_to_the_application() {
             assert!(!rig.sends_on_streams());
             assert_eq!([SENDER, RECEIVER].map(|side| rig.sockets(side)), [1, 1]);
 
-            setrlimit(Resource::Nofile, plenty).unwrap();
+            allow_all_descriptors();
             rig.run_for(STREAM_RETRY).unwrap();
             rig.open_streams(STREAMS);
         }
@@ -172,14 +169,13 @@ fn a_receiver_with_no_descriptor_at_all_keeps_its_link_and_can_sleep() {
     isolated(|| {
         let mut rig = Rig::new(WORKERS);
         rig.start_message();
-        let plenty = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..plenty }).unwrap();
+        limit_descriptors(3);
         let receiver = &rig.fabrics[RECEIVER];
         until(|| Ok(receiver.poll_accept(&mut rig.listener).err())).unwrap();
         assert!(!is_readable(receiver.arm_listener(&mut rig.listener)));
         rig.finish_message();
 
-        setrlimit(Resource::Nofile, plenty).unwrap();
+        allow_all_descriptors();
         rig.run_for(TICK).unwrap();
         assert!(rig.fabrics[RECEIVER].poll_accept(&mut rig.listener).unwrap().is_none());
         rig.open_streams(STREAMS);

@@ -9,7 +9,6 @@
 use super::pinned::Pinned;
 use super::receives::{BATCH, Receives};
 use super::work::{Id, buffer, flag_if, kind, request, set_remote};
-
 use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
 use crate::sys::*;

@@ -3,7 +3,6 @@
 mod control;
 mod draining;
 mod flush;
-
 mod lanes;
 mod path;
 mod pinned;
@@ -18,12 +17,10 @@ use crate::key::Key;
 use crate::port::Port;
 use crate::queue::{CompletionQueue, QueuePair, Shape};
 use crate::settings::MAX_LANES;
-
 use crate::sys::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc};
 use crate::wire::{Offer, ServiceClass};
 use control::Control;
 use flush::Flusher;
-
 use lanes::{ReceivingLane, SendingLane};
 use path::{Path, flow_label};
 use pinned::Pinned;
