@@ -20,8 +20,9 @@ use weft_core::{Error, error, warn};
 
 /// The preferred rails get this head start before the others are dialled.
 const HEAD_START: Duration = Duration::from_millis(200);
-/// A link that fails after no message has finished for this long is blamed for the stall.
-const STALL: Duration = Duration::from_secs(1);
+/// A link that fails after no message has finished for this long is blamed for the stall. It is
+/// well below the 1.2 s in which TCP fails a link, since other rails finish messages for part of that.
+const STALL: Duration = Duration::from_millis(500);
 
 impl<F: Fabric> Sending<F> {
     pub(super) fn handle_receiver_lost(&mut self, generations: Generations) {
