@@ -45,6 +45,8 @@ pub struct RailView<'a, L> {
     /// These leave out the retransmits of `link`.
     pub counters: RailCounters,
     pub link: Option<&'a L>,
+    /// Its link has ended, and `counters` do not yet say whether that was a loss.
+    pub is_in_doubt: bool,
 }
 
 impl<L: Link> RailView<'_, L> {

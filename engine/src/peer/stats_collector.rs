@@ -83,7 +83,7 @@ impl StatsCollector {
                 device: view.device,
                 counters,
                 is_up,
-                is_down: !is_up && wants_links,
+                is_down: !is_up && !view.is_in_doubt && wants_links,
             };
         }
         Reading { flows, rails }

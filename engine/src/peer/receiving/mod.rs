@@ -358,7 +358,13 @@ impl<F: Fabric> Peer for Receiving<F> {
         RailSet::ALL.filter_map(|rail| {
             let (device, counters) = (self.devices[rail]?, self.protocol.counters[rail]);
             let link = self.links[rail].as_ref().map(|joined| &joined.link);
-            Some(RailView { rail, device, counters, link })
+            Some(RailView {
+                rail,
+                device,
+                counters,
+                link,
+                is_in_doubt: self.suspected_losses[rail].is_some(),
+            })
         })
     }
 

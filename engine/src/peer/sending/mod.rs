@@ -318,6 +318,7 @@ impl<F: Fabric> Peer for Sending<F> {
             device: dialer.route.device,
             counters: *counters,
             link: link.as_ref(),
+            is_in_doubt: false,
         })
     }
 
