@@ -3,6 +3,7 @@
 use crate::{Node, WORKERS};
 use std::fs::File;
 use std::process::Command;
+use std::time::Instant;
 use weft_core::Qos;
 use weft_core::transport::Transport;
 use weft_testing::footprint::{
@@ -10,7 +11,7 @@ use weft_testing::footprint::{
     plugin_threads,
 };
 use weft_testing::hosts::{Host, isolated_with};
-use weft_testing::traffic::{Place, Traffic, connect, until};
+use weft_testing::traffic::{PATIENCE, Place, Traffic, connect, until};
 
 const SIZES: &[usize] = &[8, 200_000, 0, 16 << 10, 30_001, 70_000];
 
@@ -45,16 +46,21 @@ fn a_further_connection_to_a_peer_costs_a_little_memory_and_nothing_else() {
     });
 }
 
-/// Runs `each_way` connections in each direction, with both hosts in this process, and returns the
-/// most descriptors that one host took.
-fn busy_descriptors(hosts: &[Host; 2], each_way: usize) -> usize {
+/// Runs `each_way` connections in each direction, with both hosts in this process, until each host
+/// has sent 1 MiB on all of `rails`. Returns the most descriptors that one host took.
+fn busy_descriptors(hosts: &[Host; 2], each_way: usize, rails: &[&str]) -> usize {
     let before = descriptors();
     let plugins = hosts.each_ref().map(Host::plugin);
     let place = |side: usize, channel: usize| Place(&hosts[side], &plugins[side], channel % 2);
     let traffic = |at: usize| Traffic::new(place(at % 2, at / 2), place(1 - at % 2, at / 2), SIZES);
     let mut connections: Vec<_> = (0..2 * each_way).map(|at| traffic(at).unwrap()).collect();
-    let mut most = 0;
-    for limit in (1..=4).map(|round| round * SIZES.len()) {
+    // A pause of this process can make a rail look slow until it is next tried, which may be
+    // several rounds later.
+    let has_used_rails = |host: &Host| rails.iter().all(|rail| host.sent_bytes(rail) > 1 << 20);
+    let is_due = |&round: &usize| round <= 4 || !hosts.iter().all(has_used_rails);
+    let (start, mut most) = (Instant::now(), 0);
+    for limit in (1..).take_while(is_due).map(|round| round * SIZES.len()) {
+        assert!(start.elapsed() < PATIENCE, "one of {rails:?} is not used");
         until(|| {
             for traffic in &mut connections {
                 traffic.step_sender(limit)?;
@@ -76,9 +82,8 @@ fn four_workers(command: &mut Command) {
 fn many_busy_connections_over_two_rails_take_few_descriptors() {
     isolated_with(four_workers, || {
         let hosts = Host::pair(2);
-        let descriptors = busy_descriptors(&hosts, 64);
+        let descriptors = busy_descriptors(&hosts, 64, &["rail0", "rail1"]);
         assert!(descriptors <= 64, "{descriptors}");
-        assert!(["rail0", "rail1"].iter().all(|rail| hosts[0].sent_bytes(rail) > 1 << 20));
     });
 }
 
@@ -88,7 +93,7 @@ fn near_the_descriptor_limit_a_peer_gets_one_link_each_way_and_no_streams() {
         let hosts = Host::pair(2);
         limit_descriptors(256);
         let _applications: Vec<_> = (0..200).map(|_| File::open("/dev/null").unwrap()).collect();
-        let descriptors = busy_descriptors(&hosts, 8);
+        let descriptors = busy_descriptors(&hosts, 8, &[]);
         // Two listeners of two descriptors, two links, and three for the service thread.
         assert!(descriptors <= 9, "{descriptors}");
     });
