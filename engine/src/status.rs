@@ -20,13 +20,6 @@ pub struct RailCounters {
     pub failovers: u64,
 }
 
-impl RailCounters {
-    pub(crate) fn count_loss(&mut self, others_remain: bool) {
-        self.losses += 1;
-        self.failovers += u64::from(others_remain);
-    }
-}
-
 /// One rail to a peer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RailStatus {

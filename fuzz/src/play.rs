@@ -121,7 +121,7 @@ impl Play {
             Role::Sender => {
                 Record::Recover { epoch, live, fenced: 0, generations: Generations::FIRST }
             }
-            Role::Receiver => Record::Recovered(epoch),
+            Role::Receiver => Record::Recovered { epoch, fenced: 0 },
         });
         for flow in 0..FLOWS as u8 {
             let record = match role {

@@ -183,7 +183,10 @@ pub enum Record {
         fenced: u8,
         generations: Generations,
     },
-    Recovered(Number),
+    Recovered {
+        epoch: Number,
+        fenced: u8,
+    },
     Progress {
         rail: u8,
         bytes: Number,
@@ -236,7 +239,7 @@ impl Record {
             Self::Recover { epoch, live, fenced, generations } => {
                 join(64, &[&epoch.wide(), &[*live, *fenced], &generations.encode()])
             }
-            Self::Recovered(epoch) => join(65, &[&epoch.wide()]),
+            Self::Recovered { epoch, fenced } => join(65, &[&epoch.wide(), &[*fenced]]),
             Self::Progress { rail, bytes } => join(66, &[&[rail % 9], &bytes.wide()]),
             Self::Lost(generations) => join(67, &[&generations.encode()]),
             Self::Fence => vec![68],

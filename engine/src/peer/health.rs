@@ -2,8 +2,10 @@
 
 use super::outage::{Outage, Verdict};
 use super::remote::Remote;
+use super::tally::RailTally;
 use crate::flow::Unfinished;
 use crate::host::Host;
+use crate::ids::RailSet;
 use crate::rails::dialer::Dialer;
 use crate::throttle::Topic;
 use std::time::Duration;
@@ -116,9 +118,22 @@ impl Health {
         self.outage.as_ref().is_some_and(|outage| host.now() > outage.since + host.settings.timeout)
     }
 
-    /// The loss that was last noted was no failure.
-    pub fn forget_last_loss(&mut self) {
-        self.last_loss = None;
+    /// An epoch has begun, in which the other end says that it has `fenced` these rails. Counts the
+    /// other suspected losses, and keeps quiet if there are none. `tallies` start at the first rail.
+    pub fn settle_losses<'a>(
+        &mut self,
+        tallies: impl IntoIterator<Item = &'a mut RailTally>,
+        fenced: RailSet,
+    ) {
+        let (mut has_excused, mut has_confirmed) = (false, false);
+        for (rail, tally) in RailSet::ALL.zip(tallies) {
+            has_excused |= fenced.contains(rail) && tally.excuse_loss();
+            has_confirmed |= tally.is_in_doubt();
+            tally.confirm_loss();
+        }
+        if has_excused && !has_confirmed {
+            self.last_loss = None;
+        }
     }
 
     /// Decides what it means that the peer has no link. `waiting` is what waits for one.

@@ -18,6 +18,7 @@ mod remote;
 mod sending;
 mod shared;
 mod stats_collector;
+mod tally;
 
 pub use direction::Peer;
 pub use mailbox::{Arrival, Mailbox};

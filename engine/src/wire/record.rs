@@ -164,13 +164,20 @@ pub struct Recover {
     pub generations: Generations,
 }
 
+/// The receiver is in this epoch, and has dropped the links that are dead in it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Recovered {
+    pub epoch: Epoch,
+    /// The rails whose last dead link was dropped on purpose.
+    pub fenced: RailSet,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Record<'a> {
     Eager(Eager<'a>),
     Flow(FlowId, FlowRecord<'a>),
     Recover(Recover),
-    /// The receiver is in this epoch, and has dropped the links that are dead in it.
-    Recovered(Epoch),
+    Recovered(Recovered),
     /// The bytes that have landed through the current link of a rail.
     Progress {
         rail: RailId,
@@ -252,7 +259,9 @@ impl<'a> Record<'a> {
             Self::Recover(Recover { epoch, live, fenced, generations }) => {
                 writer.put(RECOVER).put(epoch).put(live).put(fenced).put(generations);
             }
-            Self::Recovered(epoch) => _ = writer.put(RECOVERED).put(epoch),
+            Self::Recovered(Recovered { epoch, fenced }) => {
+                writer.put(RECOVERED).put(epoch).put(fenced);
+            }
             Self::Progress { rail, bytes } => {
                 writer.put(PROGRESS).put(rail.index() as u8).put(bytes);
             }
@@ -285,7 +294,7 @@ impl<'a> Record<'a> {
                 fenced: reader.get()?,
                 generations: reader.get()?,
             }),
-            RECOVERED => Self::Recovered(reader.get()?),
+            RECOVERED => Self::Recovered(Recovered { epoch: reader.get()?, fenced: reader.get()? }),
             PROGRESS => Self::Progress { rail: read_rail(reader)?, bytes: reader.get()? },
             LOST => Self::Lost(reader.get()?),
             FENCE => Self::Fence,

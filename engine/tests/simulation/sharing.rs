@@ -1,7 +1,7 @@
 //! What connections to one process share, and what they must not.
 
 use weft_core::fabric::Tuning;
-use weft_core::transport::{Buffer, Receiver, Sender, Transport};
+use weft_core::transport::{Buffer, Connection, Receiver, Sender, Transport};
 use weft_core::{ErrorKind, Qos};
 use weft_sim::{Network, Sim};
 use weft_testing::simulation::{Clock, Stuck, devices};
@@ -84,7 +84,9 @@ fn connections_that_hold_all_the_slots_they_can_and_are_never_read_stop_no_other
 
 #[test]
 fn an_abort_at_either_end_costs_the_others_nothing_and_is_no_lost_link() {
-    for aborts_receiver in [false, true] {
+    for (aborts_receiver, loses_fences) in
+        [(false, false), (true, false), (false, true), (true, true)]
+    {
         let world = world();
         let (other, (sender, receiver)) = (connect(&world), connect(&world));
         pass(&world, 1);
@@ -94,18 +96,23 @@ fn an_abort_at_either_end_costs_the_others_nothing_and_is_no_lost_link() {
             let message = memory(1 << 20, 1);
             (receive, world.until(|| sender.send(&message)).unwrap())
         };
-        let error = if aborts_receiver {
+        let (survivor, request): (Box<dyn Connection>, _) = if aborts_receiver {
             drop(receiver);
-            world.finish(&*sender, send).unwrap_err()
+            (sender, send)
         } else {
             drop(sender);
-            world.finish(&*receiver, receive).unwrap_err()
+            (receiver, receive)
         };
+        if loses_fences {
+            world.network.lose_last_notes();
+        }
+        let error = world.finish(&*survivor, request).unwrap_err();
         assert!(error.to_string().contains("closed the connection"), "{error}");
         transfer(&world, &other, LARGE);
         pass(&world, 1);
-        let rails = world.hosts[usize::from(aborts_receiver)].status().remove(0).rails;
-        assert!(rails.iter().all(|rail| rail.up && rail.counters.losses == 0), "{rails:?}");
+        for rails in world.hosts.iter().map(|host| host.status().remove(0).rails) {
+            assert!(rails.iter().all(|rail| rail.up && rail.counters.losses == 0), "{rails:?}");
+        }
     }
 }
 

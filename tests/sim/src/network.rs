@@ -238,6 +238,14 @@ impl Network {
         }
     }
 
+    /// Discards the notes that ends which were dropped had sent, as a reset does to those that a
+    /// socket had yet to send.
+    pub fn lose_last_notes(&self) {
+        let mut state = self.state();
+        let ends = state.wires.values_mut().flat_map(|wire| &mut wire.ends);
+        ends.filter(|end| end.dropped).for_each(|end| end.outgoing.clear());
+    }
+
     /// How many links there are that either end still holds.
     pub fn links(&self) -> usize {
         self.state().wires.len()

@@ -5,7 +5,7 @@ use crate::flow::{Fault, FlowEnd, Flushes, ReceiveFlow, Urgency, violation};
 use crate::ids::{Epoch, FlowId, FlowKey, PerRail, RailId, RailSet, Token};
 use crate::peer::flow_table::FlowTable;
 use crate::peer::ready_queue::ReadyQueue;
-use crate::status::RailCounters;
+use crate::peer::tally::RailTally;
 use crate::wire::record::{Eager, FlowRecord, Oversize, Record, Recover};
 use crate::wire::stamp::Stamp;
 use std::collections::VecDeque;
@@ -47,7 +47,7 @@ pub struct Protocol {
     pub progressed: RailSet,
     /// The sender shares pieces among rails, and so needs those counts.
     pub is_striped: bool,
-    pub counters: PerRail<RailCounters>,
+    pub tallies: PerRail<RailTally>,
     pub pending: Vec<PendingEvent>,
 }
 
@@ -65,7 +65,7 @@ impl Protocol {
             landed: PerRail::default(),
             progressed: RailSet::EMPTY,
             is_striped: false,
-            counters: PerRail::default(),
+            tallies: PerRail::default(),
             pending: Vec::new(),
         }
     }
@@ -139,7 +139,7 @@ impl Protocol {
 
     #[inline(always)]
     fn handle_eager(&mut self, eager: &Eager<'_>, rail: RailId, now: impl Fn() -> Duration) {
-        self.counters[rail].bytes += eager.payload.len() as u64;
+        self.tallies[rail].counters.bytes += eager.payload.len() as u64;
         let Some(key) = self.key_of(eager.flow) else { return self.reject_unknown_flow() };
         let mut flow = &mut self.flows[key].flow;
         if flow.is_stopped() {
@@ -201,7 +201,7 @@ impl Protocol {
     #[inline]
     fn handle_landed(&mut self, stamp: u32, len: usize, rail: RailId) -> Result<()> {
         self.landed[rail] += len as u64;
-        self.counters[rail].bytes += len as u64;
+        self.tallies[rail].counters.bytes += len as u64;
         if self.is_striped {
             self.progressed.insert(rail);
             self.urgency = self.urgency.max(Urgency::Soon);

@@ -137,7 +137,7 @@ impl<F: Fabric> Receiving<F> {
             return;
         }
         self.probes.clear();
-        self.count_losses(RailSet::ALL);
+        self.confirm_losses();
         self.joined.for_each(|rail| self.drop_link(rail));
         for key in self.protocol.flows.iter().map(|(key, _)| key).collect::<Vec<_>>() {
             self.protocol.flows.mark_failed(key, error);

@@ -24,7 +24,7 @@ use crate::rails::dialer::Dialer;
 use crate::status::RailView;
 use crate::tokens::Tokens;
 use crate::wire::handshake::{Hello, ListenAddress, PeerInfo};
-use crate::wire::record::{Generations, Oversize};
+use crate::wire::record::{Generations, Oversize, Recovered};
 use events::Protocol;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -45,13 +45,6 @@ struct Joined<L> {
     targets: Box<[Target; SLOTS]>,
 }
 
-/// The end of a link, which is not counted yet.
-#[derive(Clone, Copy)]
-struct SuspectedLoss {
-    since: Duration,
-    others_remain: bool,
-}
-
 pub struct Receiving<F: Fabric> {
     links: PerRail<Option<Joined<F::Link>>>,
     /// Each rail's latest device.
@@ -65,13 +58,14 @@ pub struct Receiving<F: Fabric> {
     last_working: RailSet,
     /// The sender counts on a link that this end has lost.
     is_link_missing: bool,
-    suspected_losses: PerRail<Option<SuspectedLoss>>,
+    /// The rails whose last dead link was dropped on purpose.
+    fenced: RailSet,
     control: Option<RailId>,
     protocol: Protocol,
     /// A note that the control link has not taken.
     note: ByteQueue,
     gathering_since: Option<Duration>,
-    is_recovered_due: bool,
+    unsent_recovered: Option<Recovered>,
     eager_limit: usize,
     sender_addresses: Vec<ListenAddress>,
     /// While there is no link, these ask whether the sender still exists.
@@ -115,12 +109,12 @@ impl<F: Fabric> Receiving<F> {
                 in_epoch: RailSet::only(hello.rail),
                 last_working: RailSet::only(hello.rail),
                 is_link_missing: false,
-                suspected_losses: PerRail::default(),
+                fenced: RailSet::EMPTY,
                 control: Some(hello.rail),
                 protocol: Protocol::new(),
                 note: ByteQueue::new(NOTE_BYTES),
                 gathering_since: None,
-                is_recovered_due: false,
+                unsent_recovered: None,
                 eager_limit: info.eager_limit.min(hello.sender.eager_limit),
                 sender_addresses: hello.sender.addresses,
                 probes: Vec::new(),
@@ -263,7 +257,7 @@ impl<F: Fabric> Peer for Receiving<F> {
                 }
             }
             self.report_losses();
-            self.count_overdue_losses(now);
+            self.protocol.tallies.0.iter_mut().for_each(|tally| tally.confirm_overdue_loss(now));
             self.protocol.schedule_acknowledgements();
         }
         let has_news = is_periodic && !self.protocol.with_news.is_empty();
@@ -356,14 +350,14 @@ impl<F: Fabric> Peer for Receiving<F> {
 
     fn rails(&self) -> impl Iterator<Item = RailView<'_, F::Link>> {
         RailSet::ALL.filter_map(|rail| {
-            let (device, counters) = (self.devices[rail]?, self.protocol.counters[rail]);
+            let (device, tally) = (self.devices[rail]?, &self.protocol.tallies[rail]);
             let link = self.links[rail].as_ref().map(|joined| &joined.link);
             Some(RailView {
                 rail,
                 device,
-                counters,
+                counters: tally.counters,
                 link,
-                is_in_doubt: self.suspected_losses[rail].is_some(),
+                is_in_doubt: tally.is_in_doubt(),
             })
         })
     }

@@ -72,11 +72,11 @@ impl<F: Fabric> Receiving<F> {
     /// Writes as much news as fits one note.
     fn compose(&mut self) -> Result<(), LinkError> {
         let live = self.live();
-        let Protocol { flows, slots, with_news, released, epoch, landed, progressed, .. } =
+        let Protocol { flows, slots, with_news, released, landed, progressed, .. } =
             &mut self.protocol;
         let note = &mut Writer::new(self.note.spare(NOTE_BYTES));
-        if std::mem::take(&mut self.is_recovered_due) {
-            Record::Recovered(*epoch).write(note);
+        if let Some(recovered) = self.unsent_recovered.take() {
+            Record::Recovered(recovered).write(note);
         }
         for rail in std::mem::take(progressed) {
             Record::Progress { rail, bytes: landed[rail] }.write(note);

@@ -1,23 +1,22 @@
 //! How a receiving peer gains and loses links.
 
-use super::{Joined, Receiving, SuspectedLoss};
+use super::{Joined, Receiving};
 use crate::ids::{MAX_RAILS, RailId, RailSet};
 use crate::peer::common::{Common, send_best_effort};
 use crate::peer::direction::Peer;
 use crate::peer::health::{Loss, Traffic};
 use crate::peer::mailbox::Arrival;
+use crate::peer::tally::RailTally;
 use crate::rails::dialer::Dialer;
 use crate::rails::pairing;
 use crate::wire::handshake::Handshake;
-use crate::wire::record::{Record, Recover};
+use crate::wire::record::{Record, Recover, Recovered};
 use std::time::Duration;
 use weft_core::Qos;
 use weft_core::fabric::{Fabric, Link, Target};
 
 /// A live sender redials within this time, so only then is it asked whether it still exists.
 const PROBE_AFTER: Duration = Duration::from_millis(250);
-/// The epoch that follows a fence begins within this time.
-const FENCE_GRACE: Duration = Duration::from_millis(500);
 
 impl<F: Fabric> Receiving<F> {
     #[cold]
@@ -41,15 +40,11 @@ impl<F: Fabric> Receiving<F> {
         self.is_link_missing = recover.live != self.live();
         self.last_working = self.live();
         self.note.truncate(0);
-        self.is_recovered_due = true;
+        self.unsent_recovered = Some(Recovered { epoch: recover.epoch, fenced: self.fenced });
         self.protocol.begin_epoch(recover.epoch);
         self.protocol.is_striped = named.has_several();
         self.protocol.progressed = self.live();
-        let excused = recover.fenced.filter_map(|rail| self.suspected_losses[rail].take()).count();
-        if excused > 0 && self.suspected_losses.0.iter().all(Option::is_none) {
-            self.common.health.forget_last_loss();
-        }
-        self.count_losses(RailSet::ALL);
+        self.common.health.settle_losses(&mut self.protocol.tallies.0, recover.fenced);
         let devices = self.live().filter_map(|rail| self.devices[rail]);
         self.common.health.handle_recovered(&self.common.host, devices);
         self.common.request_fast_poll();
@@ -71,8 +66,7 @@ impl<F: Fabric> Receiving<F> {
         if self.devices[rail].replace(device).is_some() {
             self.in_epoch.remove(rail);
         }
-        let counters = &mut self.protocol.counters[rail];
-        counters.reconnects = counters.losses;
+        self.protocol.tallies[rail].handle_link_joined();
         self.links[rail] = Some(Joined { link, device, targets: Box::new([Target::default(); _]) });
         self.generations[rail] = generation;
         self.joined.insert(rail);
@@ -86,7 +80,7 @@ impl<F: Fabric> Receiving<F> {
         self.joined.remove(rail);
         self.generations[rail] = self.generations[rail].next();
         self.control.take_if(|control| *control == rail);
-        self.protocol.counters[rail].retransmits += link.retransmits();
+        self.protocol.tallies[rail].counters.retransmits += link.retransmits();
         self.protocol.slots.handle_link_lost(rail);
         self.protocol.landed[rail] = 0;
         self.protocol.progressed.remove(rail);
@@ -102,38 +96,21 @@ impl<F: Fabric> Receiving<F> {
         }
     }
 
-    /// A link that the sender has fenced can look failed, since its `Fence` may not get out. So a
-    /// loss is counted only when the next epoch does not excuse it, or does not come soon.
     fn suspect_loss(&mut self, rail: RailId) {
-        self.count_losses(RailSet::only(rail));
-        let (since, others_remain) = (self.common.host.now(), !self.joined.is_empty());
-        self.suspected_losses[rail] = Some(SuspectedLoss { since, others_remain });
+        self.fenced.remove(rail);
+        self.protocol.tallies[rail].suspect_loss(self.common.host.now(), !self.joined.is_empty());
     }
 
-    pub(super) fn count_losses(&mut self, rails: RailSet) {
-        for rail in rails {
-            let counters = &mut self.protocol.counters[rail];
-            if let Some(loss) = self.suspected_losses[rail].take() {
-                counters.count_loss(loss.others_remain);
-            }
-            if self.joined.contains(rail) {
-                counters.reconnects = counters.losses;
-            }
-        }
-    }
-
-    pub(super) fn count_overdue_losses(&mut self, now: Duration) {
-        let is_overdue = |&rail: &RailId| {
-            self.suspected_losses[rail].is_some_and(|loss| now > loss.since + FENCE_GRACE)
-        };
-        self.count_losses(RailSet::ALL.filter(is_overdue).collect());
+    pub(super) fn confirm_losses(&mut self) {
+        self.protocol.tallies.0.iter_mut().for_each(RailTally::confirm_loss);
     }
 
     /// Drops a link that the sender may still count on.
     pub(super) fn retire(&mut self, rail: RailId, loss: &Loss) {
         self.drop_link(rail);
-        if matches!(loss, Loss::Failed(_)) {
-            self.suspect_loss(rail);
+        match loss {
+            Loss::Failed(_) => self.suspect_loss(rail),
+            Loss::Fenced => self.fenced.insert(rail),
         }
         self.is_link_missing |= self.in_epoch.contains(rail);
         self.in_epoch.remove(rail);

@@ -1,11 +1,11 @@
 //! What a sending peer does with each event of a link.
 
 use crate::flow::{FlowEnd, PieceSizes, PutId, SendEvent, SendFlow, violation};
-use crate::ids::{Epoch, FlowId, FlowKey, PerRail, RailId};
+use crate::ids::{Epoch, FlowId, FlowKey, PerRail, RailId, RailSet};
 use crate::peer::flow_table::FlowTable;
 use crate::peer::ready_queue::ReadyQueue;
 use crate::rails::stripe::Stripe;
-use crate::wire::record::{Credit, FlowRecord, Generations, Record};
+use crate::wire::record::{Credit, FlowRecord, Generations, Record, Recovered};
 use std::time::Duration;
 use weft_core::fabric::{Event, NOTE_BYTES, SLOTS, Target, Tuning};
 use weft_core::{ByteQueue, Error, Result, error};
@@ -23,7 +23,8 @@ pub enum PendingEvent {
     Flow(FlowKey, SendEvent),
     /// A flow has become active.
     Activated,
-    Recovered,
+    /// With the rails that the receiver has fenced.
+    Recovered(RailSet),
     Lost(Generations),
     Fence,
     Shutdown,
@@ -175,12 +176,12 @@ impl Protocol {
             Record::Progress { rail, bytes } if is_current => {
                 self.stripe.handle_progress(rail, bytes, now());
             }
-            Record::Recovered(epoch)
+            Record::Recovered(Recovered { epoch, fenced })
                 if is_control && epoch == self.epoch && self.phase == Phase::RecoverSent =>
             {
                 self.phase = Phase::Running;
                 self.stripe.handle_recovered();
-                self.pending.push(PendingEvent::Recovered);
+                self.pending.push(PendingEvent::Recovered(fenced));
             }
             Record::Lost(generations) => self.pending.push(PendingEvent::Lost(generations)),
             Record::Fence => self.pending.push(PendingEvent::Fence),

@@ -91,7 +91,7 @@ impl<F: Fabric> Sending<F> {
             match event {
                 PendingEvent::Flow(key, event) => self.handle_flow_event(key, event),
                 PendingEvent::Activated => self.common.wake(),
-                PendingEvent::Recovered => self.handle_recovered(),
+                PendingEvent::Recovered(fenced) => self.handle_recovered(fenced),
                 PendingEvent::Lost(generations) => self.handle_receiver_lost(generations),
                 PendingEvent::Fence => self.lose(rail, Loss::Fenced),
                 PendingEvent::Shutdown => self.end_with(&self.common.remote.closed()),
@@ -182,7 +182,10 @@ impl<F: Fabric> Sending<F> {
             return;
         }
         self.live.for_each(|rail| self.drop_link(rail));
-        self.rails.iter_mut().for_each(|rail| rail.dialer.give_up());
+        for rail in &mut self.rails {
+            rail.dialer.give_up();
+            rail.tally.confirm_loss();
+        }
         self.begin_epoch();
         for key in self.protocol.flows.iter().map(|(key, _)| key).collect::<Vec<_>>() {
             self.mark_failed(key, error, None);

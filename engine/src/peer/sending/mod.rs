@@ -14,6 +14,7 @@ use super::health::Loss;
 use super::leaving::Undelivered;
 use super::mailbox::Arrival;
 use super::remote::{Remote, Role};
+use super::tally::RailTally;
 use crate::buffer::UserBuffer;
 use crate::endpoints::LocalEndpoints;
 use crate::flow::{Activity, Admission, Fault, FlowEnd, SendFlow};
@@ -21,7 +22,7 @@ use crate::host::Host;
 use crate::ids::{FlowKey, PeerId, RailId, RailSet, Token};
 use crate::rails::dialer::Dialer;
 use crate::rails::flap_damper::FlapDamper;
-use crate::status::{RailCounters, RailView};
+use crate::status::RailView;
 use crate::wire::handle::HandleInfo;
 use crate::wire::record::Oversize;
 use events::{Phase, Protocol};
@@ -35,7 +36,7 @@ struct Rail<F: Fabric> {
     link: Option<F::Link>,
     dialer: Dialer<F>,
     damper: FlapDamper,
-    counters: RailCounters,
+    tally: RailTally,
 }
 
 impl<F: Fabric> Rail<F> {
@@ -242,6 +243,7 @@ impl<F: Fabric> Peer for Sending<F> {
                     self.lose(rail, Loss::Failed(error));
                 }
             }
+            self.rails.iter_mut().for_each(|rail| rail.tally.confirm_overdue_loss(now));
             self.protocol.request_settled();
         }
         self.redial(now);
@@ -313,12 +315,12 @@ impl<F: Fabric> Peer for Sending<F> {
 
     fn rails(&self) -> impl Iterator<Item = RailView<'_, F::Link>> {
         let proven = RailSet::ALL.zip(&self.rails).filter(|(_, rail)| rail.dialer.proven);
-        proven.map(|(rail, Rail { link, dialer, counters, .. })| RailView {
+        proven.map(|(rail, Rail { link, dialer, tally, .. })| RailView {
             rail,
             device: dialer.route.device,
-            counters: *counters,
+            counters: tally.counters,
             link: link.as_ref(),
-            is_in_doubt: false,
+            is_in_doubt: tally.is_in_doubt(),
         })
     }
 

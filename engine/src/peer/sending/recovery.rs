@@ -7,10 +7,10 @@ use crate::ids::{Generation, RailId, RailSet, Token};
 use crate::peer::common::Common;
 use crate::peer::direction::Peer;
 use crate::peer::health::{Loss, Traffic};
+use crate::peer::tally::RailTally;
 use crate::rails::dialer::{Dialer, Welcomed};
 use crate::rails::flap_damper::FlapDamper;
 use crate::rails::pairing;
-use crate::status::RailCounters;
 use crate::throttle::Topic;
 use crate::wire::handshake::{Handshake, Hello, ListenAddress, PeerInfo};
 use crate::wire::record::Generations;
@@ -33,7 +33,9 @@ impl<F: Fabric> Sending<F> {
         }
     }
 
-    pub(super) fn handle_recovered(&mut self) {
+    pub(super) fn handle_recovered(&mut self, fenced_by_receiver: RailSet) {
+        let tallies = self.rails.iter_mut().map(|rail| &mut rail.tally);
+        self.common.health.settle_losses(tallies, fenced_by_receiver);
         self.fenced = RailSet::EMPTY;
         self.rails.iter_mut().for_each(|rail| rail.dialer.handle_peer_answered());
         let devices = self.carrying.map(|rail| self.rails[rail.index()].dialer.route.device);
@@ -45,7 +47,7 @@ impl<F: Fabric> Sending<F> {
             self.note_arrivals(key);
         }
         let Some(link) = self.rail(rail).link.take() else { return };
-        self.rail(rail).counters.retransmits += link.retransmits();
+        self.rail(rail).tally.counters.retransmits += link.retransmits();
         self.common.close_link(link);
         self.live.remove(rail);
         self.protocol.reads[rail] = 0;
@@ -105,9 +107,9 @@ impl<F: Fabric> Sending<F> {
     ) {
         let has_others = self.rails.len() > 1;
         let Common { host, remote, health, .. } = &mut self.common;
-        let Rail { dialer, damper, counters, .. } = &mut self.rails[rail.index()];
+        let Rail { dialer, damper, tally, .. } = &mut self.rails[rail.index()];
         let device = dialer.route.device;
-        counters.count_loss(!self.live.is_empty());
+        tally.suspect_loss(host.now(), !self.live.is_empty());
         if let Some(ban) = damper.handle_link_lost(was_stalled && has_others, host.now())
             && host.may_warn(Topic::Ban)
         {
@@ -162,7 +164,7 @@ impl<F: Fabric> Sending<F> {
             link: None,
             dialer: Dialer::new(route),
             damper: FlapDamper::default(),
-            counters: RailCounters::default(),
+            tally: RailTally::default(),
         };
         self.rails.extend(routes.drain(self.rails.len()..).map(rail));
     }
@@ -237,8 +239,8 @@ impl<F: Fabric> Sending<F> {
 
     fn join(&mut self, rail: RailId, welcomed: Welcomed<F::Link>) {
         let host = &self.common.host;
-        let Rail { link, dialer, damper, counters } = &mut self.rails[rail.index()];
-        counters.reconnects = counters.losses;
+        let Rail { link, dialer, damper, tally } = &mut self.rails[rail.index()];
+        tally.handle_link_joined();
         *link = Some(welcomed.link);
         damper.handle_link_joined(welcomed.at_once, host.now());
         self.live.insert(rail);

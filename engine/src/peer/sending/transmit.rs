@@ -17,7 +17,7 @@ impl<F: Fabric> Rail<F> {
     fn tell_eager_record(&mut self, record: &[u8]) -> Result<Posted> {
         let posted = self.live_link().tell(record)?;
         if posted == Posted::Yes {
-            self.counters.bytes += (record.len() - Eager::HEADER) as u64;
+            self.tally.counters.bytes += (record.len() - Eager::HEADER) as u64;
         }
         Ok(posted)
     }
@@ -191,7 +191,7 @@ impl<F: Fabric> Sending<F> {
             if self.put(&piece, rail).map_err(|error| LinkError(rail, error))? == Posted::Busy {
                 break;
             }
-            self.rail(rail).counters.bytes += len as u64;
+            self.rail(rail).tally.counters.bytes += len as u64;
             let protocol = &mut self.protocol;
             protocol.stripe.handle_posted(rail, len, now);
             protocol.reads[rail] += 1;

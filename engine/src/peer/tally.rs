@@ -1,0 +1,58 @@
+//! Counts what one rail has done, and tells its lost links from its fenced ones.
+
+use crate::status::RailCounters;
+use std::time::Duration;
+
+/// The epoch that follows a fence begins within this time.
+const FENCE_GRACE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy)]
+struct SuspectedLoss {
+    since: Duration,
+    others_remain: bool,
+}
+
+/// A link that the other end has fenced can look failed, since its `Fence` may come late or never.
+/// So a loss is counted only when the next epoch does not excuse it, or does not come soon.
+#[derive(Clone, Copy, Default)]
+pub struct RailTally {
+    pub counters: RailCounters,
+    suspected: Option<SuspectedLoss>,
+    /// A link has joined since the last one that is suspected or counted.
+    is_replaced: bool,
+}
+
+impl RailTally {
+    pub fn is_in_doubt(&self) -> bool {
+        self.suspected.is_some()
+    }
+
+    pub fn handle_link_joined(&mut self) {
+        self.is_replaced = true;
+        self.counters.reconnects = self.counters.losses;
+    }
+
+    pub fn suspect_loss(&mut self, now: Duration, others_remain: bool) {
+        self.confirm_loss();
+        self.suspected = Some(SuspectedLoss { since: now, others_remain });
+        self.is_replaced = false;
+    }
+
+    /// The other end fenced the link. Returns whether it was suspected.
+    pub fn excuse_loss(&mut self) -> bool {
+        self.suspected.take().is_some()
+    }
+
+    pub fn confirm_loss(&mut self) {
+        let Some(loss) = self.suspected.take() else { return };
+        self.counters.losses += 1;
+        self.counters.failovers += u64::from(loss.others_remain);
+        self.counters.reconnects += u64::from(self.is_replaced);
+    }
+
+    pub fn confirm_overdue_loss(&mut self, now: Duration) {
+        if self.suspected.is_some_and(|loss| now > loss.since + FENCE_GRACE) {
+            self.confirm_loss();
+        }
+    }
+}
