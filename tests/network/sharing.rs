@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 use weft_conformance::Pages;
-use weft_core::transport::Buffer;
+use weft_core::transport::{Buffer, Receiver};
 use weft_testing::hosts::isolated;
 use weft_testing::traffic::{Traffic, connect, finish, lend, until};
 
@@ -97,11 +97,15 @@ fn aborts_on_a_sound_network_count_as_no_lost_link_at_either_end() {
     });
 }
 
-#[test]
-fn a_siblings_abort_loses_no_message_of_a_sender_that_has_left() {
+/// A sender leaves right after its last message, and then `abort` ends a sibling at the receiver.
+/// That sibling has a buffer exposed, and holds a message of 8 bytes with tag 1.
+fn abort_a_sibling_after_the_sender_has_left(abort: fn(Box<dyn Receiver>)) {
     // The receiver's next tick would read the message, so each try leaves at another time.
     let leave_after = |millis: u64| {
-        let [a, b] = Node::pair(1, NO_WORKERS);
+        let [a, b] = Node::pair(1, &[("WEFT_TCP_WORKERS", "0"), ("WEFT_TIMEOUT", "10")]);
+        // The end of the link would wake the receiver's service thread, which would read it.
+        b.host.sh("nft 'table inet test { chain in { type filter hook input priority 0; \
+                   tcp flags & (fin | rst) != 0 drop; }; }'");
         let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
         let (other_sender, other_receiver) = connect(a.on(0), b.on(0)).unwrap();
         let mut sizes = [0; _];
@@ -114,6 +118,8 @@ fn a_siblings_abort_loses_no_message_of_a_sender_that_has_left() {
             finish(&*other_sender, send).unwrap();
             finish(&*other_receiver, first).unwrap();
             thread::sleep(Duration::from_millis(1500));
+            let held = Buffer { tag: 1, ..memory(8) };
+            finish(&*other_sender, until(|| other_sender.send(&held)).unwrap()).unwrap();
             // While a caller polls, the service thread looks only once in a tick.
             let pending = other_receiver.receive(&[memory(LARGE)]).unwrap().unwrap();
             let start = Instant::now();
@@ -131,12 +137,26 @@ fn a_siblings_abort_loses_no_message_of_a_sender_that_has_left() {
             drop(a.engine);
 
             b.host.enter();
-            drop(other_receiver);
+            abort(other_receiver);
             let receive = receiver.receive(&[memory(8)]).unwrap().unwrap();
             assert_eq!(finish(&*receiver, receive).unwrap(), 8);
         }
     };
     isolated(|| (200..300).step_by(20).for_each(leave_after));
+}
+
+#[test]
+fn a_siblings_abort_loses_no_message_of_a_sender_that_has_left() {
+    abort_a_sibling_after_the_sender_has_left(drop);
+}
+
+#[test]
+fn a_siblings_oversize_message_loses_none_of_a_sender_that_has_left() {
+    abort_a_sibling_after_the_sender_has_left(|receiver| {
+        // SAFETY: it came from `memory`.
+        let receive = unsafe { receiver.receive(&[Buffer { tag: 1, ..memory(4) }]) };
+        receive.and_then(|request| finish(&*receiver, request.unwrap())).unwrap_err();
+    });
 }
 
 #[test]

@@ -107,6 +107,11 @@ impl<T: FlowEnd> FlowTable<T> {
         Self { entries: Slab::new(), active: Vec::new(), summary: Summary::default() }
     }
 
+    /// Flows that have ended count until the other end has let go of them too.
+    pub fn has_several(&self) -> bool {
+        self.entries.len() > 1
+    }
+
     pub fn summary(&self) -> &Summary {
         &self.summary
     }

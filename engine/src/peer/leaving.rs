@@ -11,19 +11,35 @@ use std::time::Duration;
 use weft_core::fabric::Fabric;
 use weft_core::{Error, error, warn};
 
+/// A process that runs answers within a tick. One that takes this long is stopped, and its host
+/// keeps the notes for it.
+const READ_WAIT: Duration = Duration::from_secs(1);
+
 /// What the other end would lose if this process exited now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Undelivered {
     Nothing,
+    /// Only notes that its host holds. They are lost if it drops the link to abort another flow
+    /// before it has read them.
+    Unread,
     /// Only the `Done`s for its sends, which are on a link that seems sound.
     DonesOnLink,
     /// Messages, or `Done`s that have no link to take.
     Data,
 }
 
+impl Undelivered {
+    /// For a flow whose last notes the other host holds.
+    pub fn on_host(has_siblings: bool) -> Self {
+        if has_siblings { Self::Unread } else { Self::Nothing }
+    }
+}
+
 /// The wait of one connection.
 pub struct Leaving {
     since: Duration,
+    /// How long it had waited when its notes were first found [unread](Undelivered::Unread).
+    unread_after: Option<Duration>,
     has_warned: bool,
 }
 
@@ -36,7 +52,7 @@ pub enum Step {
 
 impl Leaving {
     pub fn new(now: Duration) -> Self {
-        Self { since: now, has_warned: false }
+        Self { since: now, unread_after: None, has_warned: false }
     }
 
     pub fn step<F: Fabric>(
@@ -49,8 +65,13 @@ impl Leaving {
         if waited > timeout {
             return Step::GiveUp(error!(Remote, "it did not answer in {timeout:?} (WEFT_TIMEOUT)"));
         }
+        let unread_after = self.unread_after.take().unwrap_or(waited);
         match undelivered {
             Undelivered::Nothing => return Step::Leave,
+            Undelivered::Unread => {
+                self.unread_after = Some(unread_after);
+                return if waited > unread_after + READ_WAIT { Step::Leave } else { Step::Wait };
+            }
             // A link that has lasted this long has delivered them to a peer that is merely late.
             Undelivered::DonesOnLink if waited > LONG_WAIT => return Step::Leave,
             Undelivered::DonesOnLink | Undelivered::Data => {}

@@ -323,8 +323,11 @@ impl<F: Fabric> Peer for Receiving<F> {
         match control {
             _ if !flow.owes_dones() => Undelivered::Nothing,
             Some(Joined { link, .. }) if !self.is_link_missing && flow.is_open_in_epoch() => {
-                let is_delivered = self.protocol.urgency == Urgency::None && link.is_delivered();
-                if is_delivered { Undelivered::Nothing } else { Undelivered::DonesOnLink }
+                if self.protocol.urgency == Urgency::None && link.is_delivered() {
+                    Undelivered::on_host(self.protocol.flows.has_several())
+                } else {
+                    Undelivered::DonesOnLink
+                }
             }
             _ => Undelivered::Data,
         }

@@ -288,8 +288,10 @@ impl<F: Fabric> Peer for Sending<F> {
 
     fn undelivered(&self, key: FlowKey) -> Undelivered {
         let flow = &self.protocol.flows[key].flow;
-        if !flow.owes_messages() || (flow.has_told_all() && self.has_delivered_notes()) {
+        if !flow.owes_messages() {
             Undelivered::Nothing
+        } else if flow.has_told_all() && self.has_delivered_notes() {
+            Undelivered::on_host(self.protocol.flows.has_several())
         } else {
             Undelivered::Data
         }
