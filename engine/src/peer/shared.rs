@@ -257,7 +257,8 @@ impl<P: Peer> Serviced for Shared<P> {
     fn holds_exit(&self) -> bool {
         lock_at_exit(|| self.locked.try_lock()).is_some_and(|mut locked| {
             let flows: Vec<_> = locked.peer.flows().active().map(|(flow, _)| flow).collect();
-            flows.into_iter().any(|flow| locked.peer.must_stay(flow))
+            // Every flow is asked each time, so that their waits run together.
+            flows.into_iter().filter(|&flow| locked.peer.must_stay(flow)).count() > 0
         })
     }
 

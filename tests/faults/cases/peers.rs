@@ -4,8 +4,8 @@ use super::Outcome;
 use crate::job::{Connection, EVENTUALLY, Job, MIXED, RECEIVER, SENDER, promised};
 use crate::network::{Fault, Network, Verdict};
 use crate::orders::{Child, Order};
-use crate::subject::Subject;
-use std::time::Duration;
+use crate::subject::{Kind, Subject};
+use std::time::{Duration, Instant};
 use weft_testing::assert_says;
 
 cases! {
@@ -21,6 +21,7 @@ cases! {
     exit_as_a_rail_dies: exit_as_a_rail_dies,
     exit_during_a_blip: exit_during_a_blip,
     exit_with_no_path: exit_with_no_path,
+    exit_beside_a_stopped_peer: exit_beside_a_stopped_peer,
     exit_of_the_receiver: exit_of_the_receiver,
 }
 
@@ -152,6 +153,31 @@ fn exit_with_no_path(subject: &Subject) -> Outcome {
     job.close(RECEIVER, connection);
     job.network.heal();
     job.watch(1.0);
+    Ok(())
+}
+
+/// The peer's host holds the last message of every connection, and their waits must not add up.
+fn exit_beside_a_stopped_peer(subject: &Subject) -> Outcome {
+    if subject.kind != Kind::Tcp {
+        return Err("it needs many connections, and links that know what the peer's host holds");
+    }
+    let mut job = Job::new(subject, 1);
+    let connections: Vec<_> = (0..30).map(|_| job.open(SENDER, SMALL, 0)).collect();
+    let await_messages = |job: &mut Job, rank: usize| {
+        connections.iter().for_each(|it| _ = job.ranks[rank].order(Order::Limit(it.id, 1)));
+        job.wait(EVENTUALLY, "a message on each connection", |job| {
+            connections.iter().all(|&connection| job.end(rank, connection).done == 1)
+        });
+    };
+    job.ranks[RECEIVER].set_stopped(true);
+    await_messages(&mut job, SENDER);
+    job.ranks[SENDER].order(Order::ExitAfter { id: connections[0].id, total: 1, closes: false });
+    job.ranks[SENDER].let_go();
+    let start = Instant::now();
+    assert!(job.ranks[SENDER].await_exit().success());
+    assert!(start.elapsed() < Duration::from_secs(15), "it stayed for {:?}", start.elapsed());
+    job.ranks[RECEIVER].set_stopped(false);
+    await_messages(&mut job, RECEIVER);
     Ok(())
 }
 
