@@ -2,10 +2,9 @@
 
 use super::outage::{Outage, Verdict};
 use super::remote::Remote;
-use super::tally::RailTally;
 use crate::flow::Unfinished;
 use crate::host::Host;
-use crate::ids::RailSet;
+use crate::ids::RailId;
 use crate::rails::dialer::Dialer;
 use crate::throttle::Topic;
 use std::time::Duration;
@@ -43,8 +42,8 @@ struct Streak {
 pub struct Health {
     outage: Option<Outage>,
     streak: Option<Streak>,
-    /// The last loss of a link, until the peer has recovered from it.
-    last_loss: Option<String>,
+    /// Each rail's last loss of a link, oldest first, until the peer has recovered from them.
+    losses: Vec<(RailId, String)>,
 }
 
 /// What the flows were doing when a link failed.
@@ -62,11 +61,11 @@ impl Health {
         &mut self,
         host: &Host<F>,
         remote: &Remote,
-        device: DeviceId,
+        (rail, device): (RailId, DeviceId),
         cause: &Error,
         traffic: Traffic,
     ) -> Option<GiveUp> {
-        let loss = format!("lost the path from {} to {remote}: {cause}", host.device_name(device));
+        let loss = describe_loss(host, remote, device, cause);
         if matches!(cause.kind(), ErrorKind::Argument | ErrorKind::Usage | ErrorKind::Internal) {
             return Some(GiveUp::Transferring(Error::new(cause.kind(), loss)));
         }
@@ -85,10 +84,16 @@ impl Health {
         self.streak = Some(Streak { since, last: now, messages: traffic.messages });
         // A peer that exits looks the same at first, so the warning waits for the recovery.
         if !traffic.is_closing {
-            info!("{loss}");
-            self.last_loss = Some(loss);
+            self.note_loss(rail, loss);
         }
         None
+    }
+
+    /// Keeps `loss` for the warning of the next [recovery](Self::handle_recovered).
+    pub fn note_loss(&mut self, rail: RailId, loss: String) {
+        info!("{loss}");
+        self.forget_loss(rail);
+        self.losses.push((rail, loss));
     }
 
     /// A new epoch has begun, over `devices`.
@@ -97,7 +102,8 @@ impl Health {
         host: &Host<F>,
         devices: impl Iterator<Item = DeviceId>,
     ) {
-        if let Some(loss) = self.last_loss.take().filter(|_| host.may_warn(Topic::Trouble)) {
+        let last = std::mem::take(&mut self.losses).pop();
+        if let Some((_, loss)) = last.filter(|_| host.may_warn(Topic::Trouble)) {
             let names: Vec<_> = devices.map(|device| host.device_name(device)).collect();
             warn!("{loss}; no data was lost, and traffic goes on over {}", names.join(", "));
         }
@@ -118,22 +124,9 @@ impl Health {
         self.outage.as_ref().is_some_and(|outage| host.now() > outage.since + host.settings.timeout)
     }
 
-    /// An epoch has begun, in which the other end says that it has `fenced` these rails. Counts the
-    /// other suspected losses, and keeps quiet if there are none. `tallies` start at the first rail.
-    pub fn settle_losses<'a>(
-        &mut self,
-        tallies: impl IntoIterator<Item = &'a mut RailTally>,
-        fenced: RailSet,
-    ) {
-        let (mut has_excused, mut has_confirmed) = (false, false);
-        for (rail, tally) in RailSet::ALL.zip(tallies) {
-            has_excused |= fenced.contains(rail) && tally.excuse_loss();
-            has_confirmed |= tally.is_in_doubt();
-            tally.confirm_loss();
-        }
-        if has_excused && !has_confirmed {
-            self.last_loss = None;
-        }
+    /// The other end had fenced the link that `rail` last lost.
+    pub fn forget_loss(&mut self, rail: RailId) {
+        self.losses.retain(|&(lost, _)| lost != rail);
     }
 
     /// Decides what it means that the peer has no link. `waiting` is what waits for one.
@@ -188,6 +181,15 @@ impl Health {
             )),
         })
     }
+}
+
+pub fn describe_loss<F: Fabric>(
+    host: &Host<F>,
+    remote: &Remote,
+    device: DeviceId,
+    cause: &Error,
+) -> String {
+    format!("lost the path from {} to {remote}: {cause}", host.device_name(device))
 }
 
 pub fn warn_of_late_process<F: Fabric>(host: &Host<F>, remote: &Remote) {

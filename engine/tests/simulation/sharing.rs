@@ -117,6 +117,29 @@ fn an_abort_at_either_end_costs_the_others_nothing_and_is_no_lost_link() {
 }
 
 #[test]
+fn an_abort_does_not_hide_a_path_that_has_just_died() {
+    for aborts_receiver in [false, true] {
+        let world = world();
+        let (other, (sender, receiver)) = (connect(&world), connect(&world));
+        pass(&world, 1);
+        // SAFETY: they came from `memory`.
+        unsafe {
+            receiver.receive(&[memory(1 << 20, 0)]).unwrap().unwrap();
+            let message = memory(1 << 20, 1);
+            world.until(|| sender.send(&message)).unwrap();
+        }
+        world.network.set_cut(1, true);
+        let mut ends: Vec<Box<dyn Connection>> = vec![sender, receiver];
+        drop(ends.remove(aborts_receiver.into()));
+        transfer(&world, &other, LARGE);
+        pass(&world, 10);
+        let rails = world.hosts[0].status().remove(0).rails;
+        let seen: Vec<_> = rails.iter().map(|rail| (rail.up, rail.counters.failovers)).collect();
+        assert_eq!(seen, [(true, 0), (false, 1)], "{rails:?}");
+    }
+}
+
+#[test]
 fn an_oversize_message_fails_only_its_own_connection() {
     for len in [500, LARGE] {
         let world = world();

@@ -15,6 +15,7 @@ use super::leaving::Undelivered;
 use super::mailbox::Arrival;
 use super::remote::{Remote, Role};
 use super::shared::Shared;
+use super::tally::RailTally;
 use crate::buffer::UserBuffer;
 use crate::endpoints::LocalEndpoints;
 use crate::flow::{FlowEnd, Flushes, ReceiveFlow, Urgency};
@@ -347,6 +348,7 @@ impl<F: Fabric> Peer for Receiving<F> {
         let has_flows = self.protocol.flows.summary().live > 0;
         is_whole
             && has_flows
+            && !self.protocol.tallies.0.iter().any(RailTally::is_in_doubt)
             && self.protocol.unopened == 0
             && self.protocol.urgency == Urgency::None
     }

@@ -44,7 +44,10 @@ impl<F: Fabric> Receiving<F> {
         self.protocol.begin_epoch(recover.epoch);
         self.protocol.is_striped = named.has_several();
         self.protocol.progressed = self.live();
-        self.common.health.settle_losses(&mut self.protocol.tallies.0, recover.fenced);
+        for rail in recover.fenced.filter(|&rail| self.protocol.tallies[rail].excuse_loss()) {
+            self.common.health.forget_loss(rail);
+        }
+        self.confirm_losses();
         let devices = self.live().filter_map(|rail| self.devices[rail]);
         self.common.health.handle_recovered(&self.common.host, devices);
         self.common.request_fast_poll();
@@ -132,7 +135,8 @@ impl<F: Fabric> Receiving<F> {
                 is_closing: flows.live == flows.closing,
             };
             let Common { host, remote, health, .. } = &mut self.common;
-            if let Some(verdict) = health.handle_link_failed(host, remote, device, &cause, traffic)
+            if let Some(verdict) =
+                health.handle_link_failed(host, remote, (rail, device), &cause, traffic)
             {
                 self.give_up(verdict);
             }

@@ -37,6 +37,8 @@ struct Rail<F: Fabric> {
     dialer: Dialer<F>,
     damper: FlapDamper,
     tally: RailTally,
+    /// Its last link was fenced, so only the next dial can show whether its path was sound.
+    is_unverified: bool,
 }
 
 impl<F: Fabric> Rail<F> {

@@ -6,7 +6,7 @@ use crate::flow::{Activity, FlowEnd};
 use crate::ids::{Generation, RailId, RailSet, Token};
 use crate::peer::common::Common;
 use crate::peer::direction::Peer;
-use crate::peer::health::{Loss, Traffic};
+use crate::peer::health::{Loss, Traffic, describe_loss};
 use crate::peer::tally::RailTally;
 use crate::rails::dialer::{Dialer, Welcomed};
 use crate::rails::flap_damper::FlapDamper;
@@ -34,10 +34,20 @@ impl<F: Fabric> Sending<F> {
     }
 
     pub(super) fn handle_recovered(&mut self, fenced_by_receiver: RailSet) {
-        let tallies = self.rails.iter_mut().map(|rail| &mut rail.tally);
-        self.common.health.settle_losses(tallies, fenced_by_receiver);
+        for (id, rail) in RailSet::ALL.zip(&mut self.rails) {
+            if fenced_by_receiver.contains(id) && rail.tally.excuse_loss() {
+                self.common.health.forget_loss(id);
+                rail.is_unverified = rail.link.is_none();
+                rail.damper = FlapDamper::default();
+            }
+            rail.tally.confirm_loss();
+            rail.dialer.handle_peer_answered();
+        }
         self.fenced = RailSet::EMPTY;
-        self.rails.iter_mut().for_each(|rail| rail.dialer.handle_peer_answered());
+        self.warn_of_losses();
+    }
+
+    fn warn_of_losses(&mut self) {
         let devices = self.carrying.map(|rail| self.rails[rail.index()].dialer.route.device);
         self.common.health.handle_recovered(&self.common.host, devices);
     }
@@ -71,6 +81,7 @@ impl<F: Fabric> Sending<F> {
         match loss {
             Loss::Fenced => {
                 self.fenced.insert(rail);
+                self.rail(rail).is_unverified = true;
                 self.rail(rail).dialer.handle_link_fenced(now);
             }
             Loss::Failed(cause) => self.handle_link_failed(rail, cause, traffic, was_stalled),
@@ -119,7 +130,7 @@ impl<F: Fabric> Sending<F> {
                 host.device_name(device)
             );
         }
-        let verdict = health.handle_link_failed(host, remote, device, &cause, traffic);
+        let verdict = health.handle_link_failed(host, remote, (rail, device), &cause, traffic);
         dialer.handle_link_lost(cause, host.now());
         if let Some(verdict) = verdict {
             self.give_up(verdict);
@@ -165,6 +176,7 @@ impl<F: Fabric> Sending<F> {
             dialer: Dialer::new(route),
             damper: FlapDamper::default(),
             tally: RailTally::default(),
+            is_unverified: false,
         };
         self.rails.extend(routes.drain(self.rails.len()..).map(rail));
     }
@@ -204,13 +216,34 @@ impl<F: Fabric> Sending<F> {
                 let (token, sender) = (self.token, mailbox.info.clone());
                 Handshake::Hello(Hello { token, peer: remote.id, rail, generation, sender })
             };
-            if let Some(welcomed) = dialer.advance((&host.fabric, self.qos), now, is_alone, hello) {
-                self.join(rail, welcomed);
+            let attempt = dialer.generation;
+            match dialer.advance((&host.fabric, self.qos), now, is_alone, hello) {
+                Some(welcomed) => self.join(rail, welcomed),
+                None if dialer.generation > attempt => self.handle_dial_failed(rail, now),
+                None => {}
             }
         }
         // If the peer confirms an epoch that began after a refusal, a firewall was refusing.
         if !self.live.is_empty() && self.rail(rail).dialer.question_refusal() {
             self.begin_epoch();
+        }
+    }
+
+    /// A path may have died just before its link was fenced. That is a loss too, unless the receiver
+    /// answers on no rail, as when it has aborted everything and left.
+    fn handle_dial_failed(&mut self, rail: RailId, now: Duration) {
+        let Rail { dialer, tally, is_unverified, .. } = &mut self.rails[rail.index()];
+        // A refusal is followed by an epoch that asks the receiver, so the next one counts.
+        let has_receiver = self.protocol.phase == Phase::Running && !dialer.has_credible_refusal();
+        if has_receiver
+            && std::mem::take(is_unverified)
+            && let Some(cause) = &dialer.last_error
+        {
+            tally.suspect_loss(now, true);
+            tally.confirm_loss();
+            let Common { host, remote, health, .. } = &mut self.common;
+            health.note_loss(rail, describe_loss(host, remote, dialer.route.device, cause));
+            self.warn_of_losses();
         }
     }
 
@@ -239,10 +272,11 @@ impl<F: Fabric> Sending<F> {
 
     fn join(&mut self, rail: RailId, welcomed: Welcomed<F::Link>) {
         let host = &self.common.host;
-        let Rail { link, dialer, damper, tally } = &mut self.rails[rail.index()];
+        let Rail { link, dialer, damper, tally, is_unverified } = &mut self.rails[rail.index()];
         tally.handle_link_joined();
+        let was_fenced = std::mem::take(is_unverified);
         *link = Some(welcomed.link);
-        damper.handle_link_joined(welcomed.at_once, host.now());
+        damper.handle_link_joined(welcomed.at_once && !was_fenced, host.now());
         self.live.insert(rail);
         self.protocol.targets[rail].get_or_insert_with(|| Box::new([Target::default(); _]));
         let speed = host.fabric.devices()[dialer.route.device].speed_mbps;
