@@ -169,10 +169,7 @@ fn one_stream_that_is_reset_or_dropped_behind_the_senders_back_is_replaced() {
             let losses = || a.engine.status()[0].rails[0].counters.losses;
             let before = losses();
             // Only the data streams carry long packets.
-            b.host.sh(&format!(
-                "nft 'add table inet cut; add chain inet cut in {{ type filter hook input priority 0; }}; \
-                 add rule inet cut in meta l4proto tcp meta length gt 1000 {verdict}'"
-            ));
+            b.host.filter_input("cut", &format!("meta l4proto tcp meta length gt 1000 {verdict}"));
             let limit = traffic.sink.done + 1;
             until(|| {
                 traffic.step_receiver(limit)?;
@@ -180,7 +177,7 @@ fn one_stream_that_is_reset_or_dropped_behind_the_senders_back_is_replaced() {
                 Ok((losses() > before).then_some(()))
             })
             .unwrap();
-            b.host.sh("nft delete table inet cut");
+            b.host.remove_filter("cut");
         }
         traffic.deliver(50).unwrap();
     });
@@ -204,16 +201,14 @@ fn a_rail_that_connects_but_carries_nothing_is_kept_out() {
         (0..2).for_each(|rail| a.host.shape(&format!("rail{rail}"), "200mbit"));
         let mut traffic = a.traffic_to(&b, MIXED);
         await_use(&mut traffic, &a.host, "rail1");
-        b.host.sh("nft 'add table inet small; \
-                   add chain inet small in { type filter hook input priority 0; }; \
-                   add rule inet small in iifname rail1 meta length > 1000 drop'");
+        b.host.filter_input("small", "iifname rail1 meta length > 1000 drop");
         let losses = || a.engine.status()[0].rails[1].counters.losses;
         // The first loss might be an outage. The second, on a link that opened at once, bans the
         // rail for ten seconds. A link that was let in would be lost again within four.
         traffic.run_until(|| losses() >= 2).unwrap();
         traffic.run_for(Duration::from_secs(8)).unwrap();
         assert_eq!(losses(), 2);
-        b.host.sh("nft delete table inet small");
+        b.host.remove_filter("small");
         await_use(&mut traffic, &a.host, "rail1");
     });
 }

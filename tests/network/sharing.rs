@@ -104,8 +104,7 @@ fn abort_a_sibling_after_the_sender_has_left(abort: fn(Box<dyn Receiver>)) {
     let leave_after = |millis: u64| {
         let [a, b] = Node::pair(1, &[("WEFT_TCP_WORKERS", "0"), ("WEFT_TIMEOUT", "10")]);
         // The end of the link would wake the receiver's service thread, which would read it.
-        b.host.sh("nft 'table inet test { chain in { type filter hook input priority 0; \
-                   tcp flags & (fin | rst) != 0 drop; }; }'");
+        b.host.filter_input("ends", "tcp flags & (fin | rst) != 0 drop");
         let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
         let (other_sender, other_receiver) = connect(a.on(0), b.on(0)).unwrap();
         let mut sizes = [0; _];

@@ -260,8 +260,7 @@ fn container_interfaces_lose_and_are_a_problem_only_when_named() {
 fn a_blocked_port_is_named_with_its_direction() {
     isolated(|| {
         let [a, b] = Host::pair(1);
-        b.sh("nft 'add table inet f; add chain inet f in { type filter hook input priority 0; }; \
-          add rule inet f in tcp dport 20000 drop'");
+        b.filter_input("f", "tcp dport 20000 drop");
         let report = between(&a, &b, &[("WEFT_TCP_PORTS", "20000-20009")], 1);
         assert_eq!(results(&report, "rail0"), ["blocked", "ok"]);
         assert_finding(

@@ -191,15 +191,24 @@ impl Host {
         ));
     }
 
+    /// Adds an nftables `rule` for what arrives here, in a `table` of the caller's naming.
+    pub fn filter_input(&self, table: &str, rule: &str) {
+        self.sh(&format!(
+            "nft 'table inet {table} {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}'"
+        ));
+    }
+
+    /// Removes the rules that [`filter_input`](Self::filter_input) put in `table`.
+    pub fn remove_filter(&self, table: &str) {
+        self.sh(&format!("nft delete table inet {table}"));
+    }
+
     /// Silently drops everything that arrives on an interface, or stops doing so.
     pub fn set_deaf(&self, name: &str, deaf: bool) {
-        self.sh(&match deaf {
-            true => format!(
-                "nft 'add table inet {name}; add chain inet {name} in {{ type filter hook input priority 0; }}; \
-                 add rule inet {name} in iifname {name} drop'"
-            ),
-            false => format!("nft delete table inet {name}"),
-        });
+        match deaf {
+            true => self.filter_input(name, &format!("iifname {name} drop")),
+            false => self.remove_filter(name),
+        }
     }
 
     /// The bytes that have left through an interface.

@@ -201,8 +201,6 @@ impl Rig {
 
     /// Adds a rule to the firewall for what arrives at the receiver.
     fn filter(&self, rule: &str) {
-        self.hosts[RECEIVER].sh(&format!(
-            "nft 'table inet test {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}'"
-        ));
+        self.hosts[RECEIVER].filter_input("test", rule);
     }
 }
