@@ -75,6 +75,12 @@ MUTANTS = [
         "false",
     ),
     Mutant(
+        "an acknowledgement that was lost is not repeated",
+        "peer/receiving/notes.rs",
+        "resume.is_some() || ",
+        "",
+    ),
+    Mutant(
         "notes from an earlier epoch are believed",
         "peer/sending/events.rs",
         "is_control && self.phase == Phase::Running;",

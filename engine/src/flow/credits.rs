@@ -88,7 +88,9 @@ impl Credits {
     #[inline]
     pub fn take(&mut self, tag: i32) -> Option<&Offer> {
         let position = self.open.iter().position(|&at| self.offers[usize::from(at)].tag == tag)?;
-        let offer = &mut self.offers[usize::from(self.open.remove(position)?)];
+        // The oldest nearly always has the tag, and `remove` is slow even for that.
+        let at = if position == 0 { self.open.pop_front() } else { self.open.remove(position) };
+        let offer = &mut self.offers[usize::from(at?)];
         offer.is_open = false;
         Some(offer)
     }

@@ -383,12 +383,12 @@ impl Inbound {
     #[inline]
     pub fn acknowledge(&mut self) -> FlowRecord<'static> {
         self.unacknowledged = 0;
-        self.unreported_bytes = 0;
         FlowRecord::Ack { seen: self.seen, matched: self.matched }
     }
 
     #[inline]
     pub fn poll_done(&mut self) -> Option<FlowRecord<'static>> {
+        self.unreported_bytes = 0;
         self.unreported.pop_front().map(|buffer| FlowRecord::Done { buffer })
     }
 

@@ -121,7 +121,7 @@ impl SendFlow {
     }
 
     /// Takes a record of this epoch. For a credit, the flow must have tables.
-    #[inline]
+    #[inline(always)]
     pub fn handle_record(
         &mut self,
         record: &FlowRecord<'_>,

@@ -1,54 +1,57 @@
 use crate::ids::FlowKey;
-use std::collections::VecDeque;
 
 /// The flows that have one kind of work, each at most once, in the order of their turns. A flow may
 /// have gone since it was added, so whoever takes a key checks for the work again.
 #[derive(Default)]
 pub struct ReadyQueue {
-    order: VecDeque<FlowKey>,
-    /// By key.
-    is_queued: Vec<bool>,
+    /// The first flow and the last.
+    ends: Option<(FlowKey, FlowKey)>,
+    /// By key: the flow behind each one that is queued. The last has itself.
+    next: Vec<Option<FlowKey>>,
 }
 
 impl ReadyQueue {
     /// Makes room for a new flow, so that adding it never allocates.
     pub fn reserve(&mut self, flow: FlowKey) {
-        self.is_queued.resize(self.is_queued.len().max(flow.index() + 1), false);
-        self.order.reserve(self.is_queued.len() - self.order.len());
+        self.next.resize(self.next.len().max(flow.index() + 1), None);
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.order.is_empty()
+        self.ends.is_none()
     }
 
     #[inline(always)]
     pub fn push(&mut self, flow: FlowKey) {
-        if !self.is_queued[flow.index()] {
-            self.append(flow);
+        let next = &mut self.next[flow.index()];
+        if next.is_some() {
+            return;
         }
-    }
-
-    fn append(&mut self, flow: FlowKey) {
-        self.is_queued[flow.index()] = true;
-        self.order.push_back(flow);
+        *next = Some(flow);
+        match &mut self.ends {
+            Some((_, last)) => self.next[std::mem::replace(last, flow).index()] = Some(flow),
+            None => self.ends = Some((flow, flow)),
+        }
     }
 
     #[inline]
     pub fn front(&self) -> Option<FlowKey> {
-        self.order.front().copied()
+        self.ends.map(|(first, _)| first)
     }
 
     #[inline]
     pub fn pop(&mut self) -> Option<FlowKey> {
-        self.order.pop_front().inspect(|flow| self.is_queued[flow.index()] = false)
+        let (first, last) = self.ends?;
+        let second = self.next[first.index()].take().filter(|_| first != last);
+        self.ends = second.map(|second| (second, last));
+        Some(first)
     }
 
     /// Ends the turn of the flow at the front, which has work left.
     #[inline]
     pub fn rotate(&mut self) {
-        if let Some(flow) = self.order.pop_front() {
-            self.order.push_back(flow);
+        if let Some(flow) = self.pop() {
+            self.push(flow);
         }
     }
 }

@@ -218,7 +218,9 @@ impl<F: Fabric> Receiving<F> {
         while let Some((slot, rails)) = self.protocol.slots.free_next() {
             rails.for_each(|rail| self.link(rail).withdraw(slot.0));
         }
-        self.protocol.grant_slots();
+        if !self.protocol.slots.requests.is_empty() {
+            self.protocol.grant_slots();
+        }
     }
 }
 

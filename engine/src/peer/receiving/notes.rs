@@ -114,11 +114,11 @@ impl<F: Fabric> Exposer<'_, F> {
         note: &mut Writer<'_>,
     ) -> Result<bool, LinkError> {
         let id = flow.id;
-        if let Some(resume) = flow.poll_resume() {
-            resume.write(id, note);
+        let resume = flow.poll_resume().inspect(|resume| resume.write(id, note));
+        // To pair a credit with a message, the sender must first know of all that have arrived.
+        if resume.is_some() || flow.messages.owes_acknowledgement() {
+            flow.messages.acknowledge().write(id, note);
         }
-        // An acknowledgement precedes the flow's credits in every note, for the sender to pair them.
-        flow.messages.acknowledge().write(id, note);
         while note.room() >= MAX_CONTROL_RECORD {
             if let Some(done) = flow.messages.poll_done() {
                 done.write(id, note);
@@ -132,7 +132,8 @@ impl<F: Fabric> Exposer<'_, F> {
         Ok(false)
     }
 
-    #[inline]
+    // In line, its set-up would be hoisted into every note, with a credit or without.
+    #[inline(never)]
     fn write_credit(
         &mut self,
         holder: BufferRef,

@@ -85,7 +85,7 @@ impl Protocol {
     }
 
     /// Queues a flow for whatever it has to send.
-    #[inline]
+    #[inline(always)]
     pub fn schedule(&mut self, key: FlowKey) {
         let flow = &self.flows[key].flow;
         if flow.has_notes() {

@@ -51,6 +51,12 @@ impl<F: Fabric> Rail<F> {
 }
 
 impl Protocol {
+    #[inline(always)]
+    fn has_work_for_links(&self) -> bool {
+        let has_no_flows_queued = self.with_pieces.is_empty() && self.undispatched.is_empty();
+        !(has_no_flows_queued && self.has_no_notes() && self.phase == Phase::Running)
+    }
+
     /// The control link needs no further call for the notes that it has taken.
     #[inline]
     fn mark_dispatched(&mut self) {
@@ -104,8 +110,15 @@ impl Protocol {
 }
 
 impl<F: Fabric> Sending<F> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn transmit(&mut self) {
+        if self.protocol.has_work_for_links() {
+            self.transmit_work();
+        }
+    }
+
+    #[inline(never)]
+    fn transmit_work(&mut self) {
         if let Err(LinkError(rail, error)) = self.try_transmit() {
             self.lose(rail, Loss::Failed(error));
             self.push_survivors();
@@ -195,8 +208,12 @@ impl<F: Fabric> Sending<F> {
             let protocol = &mut self.protocol;
             protocol.stripe.handle_posted(rail, len, now);
             protocol.reads[rail] += 1;
-            if protocol.flows[key].flow.messages.mark_posted(piece.id, rail) {
-                protocol.with_pieces.rotate();
+            let messages = &mut protocol.flows[key].flow.messages;
+            if messages.mark_posted(piece.id, rail) {
+                protocol.with_pieces.pop();
+                if messages.has_pieces() {
+                    protocol.with_pieces.push(key);
+                }
             }
         }
         Ok(())

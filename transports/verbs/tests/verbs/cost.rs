@@ -8,7 +8,9 @@ use std::fs;
 const MESSAGES: u64 = 20_000;
 /// The messages in flight, and the most instructions for the `irecv`, the `isend` and the two
 /// `test`s of each. They guard against regressions, with room for another compiler.
-const BUDGETS: [(u64, u64); 2] = [(1, 1400), (8, 1250)];
+type Budgets = [(u64, u64); 2];
+const EAGER_BUDGETS: Budgets = [(1, 1400), (8, 1250)];
+const PUT_BUDGETS: Budgets = [(1, 4500), (8, 3700)];
 
 /// The instructions that each function ran itself, by its file and name.
 fn own_costs(profile: &str) -> BTreeMap<(&str, &str), u64> {
@@ -31,15 +33,25 @@ fn own_costs(profile: &str) -> BTreeMap<(&str, &str), u64> {
 
 #[test]
 fn a_small_message_stays_within_its_budget_and_allocates_nothing() {
-    for (depth, budget) in BUDGETS {
-        let instructions = instructions_per_message(depth);
-        println!("{instructions} instructions for each 8-byte message, with {depth} in flight");
-        assert!((100..=budget).contains(&instructions));
+    check_budgets(&Host::with_one_card(), "in a note", EAGER_BUDGETS);
+}
+
+/// Every message takes this path on a port that can reach the GPU.
+#[test]
+fn a_put_stays_within_its_budget_and_allocates_nothing() {
+    check_budgets(&Host::with_one_card().gpu(), "as a put", PUT_BUDGETS);
+}
+
+fn check_budgets(host: &Host, path: &str, budgets: Budgets) {
+    for (depth, budget) in budgets {
+        let instructions = instructions_per_message(host, depth);
+        println!("{instructions} instructions for 8 bytes {path}, with {depth} in flight");
+        // Far fewer would mean that the other path was measured.
+        assert!((budget / 2..=budget).contains(&instructions));
     }
 }
 
-fn instructions_per_message(depth: u64) -> u64 {
-    let host = Host::with_one_card();
+fn instructions_per_message(host: &Host, depth: u64) -> u64 {
     let profile = host.folder.join("profile");
     let mut valgrind = host.command("valgrind");
     valgrind
@@ -50,6 +62,7 @@ fn instructions_per_message(depth: u64) -> u64 {
         .args([driver(), weft_testing::library(), "cost".into()])
         .env("MESSAGES", MESSAGES.to_string())
         .env("STAND_IN_SYNCHRONOUS", "1")
+        .env("STAND_IN_GPU", "dmabuf")
         .env("DEPTH", depth.to_string())
         .env("WEFT_VERBS_PATIENCE", "60s");
     output_of(&mut valgrind);
