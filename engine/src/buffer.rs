@@ -26,6 +26,12 @@ impl UserBuffer {
         Self { address, len, kind, region }
     }
 
+    /// It needs no memory behind it, since a flow never touches a GPU's.
+    #[cfg(test)]
+    pub fn on_gpu(len: u32) -> Self {
+        Self { len, kind: MemoryKind::Cuda, ..Self::EMPTY }
+    }
+
     #[inline]
     pub fn pointer(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.address)

@@ -52,6 +52,11 @@ impl Credits {
         self.open.is_empty()
     }
 
+    /// No buffer before this one can still be taken.
+    pub fn first_open(&self) -> u64 {
+        self.open.front().map_or(self.horizon, |&at| self.offers[usize::from(at)].buffer)
+    }
+
     /// The entry of `buffer`, which may by now hold a later one.
     #[inline]
     pub fn offer(&self, buffer: u64) -> &Offer {

@@ -49,6 +49,8 @@ pub struct Outbound {
     queue: VecDeque<u8>,
     /// Some send in `queue` may need a slot.
     needs_slots: bool,
+    /// One past the newest buffer whose put is known to have landed.
+    delivered_before: u64,
 }
 
 impl Outbound {
@@ -71,6 +73,7 @@ impl Outbound {
             deferred: None,
             queue: VecDeque::new(),
             needs_slots: false,
+            delivered_before: 0,
         }
     }
 
@@ -424,6 +427,7 @@ impl Outbound {
         let Some(request) = offer.send.take_if(|_| offer.buffer == buffer) else { return };
         let send = &mut self.sends[usize::from(request)];
         send.stage = SendStage::Delivered;
+        self.delivered_before = self.delivered_before.max(buffer.saturating_add(1));
         if std::mem::take(&mut send.unposted) != 0 {
             self.queue.retain(|&queued| queued != request);
         }
@@ -491,9 +495,14 @@ impl Outbound {
         self.acknowledged..self.dispatched
     }
 
-    /// The buffer before which no send awaits a `Done`.
+    /// The buffer before which no send awaits a `Done`, or ever will. An open credit may yet take a
+    /// put.
     pub fn settled(&self) -> u64 {
-        self.pending().filter_map(SendRequest::buffer).min().unwrap_or(self.credits.horizon())
+        self.pending().filter_map(SendRequest::buffer).fold(self.credits.first_open(), u64::min)
+    }
+
+    pub fn delivered_before(&self) -> u64 {
+        self.delivered_before
     }
 
     /// What the receiver is not known to have.

@@ -24,7 +24,7 @@ pub struct ReceiveFlow {
     /// Once this has left `Idle`, the flow takes no message and gives no credit.
     close: SendState,
     oversize: Option<Oversize>,
-    /// The sender awaits no `Done` for any buffer before this one.
+    /// The sender awaits no `Done` for any buffer before this one, and never will.
     settled: u64,
     /// Before this end leaves, the sender must hear of the buffers before this one.
     owed_before: u64,

@@ -37,8 +37,8 @@ pub struct SendFlow {
     credit_request: SendState,
     close: SendState,
     oversize: Option<Oversize>,
-    /// Sends may have been acknowledged since the last `Settled`.
-    has_new_dones: bool,
+    /// What the last `Settled` said, or 0 if it may have been lost.
+    settled_told: u64,
     is_settled_due: bool,
     /// The eager messages before this one are on the peer's host, though no `Ack` has retired them.
     arrived_before: u64,
@@ -59,7 +59,7 @@ impl SendFlow {
             credit_request: SendState::Idle,
             close: SendState::Idle,
             oversize: None,
-            has_new_dones: false,
+            settled_told: 0,
             is_settled_due: false,
             arrived_before: 0,
             owed_before: 0,
@@ -91,7 +91,12 @@ impl SendFlow {
 
     /// Has a `Settled` sent if there is news, so that a receiver that has finished may leave.
     pub fn request_settled(&mut self) {
-        self.is_settled_due |= self.has_new_dones;
+        self.is_settled_due |= self.owes_settled() && self.messages.settled() > self.settled_told;
+    }
+
+    /// Whether it has heard a `Done` that no `Settled` has covered.
+    fn owes_settled(&self) -> bool {
+        self.settled_told < self.messages.delivered_before()
     }
 
     pub fn close(&mut self) {
@@ -142,10 +147,7 @@ impl SendFlow {
                 self.messages.handle_credit(&credit)?;
                 return Ok(self.messages.start_deferred(sizes).err().map(SendEvent::Oversize));
             }
-            (FlowRecord::Done { buffer }, Phase::Running) => {
-                self.messages.handle_done(buffer);
-                self.has_new_dones = true;
-            }
+            (FlowRecord::Done { buffer }, Phase::Running) => self.messages.handle_done(buffer),
             (FlowRecord::CreditStop, Phase::Running) => self.reset_credit_request(),
             (FlowRecord::Close(cause), Phase::Running) => {
                 return Ok(Some(cause.map_or(SendEvent::Closed, SendEvent::Oversize)));
@@ -161,7 +163,9 @@ impl SendFlow {
         self.token = Token::NONE;
         self.messages.handle_resume(base);
         // The last `Settled` may have been lost. A flow with no tables has had time to send it.
-        self.has_new_dones |= self.messages.has_tables();
+        if self.messages.has_tables() {
+            self.settled_told = 0;
+        }
         self.reset_credit_request();
     }
 
@@ -207,8 +211,8 @@ impl SendFlow {
         } else if let Some(buffer) = self.poll_slot_request() {
             Some(FlowRecord::SlotRequest { buffer })
         } else if std::mem::take(&mut self.is_settled_due) {
-            self.has_new_dones = false;
-            Some(FlowRecord::Settled { buffer: self.messages.settled() })
+            self.settled_told = self.messages.settled();
+            Some(FlowRecord::Settled { buffer: self.settled_told })
         } else {
             self.close.take().then_some(FlowRecord::Close(self.oversize))
         }
@@ -262,7 +266,7 @@ impl FlowEnd for SendFlow {
     }
 
     fn is_idle(&self) -> bool {
-        let is_waiting = !self.is_accepted || self.is_declined || self.has_new_dones;
+        let is_waiting = !self.is_accepted || self.is_declined || self.owes_settled();
         self.messages.is_empty() && !is_waiting
     }
 
@@ -281,5 +285,78 @@ impl FlowEnd for SendFlow {
 
     fn is_released(&self) -> bool {
         self.phase == Phase::Released
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::flow::Admission;
+    use crate::ids::{RailId, RailSet, SlotId};
+    use crate::wire::record::Credit;
+    use weft_core::fabric::Tuning;
+
+    fn sizes() -> PieceSizes {
+        PieceSizes { tuning: Tuning::new(0, 4096), rails: 1 }
+    }
+
+    fn hear(flow: &mut SendFlow, record: FlowRecord<'_>) {
+        flow.handle_record(&record, &sizes()).unwrap();
+    }
+
+    fn resume(flow: &mut SendFlow, base: u64) {
+        assert!(matches!(flow.poll_record(), Some(FlowRecord::Open(_))));
+        hear(flow, FlowRecord::Resume { base });
+    }
+
+    /// A running flow with a credit for each of `tags`.
+    fn credited(tags: &[i32]) -> SendFlow {
+        let mut flow = SendFlow::new(FlowId(0), Token::NONE, 0);
+        flow.allocate_tables();
+        resume(&mut flow, 0);
+        for (buffer, &tag) in (0..).zip(tags) {
+            let (slot, rails) = (SlotId::default(), RailSet::only(RailId::FIRST));
+            let credit = Credit { buffer, tag, room: 8, landed: 0, slot, rails, targets: &[0; 16] };
+            hear(&mut flow, FlowRecord::Credit(credit));
+        }
+        flow
+    }
+
+    fn deliver(flow: &mut SendFlow, tag: i32, buffer: u64) {
+        let message = UserBuffer::on_gpu(8);
+        assert!(matches!(flow.messages.admit(&message, tag, &sizes()), Ok(Admission::Taken(_))));
+        hear(flow, FlowRecord::Done { buffer });
+    }
+
+    fn next_settled(flow: &mut SendFlow) -> Option<u64> {
+        flow.request_settled();
+        flow.poll_record().map(|record| match record {
+            FlowRecord::Settled { buffer } => buffer,
+            other => panic!("{other:?}"),
+        })
+    }
+
+    /// The receiver would exit without waiting for that buffer's `Done` to arrive.
+    #[test]
+    fn a_buffer_is_not_settled_while_its_credit_may_take_a_put() {
+        let mut flow = credited(&[0, 0, 1]);
+        assert_eq!(next_settled(&mut flow), None);
+        deliver(&mut flow, 0, 0);
+        assert_eq!(next_settled(&mut flow), Some(1));
+        deliver(&mut flow, 1, 2);
+        assert_eq!(next_settled(&mut flow), None);
+        deliver(&mut flow, 0, 1);
+        assert_eq!(next_settled(&mut flow), Some(3));
+        assert_eq!(next_settled(&mut flow), None);
+    }
+
+    #[test]
+    fn a_new_epoch_repeats_what_was_settled() {
+        let mut flow = credited(&[0]);
+        deliver(&mut flow, 0, 0);
+        assert_eq!(next_settled(&mut flow), Some(1));
+        flow.handle_epoch();
+        resume(&mut flow, 1);
+        assert_eq!(next_settled(&mut flow), Some(1));
     }
 }

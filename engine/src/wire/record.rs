@@ -128,7 +128,7 @@ pub enum FlowRecord<'a> {
     SlotRequest {
         buffer: u64,
     },
-    /// The sender awaits no `Done` for any buffer before this one.
+    /// The sender awaits no `Done` for any buffer before this one, and never will.
     Settled {
         buffer: u64,
     },
