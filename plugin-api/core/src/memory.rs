@@ -45,17 +45,17 @@ impl Memory<'_> {
 // Not beside the function, whose file `tests/loom` also compiles.
 #[cfg(test)]
 mod tests {
-    use crate::copy_in_order;
+    use crate::{LINE, copy_in_order};
 
     #[test]
     fn copies_exactly_the_source_at_every_alignment() {
-        let source: Vec<u8> = (1..=40).collect();
-        for start in 0..9 {
+        let source: Vec<u8> = (1..=251).cycle().take(3 * LINE).collect();
+        for start in 0..LINE {
             for len in 0..=source.len() {
-                let mut buffer = [0u8; 64];
-                // SAFETY: `start + len` is at most 48.
+                let mut buffer = [0u8; 5 * LINE];
+                // SAFETY: `start + len` is below four lines.
                 unsafe { copy_in_order(&source[..len], buffer.as_mut_ptr().add(start)) };
-                let mut expected = [0u8; 64];
+                let mut expected = [0u8; 5 * LINE];
                 expected[start..start + len].copy_from_slice(&source[..len]);
                 assert_eq!(buffer, expected);
             }
