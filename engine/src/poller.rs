@@ -76,6 +76,14 @@ impl Poller {
         }
     }
 
+    /// Stops watching, which spares the kernel a call of the poller for each packet.
+    pub fn disarm(&self, readiness: Readiness<'_>) {
+        if let Readiness::Descriptor(descriptor) = readiness {
+            // It fails only if the descriptor is not watched.
+            let _ = epoll::delete(&*self.epoll, descriptor);
+        }
+    }
+
     /// Ends the current wait, or else the next.
     pub fn notify(&self) {
         // It fails only if the counter is full, and so readable already.

@@ -174,16 +174,26 @@ impl<P: Peer> Shared<P> {
             .store(has_closing_links || now < common.fast_poll_until, Relaxed);
     }
 
+    /// Returns whether a note would now wake the service thread. While a caller polls it must not,
+    /// since that thread would only find that the note has been read.
+    fn arm(&self, peer: &mut P, poller: &Poller, is_polled: bool) -> bool {
+        let interest = match peer.common().remote.role {
+            _ if !is_polled => Interest::Input,
+            // A caller that only sends small messages reads nothing, so a closed link must show.
+            Role::Sender => Interest::HangUp,
+            Role::Receiver => {
+                peer.links().for_each(|link| poller.disarm(link.arm()));
+                return false;
+            }
+        };
+        let source = Source::Peer(self.mailbox.key);
+        peer.links().all(|link| poller.arm(link.arm(), interest, source)) && !is_polled
+    }
+
     fn next_visit(&self, locked: &mut Locked<P>, poller: Option<&Poller>) -> NextVisit {
         let peer = &mut locked.peer;
-        // While a caller polls, every note would wake this thread only to find that it has been read.
-        // A caller that only sends small messages reads nothing, so a closed link must still show.
         let is_polled = std::mem::take(&mut locked.is_polled_by_caller);
-        let interest = if is_polled { Interest::HangUp } else { Interest::Input };
-        let source = Source::Peer(self.mailbox.key);
-        let arm =
-            |poller: &Poller| peer.links().all(|link| poller.arm(link.arm(), interest, source));
-        let is_armed = poller.is_some_and(arm) && !is_polled;
+        let is_armed = poller.is_some_and(|poller| self.arm(peer, poller, is_polled));
         if self.mailbox.wants_fast_ticks.load(Relaxed) {
             return NextVisit::FastTick;
         }
