@@ -14,7 +14,7 @@ PYTHON_SOURCES = $(filter %.py,$(SOURCES))
 SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME } { nextfile }' $(SOURCES))
 
 .PHONY: all library collectives kernels program run test lint deps generate gpu-verify gpu-compare gpu-failover failover-plot clean
-.PHONY: test-long simulate soak scale bench-failover bench-veth speed speed-report
+.PHONY: test-long simulate soak scale bench-failover bench-sick-rails bench-veth speed speed-report
 .PHONY: gpudirect-verify gpu-rdma
 .PHONY: test-conda test-soft-roce
 .NOTPARALLEL:
@@ -64,6 +64,9 @@ soak: deps all
 
 scale bench-failover: deps library
 	$(CARGO) bench --locked --bench $(@:bench-%=%)
+
+bench-sick-rails: deps library
+	$(CARGO) bench --locked --bench sick_rails -- $(ARGS)
 
 bench-veth: deps library program
 	benches/beside-iperf3

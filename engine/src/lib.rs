@@ -42,6 +42,7 @@ pub use mixed::{Either, Mixed};
 #[doc(hidden)]
 pub use {
     host::Simulation,
+    rails::quality::Symptom,
     status::{ConnectionStatus, Counters, RailCounters, RailStatus},
 };
 

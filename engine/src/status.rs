@@ -1,6 +1,7 @@
 //! What an engine can say about its connections.
 
 use crate::ids::RailId;
+use crate::rails::quality::Symptom;
 use std::time::Duration;
 use weft_core::DeviceId;
 use weft_core::fabric::Link;
@@ -27,19 +28,22 @@ pub struct RailStatus {
     pub device: String,
     /// Whether it has a link.
     pub up: bool,
+    /// What the sender has reported of it.
+    pub symptom: Option<Symptom>,
     /// What it has done.
     pub counters: RailCounters,
 }
 
-/// A rail that has had a link, as its end sees it.
+/// A rail that has had a link or should have one, as its end sees it.
 pub struct RailView<'a, L> {
     pub rail: RailId,
     pub device: DeviceId,
     /// These leave out the retransmits of `link`.
     pub counters: RailCounters,
     pub link: Option<&'a L>,
-    /// Its link has ended, and `counters` do not yet say whether that was a loss.
-    pub is_in_doubt: bool,
+    /// If it has no link, that is a loss. It was not dropped on purpose, as far as is known yet.
+    pub is_missed: bool,
+    pub symptom: Option<Symptom>,
 }
 
 impl<L: Link> RailView<'_, L> {

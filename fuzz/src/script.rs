@@ -194,6 +194,16 @@ pub enum Record {
     Lost(Generations),
     Fence,
     Shutdown,
+    Probe {
+        sequence: Number,
+        is_trial: bool,
+        padding: u8,
+    },
+    Echo {
+        sequence: Number,
+        retransmits: Number,
+        paused: Number,
+    },
     Raw(Vec<u8>),
 }
 
@@ -243,6 +253,13 @@ impl Record {
             Self::Progress { rail, bytes } => join(66, &[&[rail % 9], &bytes.wide()]),
             Self::Lost(generations) => join(67, &[&generations.encode()]),
             Self::Fence => vec![68],
+            Self::Probe { sequence, is_trial, padding } => {
+                let fields = [u8::from(*is_trial), *padding, 0];
+                [&[70], &sequence.wide()[..], &fields, &vec![0; usize::from(*padding)]].concat()
+            }
+            Self::Echo { sequence, retransmits, paused } => {
+                [&[71], &sequence.wide()[..], &retransmits.narrow(), &paused.wide()].concat()
+            }
             Self::Shutdown => vec![69],
             Self::Raw(bytes) => bytes.clone(),
         }

@@ -76,7 +76,9 @@ impl Cards {
             Change { evidence: Some(evidence), ..self.set(nic, &[("drop", &rule, "")]) }
         };
         Some(match fault {
-            Fault::Resets | Fault::RefusedCalls => return None,
+            Fault::Resets | Fault::RefusedCalls | Fault::RandomLoss(_) | Fault::ShortMtu => {
+                return None;
+            }
             Fault::DataFlow(way) => drop(format!("{} long", word(way))),
             Fault::DataFlowBothWays => drop("in out long".into()),
             Fault::NoteFlow(way) => drop(format!("{} short", word(way))),

@@ -80,6 +80,10 @@ pub enum Fault {
     NoteFlow(Way),
     /// Everything is dropped one way.
     Loss(Way),
+    /// This percentage of what comes in is dropped, at random.
+    RandomLoss(u32),
+    /// Long packets that come in are dropped, as behind a switch port with too small an MTU.
+    ShortMtu,
     /// Everything that comes in meets this verdict.
     Firewall(Verdict),
     /// Only new connections are reset.
@@ -219,6 +223,10 @@ impl Network {
             }
             Fault::NoteFlow(way) => one_flow(way, "tcp flags & psh == psh meta length < 1200"),
             Fault::Loss(way) => filter(way, &["counter drop"]),
+            Fault::RandomLoss(percent) => {
+                filter(Way::In, &[&format!("numgen random mod 100 < {percent} counter drop")])
+            }
+            Fault::ShortMtu => filter(Way::In, &["meta length > 1200 counter drop"]),
             Fault::Firewall(Verdict::Drop) => filter(Way::In, &["counter drop"]),
             Fault::Firewall(Verdict::Reject) => filter(Way::In, &["counter reject"]),
             Fault::Firewall(Verdict::Reset) => filter(
@@ -285,6 +293,11 @@ impl Network {
                {pattern} counter drop; }}; }}'"
         ));
         self.add_cure(host.clone(), "nft delete table inet flows".into(), None);
+    }
+
+    /// The bytes that have left through a host's NIC.
+    pub fn sent_bytes(&self, side: usize, rail: usize) -> u64 {
+        self.sites[side].host.sent_bytes(&self.sites[side].nics[rail].name)
     }
 
     /// The local ports of a process's TCP connections.

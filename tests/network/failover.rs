@@ -5,6 +5,7 @@ use crate::{MIXED, NO_WORKERS, Node, WORKERS};
 use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 use weft_core::transport::{Buffer, Transport};
+use weft_engine::Symptom;
 use weft_testing::hosts::{Host, isolated, rerun, role};
 use weft_testing::traffic::{PATIENCE, Traffic, connect, finish, until};
 
@@ -202,14 +203,14 @@ fn a_rail_that_connects_but_carries_nothing_is_kept_out() {
         let mut traffic = a.traffic_to(&b, MIXED);
         await_use(&mut traffic, &a.host, "rail1");
         b.host.filter_input("small", "iifname rail1 meta length > 1000 drop");
-        let losses = || a.engine.status()[0].rails[1].counters.losses;
-        // The first loss might be an outage. The second, on a link that opened at once, bans the
-        // rail for ten seconds. A link that was let in would be lost again within four.
-        traffic.run_until(|| losses() >= 2).unwrap();
-        traffic.run_for(Duration::from_secs(8)).unwrap();
-        assert_eq!(losses(), 2);
+        let rail = || a.engine.status()[0].rails[1].clone();
+        traffic.run_until(|| rail().counters.losses > 0).unwrap();
+        let given = rail().counters.bytes;
+        traffic.run_until(|| rail().symptom == Some(Symptom::Mtu)).unwrap();
+        assert_eq!(rail().counters.bytes, given);
         b.host.remove_filter("small");
-        await_use(&mut traffic, &a.host, "rail1");
+        traffic.run_until(|| rail().symptom.is_none()).unwrap();
+        assert!(rail().counters.bytes > given);
     });
 }
 

@@ -81,8 +81,23 @@ const RAIL: &[Field<Rail>] = &[
         rail.reconnects.into()
     }),
     Field("links_up", Kind::Gauge, "Links that work.", |rail| rail.links_up.into()),
-    Field("links_down", Kind::Gauge, "Links that are lost and not yet replaced.", |rail| {
-        rail.links_down.into()
+    Field(
+        "links_down",
+        Kind::Gauge,
+        "Links that are lost, never opened or keep stopping.",
+        |rail| rail.links_down.into(),
+    ),
+    Field(
+        "links_slow",
+        Kind::Gauge,
+        "Links that are far slower than another to the peer.",
+        |rail| rail.links_slow.into(),
+    ),
+    Field("links_lossy", Kind::Gauge, "Links that lose far more packets than another.", |rail| {
+        rail.links_lossy.into()
+    }),
+    Field("links_mtu", Kind::Gauge, "Links that full-sized packets do not cross.", |rail| {
+        rail.links_mtu.into()
     }),
 ];
 

@@ -12,6 +12,16 @@ const STALL: Duration = Duration::from_secs(1);
 /// An engine with connections that has not published for this long is not running.
 const SILENCE: Duration = Duration::from_secs(3);
 
+type Count = fn(&Rail) -> u64;
+
+/// What can be wrong with a rail's links, the worst first.
+const SYMPTOMS: [(&str, Count); 4] = [
+    ("down", |rail| rail.links_down),
+    ("mtu", |rail| rail.links_mtu),
+    ("lossy", |rail| rail.links_lossy),
+    ("slow", |rail| rail.links_slow),
+];
+
 pub const RANK_COLUMNS: [&str; 9] =
     ["RANK", "PID", "TRANSPORT", "CONNS", "SEND", "RECEIVE", "MSG/S", "ON PEER", "STATE"];
 pub const RAIL_COLUMNS: [&str; 9] =
@@ -117,33 +127,45 @@ impl Change<'_> {
     }
 
     fn rails(&self) -> Vec<TableRow> {
-        let mut by_device = BTreeMap::<&str, Vec<&str>>::new();
+        let mut by_device = BTreeMap::<&str, Vec<(&str, &str)>>::new();
         for peer in &self.engine.snapshot.peers {
             for (device, rail) in &peer.rails {
-                let cut_off = (rail.links_down > 0).then_some(peer.name.as_str());
-                by_device.entry(device).or_default().extend(cut_off);
+                let found = SYMPTOMS.iter().filter(|(_, links)| links(rail) > 0);
+                let found = found.map(|(symptom, _)| (*symptom, peer.name.as_str()));
+                by_device.entry(device).or_default().extend(found);
             }
         }
-        by_device.into_iter().map(|(device, cut_off)| self.rail(device, &cut_off)).collect()
+        by_device.into_iter().map(|(device, symptoms)| self.rail(device, &symptoms)).collect()
     }
 
-    fn rail(&self, device: &str, cut_off: &[&str]) -> TableRow {
+    /// Each of the `symptoms` comes with the peer towards which it shows.
+    fn rail(&self, device: &str, symptoms: &[(&str, &str)]) -> TableRow {
         let sum = |snapshot: &Snapshot, of: fn(&Rail) -> u64| -> f64 {
             let rails = snapshot.peers.iter().flat_map(|peer| &peer.rails);
             rails.filter(|(name, _)| name == device).map(|(_, rail)| of(rail) as f64).sum()
         };
         let total = |of| sum(&self.engine.snapshot, of);
-        let (up, down) = (total(|rail| rail.links_up), total(|rail| rail.links_down));
-        let (health, state) = match cut_off {
-            [] => (Health::Fine, if up > 0.0 { "up" } else { "unused" }.into()),
-            _ if up == 0.0 => (Health::Bad, "down".into()),
-            [peer] => (Health::Notable, format!("down to {peer}")),
-            peers => (Health::Notable, format!("down to {} peers", peers.len())),
+        let up = total(|rail| rail.links_up);
+        let unfit: f64 = SYMPTOMS.iter().map(|&(_, links)| total(links)).sum();
+        let describe = |&(symptom, _): &(&str, _)| {
+            let peers: Vec<_> = symptoms.iter().filter(|found| found.0 == symptom).collect();
+            match peers[..] {
+                [] => None,
+                _ if up == 0.0 && peers.len() == symptoms.len() => Some(symptom.into()),
+                [(_, peer)] => Some(format!("{symptom} to {peer}")),
+                _ => Some(format!("{symptom} to {} peers", peers.len())),
+            }
+        };
+        let (health, state) = match SYMPTOMS.iter().filter_map(describe).collect::<Vec<_>>() {
+            states if states.is_empty() => {
+                (Health::Fine, if up > 0.0 { "up" } else { "unused" }.into())
+            }
+            states => (if up == 0.0 { Health::Bad } else { Health::Notable }, states.join(", ")),
         };
         let cells = vec![
             self.name(),
             device.into(),
-            format!("{up}/{}", up + down),
+            format!("{up}/{}", up + unfit),
             speed(self.rate(|snapshot| sum(snapshot, |rail| rail.sent_bytes))),
             speed(self.rate(|snapshot| sum(snapshot, |rail| rail.received_bytes))),
             total(|rail| rail.retransmits).to_string(),

@@ -4,7 +4,7 @@
 //! ```text
 //! page = "WEFTSTAT" version:u32 body_len:u32 checksum:u64 body (leftovers of longer bodies)
 //! body = pid:u32 rank:u32 unix_time:u64 transport:name peer*
-//! peer = name send:flow receive:flow rails:u8 (device:name u64*8)*
+//! peer = name send:flow receive:flow rails:u8 (device:name u64*11)*
 //! flow = u64*8 cause:u8 [time:u64 after_messages:u64]
 //! ```
 //!
@@ -17,7 +17,7 @@ use weft_core::wire::{Field, Reader, Writer};
 use weft_core::{Result, error};
 
 const MAGIC: [u8; 8] = *b"WEFTSTAT";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const HEADER: usize = 24;
 const NO_RANK: u32 = u32::MAX;
 
@@ -54,6 +54,7 @@ impl Encoder {
             self.name(device).put(rail.sent_bytes).put(rail.received_bytes).put(rail.retransmits);
             self.put(rail.reconnects).put(rail.losses).put(rail.failovers);
             self.put(rail.links_up).put(rail.links_down);
+            self.put(rail.links_slow).put(rail.links_lossy).put(rail.links_mtu);
         }
     }
 
@@ -184,6 +185,9 @@ fn rail(reader: &mut Reader<'_>) -> Result<Rail> {
         failovers: reader.get()?,
         links_up: reader.get()?,
         links_down: reader.get()?,
+        links_slow: reader.get()?,
+        links_lossy: reader.get()?,
+        links_mtu: reader.get()?,
     })
 }
 
@@ -222,6 +226,9 @@ mod tests {
             failovers: base + 15,
             links_up: base + 16,
             links_down: base + 17,
+            links_slow: base + 18,
+            links_lossy: base + 19,
+            links_mtu: base + 20,
         };
         let rails = vec![("eth0".into(), rail), ("eth1".into(), Rail::default())];
         Peer { name: "hôte:7".into(), send, receive: Flow::default(), rails }
@@ -269,7 +276,7 @@ mod tests {
         let mut page = encode(&[]).finish().to_vec();
         page[MAGIC.len()] = 9;
         let error = decode(&page).unwrap_err().to_string();
-        assert!(error.contains("has version 9, and this program reads version 1"), "{error}");
+        assert!(error.contains("has version 9, and this program reads version 2"), "{error}");
     }
 
     #[test]

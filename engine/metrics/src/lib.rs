@@ -40,7 +40,7 @@ pub struct Peer {
     pub send: Flow,
     /// The connections from it.
     pub receive: Flow,
-    /// The local devices that have had a link with it, in the order of their names.
+    /// The local devices that have had a link with it or should have, in the order of their names.
     pub rails: Vec<(String, Rail)>,
 }
 
@@ -106,6 +106,12 @@ pub struct Rail {
     pub failovers: u64,
     /// The links that work now.
     pub links_up: u64,
-    /// The links that are lost and not yet replaced.
+    /// The links that are lost and not yet replaced, never opened, or keep stopping.
     pub links_down: u64,
+    /// The links that are far slower than another to the peer.
+    pub links_slow: u64,
+    /// The links that lose far more packets than another to the peer.
+    pub links_lossy: u64,
+    /// The links that full-sized packets do not cross.
+    pub links_mtu: u64,
 }

@@ -66,6 +66,15 @@ impl<F: Fabric> Common<F> {
         self.wake();
     }
 
+    /// For use within a tick: has fast ticks go on `until` then, unless the peer comes to rest.
+    pub fn keep_fast_poll(&mut self, until: Duration) {
+        self.fast_poll_until = self.fast_poll_until.max(until);
+        // A caller may be doing this tick, while the service thread sleeps.
+        if !self.mailbox.wants_fast_ticks.swap(true, Relaxed) {
+            self.wake();
+        }
+    }
+
     pub fn close_link(&mut self, link: F::Link) {
         self.closing_links.add(link, self.host.now());
         self.request_fast_poll();

@@ -52,20 +52,19 @@ pub struct Traffic {
     pub messages: u64,
     /// Some need a link in order to go on.
     pub has_pending: bool,
-    /// All are closed, so the loss is not worth a warning.
-    pub is_closing: bool,
+    /// The loss is not worth a warning, since all are closed or the rail is known to be sick.
+    pub is_expected: bool,
 }
 
 impl Health {
     pub fn handle_link_failed<F: Fabric>(
         &mut self,
         host: &Host<F>,
-        remote: &Remote,
-        (rail, device): (RailId, DeviceId),
+        (rail, path): (RailId, &str),
         cause: &Error,
         traffic: Traffic,
     ) -> Option<GiveUp> {
-        let loss = describe_loss(host, remote, device, cause);
+        let loss = describe_loss(path, cause);
         if matches!(cause.kind(), ErrorKind::Argument | ErrorKind::Usage | ErrorKind::Internal) {
             return Some(GiveUp::Transferring(Error::new(cause.kind(), loss)));
         }
@@ -83,7 +82,7 @@ impl Health {
         }
         self.streak = Some(Streak { since, last: now, messages: traffic.messages });
         // A peer that exits looks the same at first, so the warning waits for the recovery.
-        if !traffic.is_closing {
+        if !traffic.is_expected {
             self.note_loss(rail, loss);
         }
         None
@@ -183,13 +182,8 @@ impl Health {
     }
 }
 
-pub fn describe_loss<F: Fabric>(
-    host: &Host<F>,
-    remote: &Remote,
-    device: DeviceId,
-    cause: &Error,
-) -> String {
-    format!("lost the path from {} to {remote}: {cause}", host.device_name(device))
+pub fn describe_loss(path: &str, cause: &Error) -> String {
+    format!("lost {path}: {cause}")
 }
 
 pub fn warn_of_late_process<F: Fabric>(host: &Host<F>, remote: &Remote) {

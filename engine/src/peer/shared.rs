@@ -277,6 +277,7 @@ impl<P: Peer> Serviced for Shared<P> {
         let rail = |rail: RailView<'_, _>| RailStatus {
             device: self.host.device_name(rail.device).into(),
             up: rail.link.is_some(),
+            symptom: rail.symptom,
             counters: rail.totals(),
         };
         let rails: Vec<_> = peer.rails().map(rail).collect();

@@ -5,6 +5,7 @@ use super::flow_table::Summary;
 use super::remote::Role;
 use crate::flow::Activity;
 use crate::ids::PerRail;
+use crate::rails::quality::Symptom;
 use crate::stats::PeerStats;
 use crate::status::RailCounters;
 use std::sync::{Arc, Mutex};
@@ -34,7 +35,7 @@ struct RailReading {
     device: DeviceId,
     counters: RailCounters,
     is_up: bool,
-    is_down: bool,
+    symptom: Option<Symptom>,
 }
 
 impl StatsCollector {
@@ -79,12 +80,9 @@ impl StatsCollector {
             let mut counters = if is_busy { view.totals() } else { view.counters };
             counters.retransmits = counters.retransmits.max(before.retransmits);
             let is_up = view.link.is_some();
-            rails[view.rail] = RailReading {
-                device: view.device,
-                counters,
-                is_up,
-                is_down: !is_up && !view.is_in_doubt && wants_links,
-            };
+            let symptom = view.symptom.or((!is_up && view.is_missed).then_some(Symptom::Down));
+            let symptom = symptom.filter(|_| wants_links);
+            rails[view.rail] = RailReading { device: view.device, counters, is_up, symptom };
         }
         Reading { flows, rails }
     }
@@ -96,8 +94,7 @@ impl Reading {
         self.advance_flows(&new, &mut totals.flows[usize::from(role == Role::Receiver)]);
         for (old, new) in self.rails.0.iter().zip(&new.rails.0) {
             // A redial may arrive on another device. Its link moves there, and its past does not.
-            totals.rails[old.device].links_up -= u64::from(old.is_up);
-            totals.rails[old.device].links_down -= u64::from(old.is_down);
+            old.gauge(&mut totals.rails[old.device]).into_iter().for_each(|links| *links -= 1);
             new.add_to(&mut totals.rails[new.device], &old.counters, role);
         }
         *self = new;
@@ -139,7 +136,17 @@ impl RailReading {
         rail.reconnects += self.counters.reconnects - before.reconnects;
         rail.losses += self.counters.losses - before.losses;
         rail.failovers += self.counters.failovers - before.failovers;
-        rail.links_up += u64::from(self.is_up);
-        rail.links_down += u64::from(self.is_down);
+        self.gauge(rail).into_iter().for_each(|links| *links += 1);
+    }
+
+    /// The count of links that this one belongs to.
+    fn gauge<'a>(&self, rail: &'a mut Rail) -> Option<&'a mut u64> {
+        match self.symptom {
+            None => self.is_up.then_some(&mut rail.links_up),
+            Some(Symptom::Slow) => Some(&mut rail.links_slow),
+            Some(Symptom::Lossy) => Some(&mut rail.links_lossy),
+            Some(Symptom::Mtu) => Some(&mut rail.links_mtu),
+            Some(Symptom::Down) => Some(&mut rail.links_down),
+        }
     }
 }

@@ -20,11 +20,17 @@ pub struct RailTally {
     suspected: Option<SuspectedLoss>,
     /// A link has joined since the last one that is suspected or counted.
     is_replaced: bool,
+    /// Its last link was fenced by the other end.
+    is_excused: bool,
 }
 
 impl RailTally {
     pub fn is_in_doubt(&self) -> bool {
         self.suspected.is_some()
+    }
+
+    pub fn is_excused(&self) -> bool {
+        self.is_excused
     }
 
     pub fn handle_link_joined(&mut self) {
@@ -35,11 +41,12 @@ impl RailTally {
     pub fn suspect_loss(&mut self, now: Duration, others_remain: bool) {
         self.confirm_loss();
         self.suspected = Some(SuspectedLoss { since: now, others_remain });
-        self.is_replaced = false;
+        (self.is_replaced, self.is_excused) = (false, false);
     }
 
     /// The other end fenced the link. Returns whether it was suspected.
     pub fn excuse_loss(&mut self) -> bool {
+        self.is_excused |= self.is_in_doubt();
         self.suspected.take().is_some()
     }
 

@@ -54,8 +54,6 @@ enum DialState<F: Fabric> {
 pub struct Welcomed<L> {
     pub link: L,
     pub opened: bool,
-    /// It replaces a lost link, and the path showed no sign of an outage.
-    pub at_once: bool,
     pub peer: PeerInfo,
 }
 
@@ -250,11 +248,10 @@ impl<F: Fabric> Dialer<F> {
                 else {
                     unreachable!("the state was matched above");
                 };
-                let at_once = self.proven && self.failures == 1 && now < self.attempted_at + PROMPT;
                 (self.proven, self.failures) = (true, 0);
                 (self.refusals, self.is_unknown_to_peer) = (Refusals::Believed, false);
                 self.last_error.take_if(|error| error.kind() == ErrorKind::Refused);
-                Ok(Some(Welcomed { link, opened, at_once, peer }))
+                Ok(Some(Welcomed { link, opened, peer }))
             }
             Some(_) => {
                 self.is_unknown_to_peer = true;

@@ -2,9 +2,9 @@
 #![forbid(unsafe_code)]
 
 pub mod dialer;
-pub mod flap_damper;
 pub mod pairing;
 mod pci;
+pub mod quality;
 pub mod stripe;
 pub mod topology;
 mod topology_file;

@@ -25,6 +25,8 @@ const PROGRESS: u8 = 66;
 const LOST: u8 = 67;
 const FENCE: u8 = 68;
 const SHUTDOWN: u8 = 69;
+const PROBE: u8 = 70;
+const ECHO: u8 = 71;
 
 /// The longest record that carries no message: a credit with a target on every rail.
 pub const MAX_CONTROL_RECORD: usize = 25 + MAX_RAILS * Credit::TARGET_BYTES;
@@ -172,6 +174,44 @@ pub struct Recovered {
     pub fenced: RailSet,
 }
 
+/// The sender asks for an [`Echo`] on the link that carries this.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Probe {
+    /// It counts the link's probes, from 1.
+    pub sequence: u64,
+    /// More follow, and their echoes are timed.
+    pub is_trial: bool,
+    /// How many bytes follow, which mean nothing.
+    pub padding: u16,
+}
+
+impl Probe {
+    pub const HEADER: usize = 12;
+
+    fn write(&self, writer: &mut Writer<'_>) {
+        writer.put(PROBE).put(self.sequence).put(u8::from(self.is_trial)).put(self.padding);
+        (0..self.padding).for_each(|_| _ = writer.put(0u8));
+    }
+
+    #[cold]
+    fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let (sequence, is_trial) = (reader.get()?, reader.get::<u8>()? != 0);
+        let padding: u16 = reader.get()?;
+        reader.take(padding.into())?;
+        Ok(Self { sequence, is_trial, padding })
+    }
+}
+
+/// The probes of this link have arrived, up to `sequence`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Echo {
+    pub sequence: u64,
+    /// The packets that the receiver's end of the link has sent again.
+    pub retransmits: u32,
+    /// All the time for which the receiver has not been polling fast.
+    pub paused_micros: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Record<'a> {
     Eager(Eager<'a>),
@@ -190,6 +230,9 @@ pub enum Record<'a> {
     Fence,
     /// Every flow of this end is closed, and it is dropping its links for good.
     Shutdown,
+    /// Like its echo, it is valid on any link, in any epoch.
+    Probe(Probe),
+    Echo(Echo),
 }
 
 impl<'a> FlowRecord<'a> {
@@ -268,6 +311,10 @@ impl<'a> Record<'a> {
             Self::Lost(generations) => _ = writer.put(LOST).put(generations),
             Self::Fence => _ = writer.put(FENCE),
             Self::Shutdown => _ = writer.put(SHUTDOWN),
+            Self::Probe(probe) => probe.write(writer),
+            Self::Echo(Echo { sequence, retransmits, paused_micros }) => {
+                writer.put(ECHO).put(sequence).put(retransmits).put(paused_micros);
+            }
         }
     }
 
@@ -299,6 +346,12 @@ impl<'a> Record<'a> {
             LOST => Self::Lost(reader.get()?),
             FENCE => Self::Fence,
             SHUTDOWN => Self::Shutdown,
+            PROBE => Self::Probe(Probe::read(reader)?),
+            ECHO => Self::Echo(Echo {
+                sequence: reader.get()?,
+                retransmits: reader.get()?,
+                paused_micros: reader.get()?,
+            }),
             kind => return Err(unknown(kind)),
         })
     }

@@ -14,6 +14,7 @@ mod flows;
 mod memory;
 mod paths;
 mod peers;
+mod sick_rails;
 
 /// Why a transport cannot run a case.
 pub type Skip = &'static str;
@@ -45,5 +46,7 @@ pub fn current() -> String {
 
 pub fn all() -> impl Iterator<Item = &'static Case> {
     static MIX: &[Case] = &[Case { name: "mix", run: crate::mix::run }];
-    [MIX, flows::CASES, paths::CASES, peers::CASES, memory::CASES].into_iter().flatten()
+    [MIX, flows::CASES, paths::CASES, sick_rails::CASES, peers::CASES, memory::CASES]
+        .into_iter()
+        .flatten()
 }

@@ -1,5 +1,6 @@
 //! What a receiving peer does with each event of a link.
 
+use super::echoes::Echoes;
 use super::slots::{BufferRef, Slots};
 use crate::flow::{Fault, FlowEnd, Flushes, ReceiveFlow, Urgency, violation};
 use crate::ids::{Epoch, FlowId, FlowKey, PerRail, RailId, RailSet, Token};
@@ -48,6 +49,7 @@ pub struct Protocol {
     /// The sender shares pieces among rails, and so needs those counts.
     pub is_striped: bool,
     pub tallies: PerRail<RailTally>,
+    pub echoes: Echoes,
     pub pending: Vec<PendingEvent>,
 }
 
@@ -66,6 +68,7 @@ impl Protocol {
             progressed: RailSet::EMPTY,
             is_striped: false,
             tallies: PerRail::default(),
+            echoes: Echoes::default(),
             pending: Vec::new(),
         }
     }
@@ -235,9 +238,10 @@ impl Protocol {
                 self.pending.push(PendingEvent::Recover(recover));
             }
             Record::Fence => self.pending.push(PendingEvent::Fence),
+            Record::Probe(probe) => self.echoes.handle_probe(&probe, rail),
             // These come from an earlier epoch, and what matters of them is repeated in this one.
             Record::Eager(_) | Record::Flow(..) | Record::Shutdown | Record::Recover(_) => {}
-            Record::Recovered(_) | Record::Progress { .. } | Record::Lost(_) => {
+            Record::Recovered(_) | Record::Progress { .. } | Record::Lost(_) | Record::Echo(_) => {
                 return Err(out_of_place());
             }
         }

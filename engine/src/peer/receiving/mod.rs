@@ -1,5 +1,6 @@
 //! The receiving end of a peer. It takes the links that the sender dials, and follows its epochs.
 
+mod echoes;
 mod events;
 mod flows;
 mod flushing;
@@ -265,6 +266,7 @@ impl<F: Fabric> Peer for Receiving<F> {
         }
         let has_news = is_periodic && !self.protocol.with_news.is_empty();
         self.report(has_news || self.protocol.urgency != Urgency::None);
+        self.send_echoes(now);
         if self.joined.is_empty() && !self.common.has_ended {
             self.probe_sender(now);
         }
@@ -352,6 +354,7 @@ impl<F: Fabric> Peer for Receiving<F> {
             && has_flows
             && !self.protocol.tallies.0.iter().any(RailTally::is_in_doubt)
             && self.protocol.unopened == 0
+            && self.protocol.echoes.is_at_rest()
             && self.protocol.urgency == Urgency::None
     }
 
@@ -364,7 +367,10 @@ impl<F: Fabric> Peer for Receiving<F> {
                 device,
                 counters: tally.counters,
                 link,
-                is_in_doubt: tally.is_in_doubt(),
+                is_missed: !tally.is_in_doubt()
+                    && !self.fenced.contains(rail)
+                    && !tally.is_excused(),
+                symptom: None,
             })
         })
     }

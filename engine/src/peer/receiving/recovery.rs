@@ -87,6 +87,7 @@ impl<F: Fabric> Receiving<F> {
         self.protocol.slots.handle_link_lost(rail);
         self.protocol.landed[rail] = 0;
         self.protocol.progressed.remove(rail);
+        self.protocol.echoes.handle_link_lost(rail);
         self.common.close_link(link);
         self.orphan_writes(rail, device);
     }
@@ -124,6 +125,9 @@ impl<F: Fabric> Receiving<F> {
     #[cold]
     pub(super) fn lose(&mut self, rail: RailId, loss: Loss) {
         let Some(device) = self.links[rail].as_ref().map(|joined| joined.device) else { return };
+        // The sender reports a rail that fails its trials, and only once.
+        let is_reported_by_sender =
+            self.protocol.echoes.on_trial.contains(rail) && self.control != Some(rail);
         self.retire(rail, &loss);
         if let Loss::Failed(cause) = loss {
             let flows = self.protocol.flows.summary();
@@ -132,12 +136,11 @@ impl<F: Fabric> Receiving<F> {
             let traffic = Traffic {
                 messages: flows.counters.messages,
                 has_pending: false,
-                is_closing: flows.live == flows.closing,
+                is_expected: flows.live == flows.closing || is_reported_by_sender,
             };
             let Common { host, remote, health, .. } = &mut self.common;
-            if let Some(verdict) =
-                health.handle_link_failed(host, remote, (rail, device), &cause, traffic)
-            {
+            let path = format!("the path from {} to {remote}", host.device_name(device));
+            if let Some(verdict) = health.handle_link_failed(host, (rail, &path), &cause, traffic) {
                 self.give_up(verdict);
             }
         }

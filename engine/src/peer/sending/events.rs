@@ -4,6 +4,7 @@ use crate::flow::{FlowEnd, PieceSizes, PutId, SendEvent, SendFlow, violation};
 use crate::ids::{Epoch, FlowId, FlowKey, PerRail, RailId, RailSet};
 use crate::peer::flow_table::FlowTable;
 use crate::peer::ready_queue::ReadyQueue;
+use crate::rails::quality::LinkWatch;
 use crate::rails::stripe::Stripe;
 use crate::wire::record::{Credit, FlowRecord, Generations, Record, Recovered};
 use std::time::Duration;
@@ -38,6 +39,9 @@ pub struct Protocol {
     pub phase: Phase,
     pub sizes: PieceSizes,
     pub stripe: Stripe,
+    pub watches: PerRail<LinkWatch>,
+    /// The most that any echo has said of the receiver's pauses.
+    pub remote_pauses: Duration,
     /// Where each slot is on each rail. A rail gets its table when its first link joins.
     pub targets: PerRail<Option<Box<[Target; SLOTS]>>>,
     /// How many puts each rail's link has yet to report sent.
@@ -68,6 +72,8 @@ impl Protocol {
             phase: Phase::RecoverDue,
             sizes: PieceSizes { tuning, rails: 1 },
             stripe: Stripe::default(),
+            watches: PerRail::default(),
+            remote_pauses: Duration::ZERO,
             targets: PerRail::default(),
             reads: PerRail::default(),
             with_notes: ReadyQueue::default(),
@@ -135,7 +141,7 @@ impl Protocol {
     ) {
         let handled = match event {
             Event::Note(note) => {
-                Record::each(note, |record| self.handle_record(record, is_control, &now))
+                Record::each(note, |record| self.handle_record(record, rail, is_control, &now))
             }
             Event::Sent(op) => self.handle_sent(PutId::decode(op), rail),
             Event::Landed { .. } | Event::Flushed(_) => Err(violation("data came the wrong way")),
@@ -159,6 +165,7 @@ impl Protocol {
     fn handle_record(
         &mut self,
         record: Record<'_>,
+        rail: RailId,
         is_control: bool,
         now: impl Fn() -> Duration,
     ) -> Result<()> {
@@ -186,12 +193,17 @@ impl Protocol {
             Record::Lost(generations) => self.pending.push(PendingEvent::Lost(generations)),
             Record::Fence => self.pending.push(PendingEvent::Fence),
             Record::Shutdown if is_control => self.pending.push(PendingEvent::Shutdown),
+            Record::Echo(echo) => {
+                self.watches[rail].handle_echo(&echo, now());
+                self.remote_pauses =
+                    self.remote_pauses.max(Duration::from_micros(echo.paused_micros));
+            }
             // These come from an earlier epoch, and what matters of them is repeated in this one.
             Record::Flow(..)
             | Record::Progress { .. }
             | Record::Recovered(_)
             | Record::Shutdown => {}
-            Record::Eager(_) | Record::Recover(_) => {
+            Record::Eager(_) | Record::Recover(_) | Record::Probe(_) => {
                 return Err(violation("the receiver sent a record that is out of place"));
             }
         }

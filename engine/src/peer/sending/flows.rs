@@ -169,7 +169,7 @@ impl<F: Fabric> Sending<F> {
         // The flow's puts may still land, so its `Close` is safe only in one note with `Shutdown`.
         let close = Record::Flow(flow.messages.id(), FlowRecord::Close(oversize));
         let close = Some(close).filter(|_| oversize.is_some() && flow.is_running());
-        if let Some(control) = self.control() {
+        if let Some(control) = self.control {
             let records = close.into_iter().chain([Record::Shutdown]);
             send_best_effort(self.rail(control).live_link(), records);
         }

@@ -1,8 +1,12 @@
 //! The sending end of a peer. It dials every link and leads every recovery.
 
+mod carriers;
 mod events;
 mod flows;
+mod judging;
+mod probing;
 mod recovery;
+mod symptoms;
 mod transmit;
 
 pub use flows::Opening;
@@ -21,11 +25,12 @@ use crate::flow::{Activity, Admission, Fault, FlowEnd, SendFlow};
 use crate::host::Host;
 use crate::ids::{FlowKey, PeerId, RailId, RailSet, Token};
 use crate::rails::dialer::Dialer;
-use crate::rails::flap_damper::FlapDamper;
+use crate::rails::quality::{Measurement, Standing, Trial};
 use crate::status::RailView;
 use crate::wire::handle::HandleInfo;
 use crate::wire::record::Oversize;
 use events::{Phase, Protocol};
+use judging::Judge;
 use std::sync::Arc;
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link};
@@ -35,10 +40,15 @@ use weft_core::{Error, Qos, Result, error};
 struct Rail<F: Fabric> {
     link: Option<F::Link>,
     dialer: Dialer<F>,
-    damper: FlapDamper,
+    standing: Standing,
+    /// Both are of its current link.
+    trial: Option<Trial>,
+    last_trial: Option<Measurement>,
     tally: RailTally,
     /// Its last link was fenced, so only the next dial can show whether its path was sound.
     is_unverified: bool,
+    /// Its last link was closed because a better rail had taken over.
+    is_dismissed: bool,
 }
 
 impl<F: Fabric> Rail<F> {
@@ -53,6 +63,17 @@ pub struct Sending<F: Fabric> {
     /// The rails that have a link, and those of them that take pieces.
     live: RailSet,
     carrying: RailSet,
+    /// The one of those that takes the notes, and for how many ticks another has been far faster.
+    control: Option<RailId>,
+    ticks_outpaced: u32,
+    /// Since when some rail other than a fallback has been admitted, or none has.
+    served_since: Option<Duration>,
+    unserved_since: Option<Duration>,
+    /// When the receiver was first seen to be in step.
+    running_since: Option<Duration>,
+    /// What the user was last told.
+    is_on_fallback: bool,
+    judge: Judge,
     /// Those whose link was fenced since the receiver last confirmed an epoch.
     fenced: RailSet,
     protocol: Protocol,
@@ -79,6 +100,13 @@ impl<F: Fabric> Sending<F> {
             rails: Vec::new(),
             live: RailSet::EMPTY,
             carrying: RailSet::EMPTY,
+            control: None,
+            ticks_outpaced: 0,
+            served_since: None,
+            unserved_since: None,
+            running_since: None,
+            is_on_fallback: false,
+            judge: Judge::default(),
             fenced: RailSet::EMPTY,
             protocol: Protocol::new(host.tuning),
             token: handle.token,
@@ -109,7 +137,7 @@ impl<F: Fabric> Sending<F> {
         self.common.check(&entry.failure)?;
         // A small message is the commonest call, and skips the queues if they are empty.
         if entry.flow.has_only_eager_work()
-            && let Some(control) = self.carrying.first()
+            && let Some(control) = self.control
             && let Some(request) = entry.flow.messages.admit_uncredited(message, tag)
         {
             entry.flow.is_declined = false;
@@ -177,15 +205,9 @@ impl<F: Fabric> Sending<F> {
         &mut self.rails[rail.index()]
     }
 
-    /// The link of the lowest preferred rail carries the notes.
-    #[inline]
-    fn control(&self) -> Option<RailId> {
-        self.carrying.first()
-    }
-
     /// Whether the peer's host holds every note that the control link has taken.
     fn has_delivered_notes(&self) -> bool {
-        let link = self.control().and_then(|rail| self.rails[rail.index()].link.as_ref());
+        let link = self.control.and_then(|rail| self.rails[rail.index()].link.as_ref());
         link.is_some_and(Link::is_delivered)
     }
 
@@ -193,7 +215,7 @@ impl<F: Fabric> Sending<F> {
     #[inline(never)]
     fn progress(&mut self, all: bool) {
         for rail in self.live {
-            let is_control = Some(rail) == self.control();
+            let is_control = Some(rail) == self.control;
             let (protocol, clock) = (&mut self.protocol, &self.common.host.clock);
             let is_wanted = all || is_control || protocol.reads[rail] > 0;
             let Some(link) = self.rails[rail.index()].link.as_mut().filter(|_| is_wanted) else {
@@ -249,6 +271,7 @@ impl<F: Fabric> Peer for Sending<F> {
             self.protocol.request_settled();
         }
         self.redial(now);
+        self.judge_rails(now, is_periodic);
         self.transmit();
     }
 
@@ -315,16 +338,19 @@ impl<F: Fabric> Peer for Sending<F> {
             && self.protocol.unanswered_opens == 0
             && self.protocol.has_no_notes()
             && self.rails.iter().all(is_content)
+            && self.has_judged_rails()
     }
 
     fn rails(&self) -> impl Iterator<Item = RailView<'_, F::Link>> {
-        let proven = RailSet::ALL.zip(&self.rails).filter(|(_, rail)| rail.dialer.proven);
-        proven.map(|(rail, Rail { link, dialer, tally, .. })| RailView {
-            rail,
-            device: dialer.route.device,
-            counters: tally.counters,
-            link: link.as_ref(),
-            is_in_doubt: tally.is_in_doubt(),
+        let is_known = |rail: &Rail<F>| rail.dialer.proven || rail.standing.symptom.is_some();
+        let known = RailSet::ALL.zip(&self.rails).filter(move |(_, rail)| is_known(rail));
+        known.map(|(id, rail)| RailView {
+            rail: id,
+            device: rail.dialer.route.device,
+            counters: rail.tally.counters,
+            link: rail.link.as_ref(),
+            is_missed: !rail.tally.is_in_doubt() && !rail.is_dismissed,
+            symptom: rail.standing.symptom,
         })
     }
 

@@ -1,5 +1,6 @@
 //! How a sending peer gains and loses links.
 
+use super::carriers::Tier;
 use super::events::Phase;
 use super::{Rail, Sending};
 use crate::flow::{Activity, FlowEnd};
@@ -9,17 +10,20 @@ use crate::peer::direction::Peer;
 use crate::peer::health::{Loss, Traffic, describe_loss};
 use crate::peer::tally::RailTally;
 use crate::rails::dialer::{Dialer, Welcomed};
-use crate::rails::flap_damper::FlapDamper;
 use crate::rails::pairing;
-use crate::throttle::Topic;
+use crate::rails::quality::{LinkWatch, Standing};
 use crate::wire::handshake::{Handshake, Hello, ListenAddress, PeerInfo};
 use crate::wire::record::Generations;
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link, Target};
-use weft_core::{Error, error, warn};
+use weft_core::{Error, ErrorKind, error};
 
 /// The preferred rails get this head start before the others are dialled.
 const HEAD_START: Duration = Duration::from_millis(200);
+/// Spares are also dialled when no rail that has a link has been fit to carry for this long.
+const UNFIT: Duration = Duration::from_millis(600);
+/// At a first connect, fallbacks wait this long for the spares, which are tried one by one.
+const FIRST_FALLBACK: Duration = Duration::from_secs(2);
 /// A link that fails after no message has finished for this long is blamed for the stall. It is
 /// well below the 1.2 s in which TCP fails a link, since other rails finish messages for part of that.
 const STALL: Duration = Duration::from_millis(500);
@@ -38,7 +42,6 @@ impl<F: Fabric> Sending<F> {
             if fenced_by_receiver.contains(id) && rail.tally.excuse_loss() {
                 self.common.health.forget_loss(id);
                 rail.is_unverified = rail.link.is_none();
-                rail.damper = FlapDamper::default();
             }
             rail.tally.confirm_loss();
             rail.dialer.handle_peer_answered();
@@ -60,6 +63,7 @@ impl<F: Fabric> Sending<F> {
         self.rail(rail).tally.counters.retransmits += link.retransmits();
         self.common.close_link(link);
         self.live.remove(rail);
+        self.rail(rail).trial = None;
         self.protocol.reads[rail] = 0;
         for (_, entry) in self.protocol.flows.iter_mut() {
             entry.flow.messages.handle_link_lost(rail);
@@ -73,6 +77,10 @@ impl<F: Fabric> Sending<F> {
         }
         let (traffic, was_stalled, now) =
             (self.traffic(), self.is_stalled(), self.common.host.now());
+        let was_used = self.carrying.contains(rail) || self.protocol.stripe.queued(rail) > 0;
+        if matches!(loss, Loss::Failed(_)) {
+            self.judge_lost_link(rail, was_used && was_stalled, now);
+        }
         self.drop_link(rail);
         self.begin_epoch();
         if self.live.is_empty() {
@@ -84,7 +92,7 @@ impl<F: Fabric> Sending<F> {
                 self.rail(rail).is_unverified = true;
                 self.rail(rail).dialer.handle_link_fenced(now);
             }
-            Loss::Failed(cause) => self.handle_link_failed(rail, cause, traffic, was_stalled),
+            Loss::Failed(cause) => self.handle_link_failed(rail, cause, traffic, was_used),
         }
     }
 
@@ -99,7 +107,7 @@ impl<F: Fabric> Sending<F> {
         Traffic {
             messages: summary.counters.messages,
             has_pending,
-            is_closing: summary.live == summary.closing,
+            is_expected: summary.live == summary.closing,
         }
     }
 
@@ -109,28 +117,21 @@ impl<F: Fabric> Sending<F> {
         flows.any(|(_, it)| it.flow.activity() == Activity::Moving && it.stalled_for() >= STALL)
     }
 
-    fn handle_link_failed(
-        &mut self,
-        rail: RailId,
-        cause: Error,
-        traffic: Traffic,
-        was_stalled: bool,
-    ) {
-        let has_others = self.rails.len() > 1;
-        let Common { host, remote, health, .. } = &mut self.common;
-        let Rail { dialer, damper, tally, .. } = &mut self.rails[rail.index()];
-        let device = dialer.route.device;
+    /// `was_used` says that the job depended on the link.
+    fn handle_link_failed(&mut self, rail: RailId, cause: Error, traffic: Traffic, was_used: bool) {
+        let path = self.describe_rail(rail);
+        let Common { host, health, .. } = &mut self.common;
+        let Rail { dialer, standing, tally, .. } = &mut self.rails[rail.index()];
         tally.suspect_loss(host.now(), !self.live.is_empty());
-        if let Some(ban) = damper.handle_link_lost(was_stalled && has_others, host.now())
-            && host.may_warn(Topic::Ban)
-        {
-            warn!(
-                "links from {} to {remote} open and then stall, so that path is a last resort for \
-                 {ban:?}; check its MTU with `weft doctor --listen` and `--connect`",
-                host.device_name(device)
-            );
+        let is_expected = traffic.is_expected || (!was_used && standing.is_known_to_be_sick());
+        let mut verdict = None;
+        // A rail that fails its trials says nothing of whether the job is making progress.
+        if was_used || cause.kind() != ErrorKind::Remote {
+            let traffic = Traffic { is_expected, ..traffic };
+            verdict = health.handle_link_failed(host, (rail, &path), &cause, traffic);
+        } else if !is_expected {
+            health.note_loss(rail, describe_loss(&path, &cause));
         }
-        let verdict = health.handle_link_failed(host, remote, (rail, device), &cause, traffic);
         dialer.handle_link_lost(cause, host.now());
         if let Some(verdict) = verdict {
             self.give_up(verdict);
@@ -141,21 +142,6 @@ impl<F: Fabric> Sending<F> {
         self.choose_carriers();
         self.protocol.begin_epoch();
         self.common.request_fast_poll();
-    }
-
-    fn choose_carriers(&mut self) {
-        let is_near = |rail: &RailId| self.rails[rail.index()].dialer.route.near;
-        let near: RailSet = self.live.filter(is_near).collect();
-        let Common { host, endpoints, .. } = &self.common;
-        self.carrying = if !near.is_empty() {
-            near
-        } else if host.fabric.devices()[endpoints.chosen()].reaches_gpu() {
-            // Spares may lie anywhere in the PCI tree, so GPU memory is not striped over them.
-            self.live.take(1).collect()
-        } else {
-            self.live
-        };
-        self.protocol.sizes.rails = self.carrying.len();
     }
 
     /// Adds rails to `addresses`, and forgets those that were planned and never tried.
@@ -174,9 +160,12 @@ impl<F: Fabric> Sending<F> {
         let rail = |route| Rail {
             link: None,
             dialer: Dialer::new(route),
-            damper: FlapDamper::default(),
+            standing: Standing::default(),
+            trial: None,
+            last_trial: None,
             tally: RailTally::default(),
             is_unverified: false,
+            is_dismissed: false,
         };
         self.rails.extend(routes.drain(self.rails.len()..).map(rail));
     }
@@ -205,7 +194,7 @@ impl<F: Fabric> Sending<F> {
         let is_alone = self.live.is_empty();
         let outage = if is_alone { self.common.health.outage(now) } else { Duration::ZERO };
         let is_wanted = self.should_dial(rail, outage, now);
-        let is_needless = !self.rail(rail).dialer.route.near && self.has_sound_near_link(now);
+        let is_needless = self.is_outranked(rail);
         let Rail { link, dialer, .. } = &mut self.rails[rail.index()];
         if is_needless {
             dialer.cancel_dial(now);
@@ -232,6 +221,7 @@ impl<F: Fabric> Sending<F> {
     /// A path may have died just before its link was fenced. That is a loss too, unless the receiver
     /// answers on no rail, as when it has aborted everything and left.
     fn handle_dial_failed(&mut self, rail: RailId, now: Duration) {
+        let path = self.describe_rail(rail);
         let Rail { dialer, tally, is_unverified, .. } = &mut self.rails[rail.index()];
         // A refusal is followed by an epoch that asks the receiver, so the next one counts.
         let has_receiver = self.protocol.phase == Phase::Running && !dialer.has_credible_refusal();
@@ -241,45 +231,52 @@ impl<F: Fabric> Sending<F> {
         {
             tally.suspect_loss(now, true);
             tally.confirm_loss();
-            let Common { host, remote, health, .. } = &mut self.common;
-            health.note_loss(rail, describe_loss(host, remote, dialer.route.device, cause));
+            self.common.health.note_loss(rail, describe_loss(&path, cause));
             self.warn_of_losses();
         }
     }
 
     /// `outage` is how long the peer has had no link.
     fn should_dial(&self, rail: RailId, outage: Duration, now: Duration) -> bool {
-        let Rail { dialer, damper, .. } = &self.rails[rail.index()];
-        if damper.is_banned(now) {
-            // A banned rail is the last resort, after the spares.
-            outage > 2 * HEAD_START
-        } else if self.common.remote.is_established() {
-            dialer.route.near || outage > HEAD_START
-        } else if dialer.route.near {
+        let tier = self.rails[rail.index()].tier();
+        if self.common.remote.is_established() {
+            let unfit = self.unserved_since.map_or(Duration::ZERO, |since| now - since);
+            match tier {
+                Tier::Near => true,
+                Tier::Spare => outage > HEAD_START || unfit > UNFIT,
+                Tier::Fallback => outage > 2 * HEAD_START || unfit > 2 * UNFIT,
+            }
+        } else if tier == Tier::Near {
             let has_first_failed = self.rails[0].dialer.generation > Generation::FIRST;
             rail == RailId::FIRST || has_first_failed || outage > HEAD_START
         } else {
             // A job opens hundreds of peers at once, so slowness is no sign of a fault. A spare
             // would add to that load, and keep its link for as long as the peer lives.
-            self.rails[..rail.index()].iter().all(|earlier| earlier.dialer.seems_unreachable(now))
+            let is_late = tier == Tier::Fallback && outage > FIRST_FALLBACK;
+            let seems_unreachable = |earlier: &Rail<F>| {
+                earlier.dialer.seems_unreachable(now) || (is_late && earlier.tier() == Tier::Spare)
+            };
+            self.rails[..rail.index()].iter().all(seems_unreachable)
         }
     }
 
-    fn has_sound_near_link(&self, now: Duration) -> bool {
-        let is_sound = |rail: &Rail<F>| rail.dialer.route.near && !rail.damper.is_banned(now);
-        self.rails.iter().any(|rail| rail.link.is_some() && is_sound(rail))
+    /// Whether a rail of a better tier carries.
+    fn is_outranked(&self, rail: RailId) -> bool {
+        let tier = |rail: RailId| self.rails[rail.index()].tier();
+        self.admitted().any(|other| tier(other) < tier(rail))
     }
 
     fn join(&mut self, rail: RailId, welcomed: Welcomed<F::Link>) {
         let host = &self.common.host;
-        let Rail { link, dialer, damper, tally, is_unverified } = &mut self.rails[rail.index()];
-        tally.handle_link_joined();
-        let was_fenced = std::mem::take(is_unverified);
-        *link = Some(welcomed.link);
-        damper.handle_link_joined(welcomed.at_once && !was_fenced, host.now());
+        let state = &mut self.rails[rail.index()];
+        state.tally.handle_link_joined();
+        state.standing.handle_link_joined(host.now());
+        (state.link, state.last_trial) = (Some(welcomed.link), None);
+        (state.is_unverified, state.is_dismissed) = (false, false);
+        self.protocol.watches[rail] = LinkWatch::default();
         self.live.insert(rail);
         self.protocol.targets[rail].get_or_insert_with(|| Box::new([Target::default(); _]));
-        let speed = host.fabric.devices()[dialer.route.device].speed_mbps;
+        let speed = host.fabric.devices()[state.dialer.route.device].speed_mbps;
         self.protocol.stripe.handle_link_joined(rail, speed);
         self.common.health.handle_answer();
         let is_first = !self.common.remote.is_established();

@@ -137,7 +137,7 @@ impl<F: Fabric> Sending<F> {
 
     #[inline]
     fn try_transmit(&mut self) -> Result<(), LinkError> {
-        let Some(control) = self.control() else { return Ok(()) };
+        let Some(control) = self.control else { return Ok(()) };
         let mut used = RailSet::only(control);
         if self.protocol.phase == Phase::Running {
             self.tell_notes(control).map_err(|error| LinkError(control, error))?;
@@ -196,9 +196,14 @@ impl<F: Fabric> Sending<F> {
                 continue;
             };
             let (rails, len) = (piece.rails.and(self.carrying), piece.part.len());
-            let now = self.carrying.has_several().then(|| self.common.host.now());
-            let chosen =
-                now.map_or(rails.first(), |now| self.protocol.stripe.choose(rails, len, now));
+            // A rail that carries alone is timed too, as the measure of those on trial.
+            let now = self.live.has_several().then(|| self.common.host.now());
+            let chosen = match now {
+                Some(now) if self.carrying.has_several() => {
+                    self.protocol.stripe.choose(rails, len, now)
+                }
+                _ => rails.first(),
+            };
             let Some(rail) = chosen else { break };
             used.insert(rail);
             if self.put(&piece, rail).map_err(|error| LinkError(rail, error))? == Posted::Busy {

@@ -21,6 +21,11 @@ const HOST_STALL_SECONDS: f64 = 0.01;
 const REPORTS_BETWEEN_STALLS: u32 = 1000;
 /// A rail that has had no measurable piece for this long gets one, in case it is faster now.
 const RETRY_AFTER: Duration = Duration::from_millis(250);
+/// That piece may hold its message up, so the others must first have been busy this many times as
+/// long as it will take.
+const WORK_FOR_A_RETRY: f64 = 32.0;
+/// A rate that rests on this much time, or on half of the bytes that are remembered, may demote a rail.
+const PROVEN_SECONDS: f64 = 0.04;
 /// Work beyond both of these stays unassigned, for whichever rail turns out to be faster.
 const QUEUE_BYTES: f64 = (4 << 20) as f64;
 const QUEUE_SECONDS: f64 = 0.1;
@@ -39,6 +44,9 @@ struct Gauge {
     was_idle: bool,
     /// Of a piece that is long enough to measure.
     last_post: Duration,
+    /// The bytes of all rails then.
+    total_at_last_post: u64,
+    posted_at_admission: u64,
     /// The recent stalls, of which those in a row count as one, and the reports since the last.
     stalls: u32,
     reports_since_stall: u32,
@@ -49,6 +57,8 @@ struct Gauge {
     seconds: f64,
     /// All the time that it has been measured for, which does not fade.
     measured_seconds: f64,
+    /// Of the last report alone.
+    last_rate: f64,
 }
 
 impl Gauge {
@@ -85,6 +95,7 @@ impl Gauge {
         self.bytes = self.bytes * fade + bytes;
         self.seconds = self.seconds * fade + seconds;
         self.measured_seconds += seconds;
+        self.last_rate = bytes / seconds;
     }
 
     /// Retries are too rare and short to fade a stall by their busy time, so each one discounts
@@ -96,8 +107,11 @@ impl Gauge {
         }
     }
 
-    fn has_room(&self) -> bool {
-        let limit = |rate| QUEUE_BYTES.clamp(rate * QUEUE_SECONDS, rate * MAX_QUEUE_SECONDS);
+    /// What is in flight for `round_trip` seconds is in no queue.
+    fn has_room(&self, round_trip: f64) -> bool {
+        let limit = |rate| {
+            QUEUE_BYTES.clamp(rate * QUEUE_SECONDS, rate * MAX_QUEUE_SECONDS) + rate * round_trip
+        };
         self.queued() < self.trusted_rate().map_or(QUEUE_BYTES, limit).max(MIN_QUEUE_BYTES)
     }
 
@@ -111,6 +125,8 @@ pub struct Stripe {
     gauges: PerRail<Gauge>,
     /// The least time from a post on an idle rail to its report.
     round_trip: Option<Duration>,
+    /// The bytes that all links have ever been given.
+    total: u64,
 }
 
 impl Stripe {
@@ -118,7 +134,9 @@ impl Stripe {
     pub fn choose(&self, rails: RailSet, len: usize, now: Duration) -> Option<RailId> {
         let gauges = || rails.map(|rail| (rail, &self.gauges[rail]));
         if len >= MEASURABLE_BYTES
-            && let Some((rail, _)) = gauges().find(|(_, gauge)| gauge.is_due_a_retry(now))
+            && let Some((rail, _)) = gauges().find(|(_, gauge)| {
+                gauge.is_due_a_retry(now) && self.affords_retry(gauge, rails, len)
+            })
         {
             return Some(rail);
         }
@@ -131,10 +149,69 @@ impl Stripe {
                 gauge.trusted_rate().unwrap_or(efficiency.unwrap_or(1.0) * gauge.advertised_rate);
             (gauge.queued() + len as f64) / rate
         };
+        // Beside a rail that is known, one that is not gets little to be stuck with.
+        let is_eligible = |gauge: &Gauge| {
+            gauge.measured_seconds > 0.0 || gauge.queued() < MIN_QUEUE_BYTES || efficiency.is_none()
+        };
         let (rail, gauge, _) = gauges()
+            .filter(|(_, gauge)| is_eligible(gauge))
             .map(|(rail, gauge)| (rail, gauge, finish(gauge)))
             .min_by(|left, right| left.2.total_cmp(&right.2))?;
-        gauge.has_room().then_some(rail)
+        gauge.has_room(self.round_trip.unwrap_or_default().as_secs_f64()).then_some(rail)
+    }
+
+    #[cold]
+    fn affords_retry(&self, gauge: &Gauge, rails: RailSet, len: usize) -> bool {
+        let best = rails.filter_map(|rail| self.gauges[rail].rate()).fold(0.0, f64::max);
+        let work = (self.total - gauge.total_at_last_post) as f64;
+        let hoped_for = gauge.trusted_rate().map(|rate| rate.max(gauge.last_rate));
+        hoped_for.is_none_or(|rate| work >= WORK_FOR_A_RETRY * len as f64 * best / rate)
+    }
+
+    /// The bytes that the link of `rail` has been given, and that have landed.
+    pub fn bytes(&self, rail: RailId) -> (u64, u64) {
+        (self.gauges[rail].posted, self.gauges[rail].landed)
+    }
+
+    pub fn queued(&self, rail: RailId) -> u64 {
+        self.gauges[rail].queued() as u64
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.total
+    }
+
+    pub fn bytes_since_admission(&self, rail: RailId) -> u64 {
+        self.gauges[rail].posted - self.gauges[rail].posted_at_admission
+    }
+
+    /// Whether pieces keep its rate up to date.
+    pub fn is_in_use(&self, rail: RailId, now: Duration) -> bool {
+        self.gauges[rail].posted > 0 && !self.gauges[rail].is_due_a_retry(now)
+    }
+
+    /// In bytes a second, if it rests on enough to judge the rail by.
+    pub fn proven_rate(&self, rail: RailId) -> Option<f64> {
+        let gauge = &self.gauges[rail];
+        gauge
+            .rate()
+            .filter(|_| gauge.seconds >= PROVEN_SECONDS || gauge.bytes >= MEMORY_BYTES / 2.0)
+    }
+
+    /// What was measured before is void. `rate` is what its trial showed.
+    pub fn handle_admitted(&mut self, rail: RailId, rate: Option<f64>) {
+        let Gauge { posted, landed, advertised_rate, .. } = self.gauges[rail];
+        let seconds = if rate.is_some() { TRUSTED_SECONDS } else { 0.0 };
+        self.gauges[rail] = Gauge {
+            posted,
+            landed,
+            posted_at_admission: posted,
+            advertised_rate,
+            bytes: rate.unwrap_or(0.0) * seconds,
+            seconds,
+            measured_seconds: seconds,
+            ..Gauge::default()
+        };
     }
 
     /// `now` is `None` while there is only one rail, when nothing is timed.
@@ -145,8 +222,9 @@ impl Stripe {
             if gauge.is_due_a_retry(now) {
                 gauge.discount_stalls();
             }
-            gauge.last_post = now;
+            (gauge.last_post, gauge.total_at_last_post) = (now, self.total);
         }
+        self.total += len as u64;
         gauge.posted += len as u64;
         gauge.was_idle |= gauge.busy_since.is_none();
         gauge.busy_since = now.map(|now| gauge.busy_since.unwrap_or(now));

@@ -214,17 +214,20 @@ fn a_rail_that_stalls_is_avoided_and_is_used_again_within_seconds() {
     }
 }
 
-/// After a pause every rail is due a retry, as at each step of a job that computes for that long.
+/// As in a job that computes between short steps, each of which a slow rail would hold up.
 #[test]
 fn pauses_do_not_bring_the_advertised_speeds_back() {
     for advertised in [PingPong::SPEEDS_MBPS, [20_000; 4], [20_000, 20_000, 2_000, 200_000]] {
         let (mut link, mut carried) = (PingPong::new(advertised), [0; 4]);
         link.send(1000, [0; 4]);
+        let mut steps_on_slow = 0;
         for _ in 0..20 {
             link.now += 2 * RETRY_AFTER;
             carried = link.send(5, [0; 4]);
+            steps_on_slow += carried[3];
         }
-        let [fast @ .., slow] = carried;
-        assert!(fast.iter().all(|&pieces| pieces >= 5) && slow == 1, "{advertised:?}: {carried:?}");
+        let [fast @ .., _] = carried;
+        assert!((1..10).contains(&steps_on_slow), "{advertised:?}: {steps_on_slow}");
+        assert!(fast.iter().all(|&pieces| pieces >= 5), "{advertised:?}: {carried:?}");
     }
 }

@@ -1,0 +1,130 @@
+//! Which of a peer's links carry pieces, and which of those carries the notes.
+
+use super::judging::CLEARLY_FASTER;
+use super::{Rail, Sending};
+use crate::ids::{RailId, RailSet};
+use crate::peer::common::send_best_effort;
+use crate::peer::health::Loss;
+use crate::wire::record::Record;
+use std::time::Duration;
+use weft_core::fabric::Fabric;
+
+/// The notes move to a faster rail when it has been so at this many ticks in a row.
+const TICKS_TO_MOVE: u32 = 5;
+/// A fallback's link is kept for this long after a better rail has taken over, in case that relapses.
+const FALLBACK_GRACE: Duration = Duration::from_secs(2);
+
+/// Rails are used in this order, one kind at a time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    Near,
+    Spare,
+    /// It is of a lesser fabric.
+    Fallback,
+}
+
+impl<F: Fabric> Rail<F> {
+    pub(super) fn tier(&self) -> Tier {
+        match &self.dialer.route {
+            route if route.near => Tier::Near,
+            route if route.is_fallback => Tier::Fallback,
+            _ => Tier::Spare,
+        }
+    }
+}
+
+impl<F: Fabric> Sending<F> {
+    fn tier(&self, rail: RailId) -> Tier {
+        self.rails[rail.index()].tier()
+    }
+
+    /// Follows a change to the rails' standing.
+    pub(super) fn update_carriers(&mut self) {
+        let control = self.control;
+        self.choose_carriers();
+        if self.control != control {
+            self.begin_epoch();
+        }
+        // Pieces that waited for a rail with room may go now.
+        self.common.wake();
+    }
+
+    /// A change of the control link needs an epoch, which is the caller's to begin.
+    pub(super) fn choose_carriers(&mut self) {
+        let now = self.common.host.now();
+        let admitted = self.admit_for_want_of_another(now);
+        let tier = admitted.map(|rail| self.tier(rail)).min();
+        let best: RailSet = admitted.filter(|&rail| Some(self.tier(rail)) == tier).collect();
+        let kept = self.control.filter(|&control| best.contains(control));
+        self.control = kept.or(best.first()).or_else(|| self.last_resort());
+        let (host, endpoints) = (&self.common.host, &self.common.endpoints);
+        // Spares may lie anywhere in the PCI tree, so GPU memory is not striped over them.
+        let is_striped = tier == Some(Tier::Near)
+            || (tier.is_some() && !host.fabric.devices()[endpoints.chosen()].reaches_gpu());
+        self.carrying = if is_striped { best } else { self.control.into_iter().collect() };
+        self.protocol.sizes.rails = self.carrying.len();
+        if tier.is_some_and(|tier| tier < Tier::Fallback) {
+            self.served_since.get_or_insert(now);
+            self.unserved_since = None;
+        } else {
+            self.unserved_since.get_or_insert(now);
+            self.served_since = None;
+        }
+    }
+
+    /// A peer's first link carries at once, and so does any with a clean record while nothing else
+    /// can. Returns the admitted rails.
+    fn admit_for_want_of_another(&mut self, now: Duration) -> RailSet {
+        if self.admitted().is_empty()
+            && let Some(rail) = self.last_resort()
+            && let is_alone = self.rails.len() == 1
+            && let standing = &mut self.rail(rail).standing
+            && (is_alone || standing.has_clean_record() || standing.is_sound())
+        {
+            standing.admit(now);
+        }
+        self.admitted()
+    }
+
+    /// The link to use while no rail is admitted.
+    fn last_resort(&self) -> Option<RailId> {
+        self.live.min_by_key(|&id| {
+            let rail = &self.rails[id.index()];
+            let (standing, is_control) = (&rail.standing, Some(id) == self.control);
+            (!standing.is_sound(), !standing.has_clean_record(), standing.symptom, !is_control)
+        })
+    }
+
+    /// Runs at each tick.
+    pub(super) fn review_carriers(&mut self, now: Duration) {
+        let faster = self.control.and_then(|control| self.clearly_faster_than(control));
+        self.ticks_outpaced = if faster.is_some() { self.ticks_outpaced + 1 } else { 0 };
+        if self.ticks_outpaced >= TICKS_TO_MOVE {
+            (self.control, self.ticks_outpaced) = (faster, 0);
+            self.begin_epoch();
+        }
+        // The receiver exposes every buffer on every link, and polls them all, which on a lesser
+        // fabric costs the better one its speed.
+        if self.served_since.is_some_and(|since| now > since + FALLBACK_GRACE) {
+            for rail in self.live {
+                if self.tier(rail) == Tier::Fallback && self.live.contains(rail) {
+                    send_best_effort(self.rail(rail).live_link(), [Record::Fence]);
+                    self.lose(rail, Loss::Fenced);
+                    let rail = self.rail(rail);
+                    (rail.is_unverified, rail.is_dismissed) = (false, true);
+                }
+            }
+        }
+    }
+
+    fn clearly_faster_than(&self, control: RailId) -> Option<RailId> {
+        let is_faster = |&other: &RailId| match (self.timed_rate(control), self.timed_rate(other)) {
+            (Some(own), _) => self.best_rate(RailSet::only(other)) > CLEARLY_FASTER * own,
+            (None, Some(_)) => false,
+            (None, None) => {
+                self.advertised_rate(other) >= CLEARLY_FASTER * self.advertised_rate(control)
+            }
+        };
+        self.carrying.into_iter().find(is_faster)
+    }
+}

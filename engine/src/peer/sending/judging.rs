@@ -1,0 +1,331 @@
+//! Compares a peer's rails, and admits or demotes each by its [quality](crate::rails::quality).
+
+use super::Sending;
+use super::events::Phase;
+use crate::ids::{RailId, RailSet};
+use crate::peer::health::Loss;
+use crate::rails::quality::{
+    Bar, HEAVY_LOSS, Measurement, PACKET_BYTES, PauseMeter, SLOW_RATIO, Setback, Symptom, Trial,
+    Witness,
+};
+use std::time::Duration;
+use weft_core::error;
+use weft_core::fabric::Fabric;
+
+/// A receiver that polls has answered a probe that is this old, give or take two round trips.
+const ANSWER_TIME: Duration = Duration::from_millis(450);
+/// A rail is lossy if it loses this many times the share that another does. To return, it may lose
+/// half as much.
+const LOSS_RATIO: f64 = 8.0;
+/// A trial may always lose this share.
+const TRIAL_LOSS: f64 = 0.001;
+/// A rail is clearly better than another if it has this many times its rate.
+pub const CLEARLY_FASTER: f64 = 4.0;
+/// A rail that seems slow after it has carried this much was probably held up by a host.
+const PROOF_BYTES: u64 = 16 << 20;
+
+/// What a peer remembers between two comparisons of its rails.
+#[derive(Default)]
+pub struct Judge {
+    pub pauses: PauseMeter,
+    /// Since when the receiver has been answering on some rail.
+    answering_since: Duration,
+    /// At the last comparison: a sum that changes when any eager message is acknowledged, and the
+    /// bytes that the control link had taken outside pieces.
+    acknowledged: u64,
+    eager_bytes: u64,
+    compared_at: Duration,
+    /// The rate of eager messages since the comparison before.
+    eager_rate: f64,
+}
+
+impl<F: Fabric> Sending<F> {
+    /// A peer with one rail has no choice, and so does none of this.
+    pub(super) fn judge_rails(&mut self, now: Duration, is_periodic: bool) {
+        if self.rails.len() < 2 || self.common.has_ended {
+            return;
+        }
+        self.judge.pauses.handle_tick(now);
+        let compares = is_periodic && self.is_watching();
+        if compares {
+            self.sample_links(now);
+        }
+        // Any step may lose a link, or end the peer.
+        for rail in self.live {
+            if compares && self.live.contains(rail) {
+                self.check_delivery(rail, now);
+            }
+            if self.live.contains(rail) && self.wants_trial(rail, now) {
+                self.begin_trial(rail, now);
+            }
+            self.advance_trial(rail, now);
+            if compares && self.live.contains(rail) {
+                self.ping(rail, now);
+            }
+        }
+        if is_periodic {
+            self.review_carriers(now);
+            self.review_symptoms(now);
+        }
+    }
+
+    fn has_open_flows(&self) -> bool {
+        let summary = self.protocol.flows.summary();
+        summary.live > summary.closing
+    }
+
+    fn has_traffic(&self) -> bool {
+        self.protocol.flows.active().any(|(_, entry)| entry.flow.messages.has_tables())
+    }
+
+    /// An idle peer sends no probes, and one link alone has nothing to be compared with.
+    fn is_watching(&self) -> bool {
+        let is_trying = self.rails.iter().any(|rail| rail.trial.is_some());
+        let has_choice = self.live.has_several() || self.unlinked_spares().next().is_some();
+        has_choice && (self.has_traffic() || is_trying)
+    }
+
+    /// Whether no rail is waiting for a trial or a verdict.
+    pub(super) fn has_judged_rails(&self) -> bool {
+        let is_judged = |rail: RailId| {
+            let state = &self.rails[rail.index()];
+            let is_due = state.standing.awaits_verdict() && self.has_open_flows();
+            state.trial.is_none() && !is_due && !state.standing.is_recovering()
+        };
+        self.rails.len() < 2 || self.live.into_iter().all(is_judged)
+    }
+
+    pub(super) fn admitted(&self) -> RailSet {
+        self.live.filter(|rail| self.rails[rail.index()].standing.is_admitted()).collect()
+    }
+
+    /// The admitted rails that could take the place of `rail`. A fallback is no measure of the
+    /// fabric that it stands in for.
+    fn rivals(&self, rail: RailId) -> RailSet {
+        let is_fallback = |rail: RailId| self.rails[rail.index()].dialer.route.is_fallback;
+        let is_rival = |&other: &RailId| other != rail && is_fallback(other) <= is_fallback(rail);
+        self.admitted().filter(is_rival).collect()
+    }
+
+    fn unlinked_spares(&self) -> impl Iterator<Item = RailId> {
+        let rails = RailSet::ALL.zip(&self.rails).filter(|(_, rail)| rail.link.is_none());
+        let spares = rails.filter(|(_, it)| !it.dialer.route.near && !it.dialer.route.is_fallback);
+        spares.map(|(id, _)| id)
+    }
+
+    /// The latest time at which the receiver is known, through `rails`, to have been polling.
+    pub(super) fn vouched(&self, rails: RailSet) -> Duration {
+        rails.map(|rail| self.protocol.watches[rail].vouched).max().unwrap_or_default()
+    }
+
+    /// In bytes a second, by the job's pieces or else by the last trial.
+    fn rate(&self, rail: RailId) -> Option<f64> {
+        let tried = self.rails[rail.index()].last_trial.map(|trial| trial.rate);
+        self.protocol.stripe.proven_rate(rail).or(tried)
+    }
+
+    /// The same, without what is only a lower bound.
+    pub(super) fn timed_rate(&self, rail: RailId) -> Option<f64> {
+        let tried = self.rails[rail.index()].last_trial.filter(|trial| trial.is_timed);
+        self.protocol.stripe.proven_rate(rail).or(tried.map(|trial| trial.rate))
+    }
+
+    pub(super) fn best_rate(&self, rails: RailSet) -> f64 {
+        rails.filter_map(|rail| self.rate(rail)).fold(0.0, f64::max)
+    }
+
+    pub(super) fn advertised_rate(&self, rail: RailId) -> f64 {
+        let device = self.rails[rail.index()].dialer.route.device;
+        f64::from(self.common.host.fabric.devices()[device].speed_mbps) * 1e6 / 8.0
+    }
+
+    fn sample_links(&mut self, now: Duration) {
+        let round_trip = self.live.map(|rail| self.protocol.watches[rail].round_trip()).max();
+        if now > self.vouched(self.live) + ANSWER_TIME + 2 * round_trip.unwrap_or_default() {
+            self.judge.answering_since = now;
+        }
+        let flows = self.protocol.flows.active();
+        let acknowledged = flows
+            .map(|(_, entry)| entry.flow.messages.unacknowledged().start)
+            .fold(0, u64::wrapping_add);
+        let has_acknowledgements =
+            std::mem::replace(&mut self.judge.acknowledged, acknowledged) != acknowledged;
+        let messages = self.protocol.flows.summary().counters.messages;
+        for rail in self.live {
+            let is_control = Some(rail) == self.control;
+            let (counts, (posted, landed)) =
+                (self.counts(rail, now), self.protocol.stripe.bytes(rail));
+            let watch = &mut self.protocol.watches[rail];
+            watch.sample_pieces(posted, landed, now);
+            if self.protocol.phase != Phase::Running {
+                watch.forget_backlog();
+            }
+            if is_control && has_acknowledgements {
+                watch.handle_acknowledged(now);
+            }
+            // Each message takes a packet of the control link, however short it is.
+            let bytes = self.rails[rail.index()].tally.counters.bytes;
+            let packets = bytes / PACKET_BYTES + if is_control { messages } else { 0 };
+            watch.loss.sample(packets, counts.retransmits);
+        }
+        let all_bytes: u64 = self.rails.iter().map(|rail| rail.tally.counters.bytes).sum();
+        let eager_bytes = all_bytes.saturating_sub(self.protocol.stripe.total_bytes());
+        let judge = &mut self.judge;
+        let bytes =
+            eager_bytes.saturating_sub(std::mem::replace(&mut judge.eager_bytes, eager_bytes));
+        let time = now.saturating_sub(std::mem::replace(&mut judge.compared_at, now));
+        judge.eager_rate = bytes as f64 / time.as_secs_f64().max(f64::MIN_POSITIVE);
+    }
+
+    /// The sound rail that vouches best for the receiver, other than `rail`.
+    fn witness(&self, rail: RailId) -> Option<(RailId, Witness)> {
+        let is_sound =
+            |&other: &RailId| other != rail && self.rails[other.index()].standing.is_sound();
+        let sound: RailSet = self.live.filter(is_sound).collect();
+        let other = sound.max_by_key(|&other| self.protocol.watches[other].vouched)?;
+        // Landings are reported on the control link, so they are known only as far as it has answered.
+        let control = self.control.filter(|&control| control != rail).unwrap_or(other);
+        let until = self.vouched(sound).min(self.protocol.watches[control].vouched);
+        let rate = Some(self.best_rate(sound)).filter(|&rate| rate > 0.0);
+        let rate = rate.unwrap_or(self.advertised_rate(other));
+        Some((other, Witness { since: self.judge.answering_since, until, rate }))
+    }
+
+    fn check_delivery(&mut self, rail: RailId, now: Duration) {
+        let is_admitted = self.rail(rail).standing.is_admitted();
+        if let Some((other, witness)) = self.witness(rail)
+            && let Some(symptom) = self.protocol.watches[rail].stall(&witness, is_admitted)
+        {
+            self.demote(rail, Setback::Counted(symptom), now);
+            if self.protocol.stripe.queued(rail) > 0 {
+                // A piece may be put again only when its first link can no longer write it.
+                let other =
+                    self.common.host.device_name(self.rails[other.index()].dialer.route.device);
+                let cause = error!(Remote, "its data is stuck, while {other} answers");
+                self.lose(rail, Loss::Failed(cause));
+            }
+        } else if is_admitted && self.is_lossy(rail) {
+            self.demote(rail, Setback::Counted(Symptom::Lossy), now);
+        } else if is_admitted && self.is_slow(rail) {
+            let has_proof = self.protocol.stripe.bytes_since_admission(rail) >= PROOF_BYTES;
+            let setback =
+                if has_proof { Setback::Excused } else { Setback::Counted(Symptom::Slow) };
+            self.demote(rail, setback, now);
+        }
+    }
+
+    fn is_slow(&self, rail: RailId) -> bool {
+        let best = self.best_rate(self.rivals(rail));
+        self.protocol.stripe.proven_rate(rail).is_some_and(|rate| rate * SLOW_RATIO < best)
+    }
+
+    /// Mild loss may be congestion, which a much slower rail would only make worse.
+    fn could_replace(&self, other: RailId, rail: RailId) -> bool {
+        match (self.protocol.stripe.proven_rate(rail), self.timed_rate(other)) {
+            (Some(own), Some(theirs)) => 2.0 * theirs >= own,
+            _ => 2.0 * self.advertised_rate(other) >= self.advertised_rate(rail),
+        }
+    }
+
+    fn is_lossy(&self, rail: RailId) -> bool {
+        let loss = |rail| &self.protocol.watches[rail].loss;
+        let (share, mut rivals) = (loss(rail).share(), self.rivals(rail));
+        let is_better = |other| {
+            loss(other).share() * LOSS_RATIO <= share
+                && (share >= HEAVY_LOSS || self.could_replace(other, rail))
+        };
+        let needs_spare =
+            rivals.is_empty() && share >= HEAVY_LOSS && self.unlinked_spares().next().is_some();
+        loss(rail).is_persistent() && (needs_spare || rivals.any(is_better))
+    }
+
+    fn wants_trial(&self, rail: RailId, now: Duration) -> bool {
+        let state = &self.rails[rail.index()];
+        if state.trial.is_some() || !state.standing.is_trial_due(now) || !self.has_open_flows() {
+            return false;
+        }
+        if !state.standing.is_admitted() {
+            let is_drained = self.protocol.stripe.queued(rail) == 0 || self.carrying.contains(rail);
+            return is_drained && (state.standing.awaits_verdict() || self.has_traffic());
+        }
+        if self.rate(rail).is_none() {
+            // It was admitted unseen, for want of another.
+            return self.live.has_several();
+        }
+        // Small messages measure nothing. If few get through, the job or the rail may be the cause.
+        Some(rail) == self.control
+            && self.judge.eager_rate > 0.0
+            && self.judge.eager_rate * CLEARLY_FASTER < self.best_rate(self.rivals(rail))
+            && self.has_traffic()
+            && !self.protocol.stripe.is_in_use(rail, now)
+    }
+
+    fn bar(&self, rail: RailId) -> Bar {
+        let rivals = self.rivals(rail);
+        let comparable =
+            rivals.filter(|&it| 2.0 * self.advertised_rate(it) >= self.advertised_rate(rail));
+        let least_loss =
+            comparable.map(|it| self.protocol.watches[it].loss.share()).reduce(f64::min);
+        Bar {
+            best_rate: self.best_rate(rivals),
+            tolerated_loss: least_loss
+                .map_or(HEAVY_LOSS / 2.0, |loss| (loss * LOSS_RATIO / 2.0).max(TRIAL_LOSS)),
+        }
+    }
+
+    fn measure(&self, rail: RailId, trial: &Trial, now: Duration) -> Option<Measurement> {
+        trial.measure(self.counts(rail, now), self.protocol.watches[rail].round_trip())
+    }
+
+    pub(super) fn judge_trial(&mut self, rail: RailId, trial: &Trial, now: Duration) {
+        let Some(measured) = self.measure(rail, trial, now) else { return };
+        let (bar, has_rivals) = (self.bar(rail), !self.rivals(rail).is_empty());
+        self.rail(rail).last_trial = Some(measured);
+        let was_admitted = self.rail(rail).standing.is_admitted();
+        if let Some(symptom) = measured.symptom(bar) {
+            // A rail that carries has its losses judged over more packets than a trial has.
+            let is_late = measured.symptom(Bar { tolerated_loss: 1.0, ..bar }).is_some();
+            if is_late || !was_admitted {
+                self.demote(rail, Setback::Excused, now);
+                return self.fail_trial(rail, symptom, now);
+            }
+        }
+        let is_needed = measured.rate > CLEARLY_FASTER * bar.best_rate;
+        let is_needed = if has_rivals { is_needed } else { self.admitted().is_empty() };
+        self.rail(rail).standing.handle_trial_passed(is_needed, now);
+        if !was_admitted && self.rail(rail).standing.is_admitted() {
+            self.protocol.watches[rail].loss = Default::default();
+            self.protocol.stripe.handle_admitted(rail, measured.is_timed.then_some(measured.rate));
+            self.update_carriers();
+        }
+    }
+
+    /// The link of `rail` has failed. If it was on trial, that is the trial's result.
+    pub(super) fn judge_lost_link(&mut self, rail: RailId, was_stalled: bool, now: Duration) {
+        let setback = if was_stalled { Setback::Counted(Symptom::Down) } else { Setback::Excused };
+        let was_admitted = self.rail(rail).standing.is_admitted();
+        if let Some(symptom) = self.rail(rail).standing.demote(setback, now) {
+            self.report_symptom(rail, symptom);
+        }
+        let Some(trial) = self.rail(rail).trial.take().filter(|_| !was_admitted) else { return };
+        if let Some(symptom) =
+            self.measure(rail, &trial, now).and_then(|it| it.symptom(self.bar(rail)))
+        {
+            self.fail_trial(rail, symptom, now);
+        }
+    }
+
+    fn fail_trial(&mut self, rail: RailId, symptom: Symptom, now: Duration) {
+        if let Some(symptom) = self.rail(rail).standing.handle_trial_failed(symptom, now) {
+            self.report_symptom(rail, symptom);
+        }
+    }
+
+    fn demote(&mut self, rail: RailId, setback: Setback, now: Duration) {
+        let reported = self.rail(rail).standing.demote(setback, now);
+        self.update_carriers();
+        if let Some(symptom) = reported {
+            self.report_symptom(rail, symptom);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Tells the user when a rail falls sick or heals, and when a peer changes its transport.
+
+use super::Sending;
+use super::carriers::Tier;
+use super::events::Phase;
+use crate::ids::{RailId, RailSet};
+use crate::rails::quality::Symptom;
+use crate::throttle::Topic;
+use std::time::Duration;
+use weft_core::fabric::Fabric;
+use weft_core::{info, warn};
+
+/// A rail that has not linked this long after another did is not merely slower to open.
+const LINK_TIME: Duration = Duration::from_secs(3);
+
+impl<F: Fabric> Sending<F> {
+    /// Names both ends of `rail`.
+    pub(super) fn describe_rail(&self, rail: RailId) -> String {
+        let (host, route) = (&self.common.host, &self.rails[rail.index()].dialer.route);
+        let peer = self.common.remote.name.as_deref().unwrap_or("the peer");
+        let address = host.fabric.describe(&route.peer);
+        format!("the path from {} to {peer} at {address}", host.device_name(route.device))
+    }
+
+    fn describe_carriers(&self) -> String {
+        let name = |rail: RailId| {
+            self.common.host.device_name(self.rails[rail.index()].dialer.route.device)
+        };
+        let names: Vec<_> = self.carrying.map(name).collect();
+        if names.is_empty() { "no rail".into() } else { names.join(", ") }
+    }
+
+    /// One NIC's fault shows towards every peer at once, so the later ones are only logged.
+    fn say(&self, topic: Topic, text: &str) {
+        if self.common.host.may_warn(topic) { warn!("{text}") } else { info!("{text}") }
+    }
+
+    pub(super) fn report_symptom(&mut self, rail: RailId, symptom: Symptom) {
+        if self.rail(rail).standing.symptom.replace(symptom) == Some(symptom) {
+            return;
+        }
+        let state = &self.rails[rail.index()];
+        let evidence = match symptom {
+            Symptom::Slow => "it has a small fraction of the best rail's rate".into(),
+            Symptom::Lossy => "it loses far more packets than the best rail".into(),
+            Symptom::Mtu => "short packets cross it, and full-sized ones do not".into(),
+            Symptom::Down if state.dialer.proven => "it keeps stopping".into(),
+            Symptom::Down => {
+                let cause = state.dialer.last_error.as_ref();
+                format!(
+                    "it has never worked ({})",
+                    cause.map_or("no answer".into(), |it| it.to_string())
+                )
+            }
+        };
+        let advice = match symptom {
+            Symptom::Slow => "check the speed of its NICs and switch ports",
+            Symptom::Lossy => {
+                "check its cables, and the error counters of its NICs and switch ports"
+            }
+            Symptom::Mtu => "give its NICs and every switch port between them the same MTU",
+            Symptom::Down => "test it with `weft doctor --listen` and `--connect`",
+        };
+        let text = format!(
+            "{} is marked {symptom}: {evidence}; traffic goes on over {}; {advice}",
+            self.describe_rail(rail),
+            self.describe_carriers()
+        );
+        self.say(Topic::Rail(state.dialer.route.device, Some(symptom)), &text);
+    }
+
+    /// Runs at each tick.
+    pub(super) fn review_symptoms(&mut self, now: Duration) {
+        let summary = self.protocol.flows.summary();
+        if self.protocol.phase != Phase::Running || summary.live == summary.closing {
+            return;
+        }
+        let has_had_time = now > *self.running_since.get_or_insert(now) + LINK_TIME;
+        for rail in RailSet::ALL.take(self.rails.len()) {
+            let state = &mut self.rails[rail.index()];
+            let dialer = &state.dialer;
+            let has_failed = dialer.last_error.is_some() && !dialer.awaits_peer();
+            if has_had_time && has_failed && dialer.route.near && !dialer.proven {
+                self.report_symptom(rail, Symptom::Down);
+            } else if state.standing.has_recovered(now) {
+                state.standing.symptom = None;
+                let topic = Topic::Rail(state.dialer.route.device, None);
+                self.say(topic, &format!("{} is in use again", self.describe_rail(rail)));
+            }
+        }
+        self.review_transport();
+    }
+
+    fn review_transport(&mut self) {
+        let Some(control) = self.control else { return };
+        let is_on_fallback = self.rails[control.index()].tier() == Tier::Fallback;
+        if std::mem::replace(&mut self.is_on_fallback, is_on_fallback) == is_on_fallback {
+            return;
+        }
+        let (remote, carriers) = (&self.common.remote, self.describe_carriers());
+        let text = if is_on_fallback {
+            format!(
+                "no RDMA path to {remote} works, so traffic goes on over TCP on {carriers}, which is \
+                 slower; it returns when RDMA does; check the ports with `weft doctor`"
+            )
+        } else {
+            format!("RDMA to {remote} is back, and traffic has returned from TCP to {carriers}")
+        };
+        self.say(Topic::Transport { is_on_fallback }, &text);
+    }
+}

@@ -1,0 +1,67 @@
+//! The share of its packets that a link has lately had to send again.
+
+/// The payload of a common packet. Links do not count theirs, and only ratios between rails matter.
+pub const PACKET_BYTES: u64 = 1448;
+/// At this share TCP spends most of its time in timeouts, however fast the NIC is.
+pub const HEAVY_LOSS: f64 = 0.05;
+/// Below this share, loss costs less than leaving the rail would.
+const TOLERATED_LOSS: f64 = 0.002;
+/// What is kept of the past at each sample, which makes for about five seconds.
+const FADE: f64 = 0.98;
+/// One burst of retransmissions may be a busy host's, so it takes this many samples with some.
+const LOSSY_SAMPLES: f64 = 2.5;
+/// Every link is taken to have begun with this many sound packets.
+const PRIOR_PACKETS: f64 = 50.0;
+
+#[derive(Default)]
+pub struct LossMeter {
+    /// The counts at the last sample.
+    last: Option<(u64, u64)>,
+    /// Fading sums.
+    packets: f64,
+    retransmits: f64,
+    lossy_samples: f64,
+}
+
+impl LossMeter {
+    /// Both counts are totals.
+    pub fn sample(&mut self, packets: u64, retransmits: u64) {
+        let Some(last) = self.last.replace((packets, retransmits)) else { return };
+        let lost = retransmits.saturating_sub(last.1);
+        self.packets = self.packets * FADE + packets.saturating_sub(last.0) as f64;
+        self.retransmits = self.retransmits * FADE + lost as f64;
+        self.lossy_samples = self.lossy_samples * FADE + f64::from(lost > 0);
+    }
+
+    pub fn share(&self) -> f64 {
+        self.retransmits / (self.packets + self.retransmits + PRIOR_PACKETS)
+    }
+
+    pub fn is_persistent(&self) -> bool {
+        self.lossy_samples >= LOSSY_SAMPLES && self.share() >= TOLERATED_LOSS
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A meter after samples of 1,000 packets, with these retransmits.
+    fn after(retransmits: impl IntoIterator<Item = u64>) -> LossMeter {
+        let (mut meter, mut total) = (LossMeter::default(), 0);
+        meter.sample(0, 0);
+        for (sample, lost) in (1..).zip(retransmits) {
+            total += lost;
+            meter.sample(1000 * sample, total);
+        }
+        meter
+    }
+
+    #[test]
+    fn only_loss_that_goes_on_counts() {
+        assert!(after([10; 3]).is_persistent());
+        assert!(!after([0, 500, 0, 0]).is_persistent());
+        assert!(!after([1; 100]).is_persistent());
+        assert!(!after([10; 10].into_iter().chain([0; 100])).is_persistent());
+    }
+}

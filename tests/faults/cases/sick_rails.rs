@@ -1,0 +1,147 @@
+//! Rails that work badly, beside a sound one. Each must be named once, cost the job no more than
+//! one stall, and be used again when it heals.
+
+use super::Outcome;
+use crate::job::{Connection, EVENTUALLY, Job, MIXED, RECEIVER, SENDER, promised};
+use crate::network::{Fault, Network, Verdict};
+use crate::subject::{Kind, Subject};
+use std::time::Duration;
+use weft_testing::assert_says;
+
+cases! {
+    lossy_first_rail: |subject| named(subject, Sickness::Lossy, 0, MIXED),
+    lossy_second_rail: |subject| named(subject, Sickness::Lossy, 1, MIXED),
+    slow_first_rail: |subject| named(subject, Sickness::Slow, 0, MIXED),
+    slow_second_rail: |subject| named(subject, Sickness::Slow, 1, MIXED),
+    short_mtu_on_the_first_rail: |subject| named(subject, Sickness::Mtu, 0, MIXED),
+    slow_rail_under_small_messages: |subject| named(subject, Sickness::Slow, 0, SMALL),
+    lossy_rail_under_small_messages: |subject| named(subject, Sickness::Lossy, 0, SMALL),
+    slow_rail_from_the_start: |subject| from_the_start(subject, Sickness::Slow),
+    short_mtu_from_the_start: |subject| from_the_start(subject, Sickness::Mtu),
+    rail_that_never_worked: |subject| from_the_start(subject, Sickness::Dead),
+    rail_that_flaps: rail_that_flaps,
+    both_rails_lossy: both_rails_lossy,
+}
+
+const SMALL: &[usize] = &[8 << 10];
+/// Twice what is promised, since many cases share the machine.
+const STALL: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sickness {
+    Lossy,
+    Slow,
+    Mtu,
+    Dead,
+}
+
+impl Sickness {
+    fn check_runnable(self, subject: &Subject) -> Outcome {
+        match (self, subject.kind) {
+            (_, Kind::Tcp) => Ok(()),
+            (Self::Slow | Self::Dead, Kind::RustTemplate) => Ok(()),
+            (Self::Slow | Self::Dead, Kind::Verbs) if subject.has_software_nic() => Ok(()),
+            _ => Err("the engine judges every fabric alike, and only TCP counts lost packets"),
+        }
+    }
+
+    /// Returns the word that the log has for it.
+    fn begin(self, network: &mut Network, rail: usize) -> &'static str {
+        match self {
+            Self::Lossy => network.begin(RECEIVER, rail, Fault::RandomLoss(20)),
+            Self::Slow => network.shape(SENDER, rail, "rate 0.3mbit burst 8kb latency 2s"),
+            Self::Mtu => network.begin(RECEIVER, rail, Fault::ShortMtu),
+            Self::Dead => network.begin(RECEIVER, rail, Fault::Firewall(Verdict::Drop)),
+        }
+        ["lossy", "slow", "mtu", "down"][self as usize]
+    }
+}
+
+/// Keeps checking that messages flow until the sender's log has a line about `rail` with `words`.
+#[track_caller]
+fn await_line(job: &mut Job, connection: Connection, rail: usize, words: &str) -> String {
+    let path = format!("the path from rail{rail} ");
+    let mut found = None;
+    job.wait(EVENTUALLY, words, |job| {
+        job.await_flow(connection, promised(STALL));
+        let log = job.ranks[SENDER].log();
+        found = log.lines().find(|it| it.contains(&path) && it.contains(words)).map(String::from);
+        found.is_some()
+    });
+    found.unwrap()
+}
+
+fn expect_cure(mut job: Job, connection: Connection, rail: usize, symptom: &str) {
+    let marked = format!("is marked {symptom}");
+    let warning = await_line(&mut job, connection, rail, &marked);
+    assert_says(&warning, &[&format!("goes on over rail{}", 1 - rail)]);
+    // Probes are all that it is given now, so nothing can stall on it or be said of it.
+    let sent = |job: &Job| [rail, 1 - rail].map(|rail| job.network.sent_bytes(SENDER, rail));
+    let before = sent(&job);
+    (0..3).for_each(|_| job.await_flow(connection, promised(STALL)));
+    job.run_for(2.0);
+    let [sick, sound] = [0, 1].map(|at| sent(&job)[at] - before[at]);
+    assert!(
+        sick <= sound / 2 || job.network.sites[SENDER].cards.is_some(),
+        "{sick} beside {sound}"
+    );
+    assert_eq!(job.ranks[SENDER].log().matches(&marked).count(), 1);
+
+    job.network.heal();
+    await_line(&mut job, connection, rail, "is in use again");
+    job.heal_and_watch(connection);
+}
+
+fn named(subject: &Subject, sickness: Sickness, rail: usize, sizes: &[usize]) -> Outcome {
+    sickness.check_runnable(subject)?;
+    if sizes == SMALL && subject.name != "tcp" {
+        return Err("small messages take one socket, with workers or without");
+    }
+    let mut job = Job::new(subject, 2);
+    let connection = job.connect(SENDER, sizes);
+    job.run_for(0.5);
+    let symptom = sickness.begin(&mut job.network, rail);
+    expect_cure(job, connection, rail, symptom);
+    Ok(())
+}
+
+fn from_the_start(subject: &Subject, sickness: Sickness) -> Outcome {
+    sickness.check_runnable(subject)?;
+    let mut network = Network::new(subject, 2);
+    let symptom = sickness.begin(&mut network, 1);
+    let mut job = Job::on(subject, network, &[]);
+    let connection = job.connect(SENDER, MIXED);
+    expect_cure(job, connection, 1, symptom);
+    Ok(())
+}
+
+fn rail_that_flaps(subject: &Subject) -> Outcome {
+    Sickness::Lossy.check_runnable(subject)?;
+    let mut job = Job::new(subject, 2);
+    let connection = job.start_traffic();
+    let mut sent_while_up = Vec::new();
+    for _ in 0..4 {
+        job.network.begin(RECEIVER, 0, Fault::CablePulled);
+        job.await_flow(connection, promised(STALL));
+        job.run_for(1.0);
+        let before = job.network.sent_bytes(SENDER, 0);
+        job.network.heal();
+        job.run_for(1.2);
+        sent_while_up.push(job.network.sent_bytes(SENDER, 0) - before);
+    }
+    // It is never up for as long as its hold-down, and a second of the job's data would be 7 MB.
+    assert!(sent_while_up.iter().all(|&bytes| bytes < 2 << 20), "{sent_while_up:?}");
+    job.heal_and_watch(connection);
+    Ok(())
+}
+
+/// With nowhere better to go, work must not be moved from rail to rail for ever.
+fn both_rails_lossy(subject: &Subject) -> Outcome {
+    Sickness::Lossy.check_runnable(subject)?;
+    let mut job = Job::new(subject, 2);
+    let connection = job.start_traffic();
+    (0..2).for_each(|rail| job.network.begin(RECEIVER, rail, Fault::RandomLoss(10)));
+    (0..3).for_each(|_| job.await_flow(connection, EVENTUALLY));
+    job.heal_and_watch(connection);
+    Ok(())
+}
