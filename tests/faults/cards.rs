@@ -79,6 +79,7 @@ impl Cards {
             Fault::Resets | Fault::RefusedCalls | Fault::RandomLoss(_) | Fault::ShortMtu => {
                 return None;
             }
+            Fault::SlowPort => self.set(nic, &[("true_rate", "0.3e-3", RATE)]),
             Fault::DataFlow(way) => drop(format!("{} long", word(way))),
             Fault::DataFlowBothWays => drop("in out long".into()),
             Fault::NoteFlow(way) => drop(format!("{} short", word(way))),

@@ -84,6 +84,8 @@ pub enum Fault {
     RandomLoss(u32),
     /// Long packets that come in are dropped, as behind a switch port with too small an MTU.
     ShortMtu,
+    /// Its switch port has a two-hundredth of the speed.
+    SlowPort,
     /// Everything that comes in meets this verdict.
     Firewall(Verdict),
     /// Only new connections are reset.
@@ -236,6 +238,11 @@ impl Network {
             Fault::RefusedCalls => {
                 filter(Way::In, &["tcp flags & (syn | ack) == syn counter reject with tcp reset"])
             }
+            Fault::SlowPort => (
+                &self.switch,
+                format!("tc qdisc add dev {port} root tbf rate 300kbit burst 8kb latency 200ms"),
+                format!("tc qdisc del dev {port} root"),
+            ),
             Fault::CablePulled => {
                 (&self.switch, format!("ip link set {port} down"), format!("ip link set {port} up"))
             }

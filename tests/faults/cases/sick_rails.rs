@@ -49,7 +49,7 @@ impl Sickness {
     fn begin(self, network: &mut Network, rail: usize) -> &'static str {
         match self {
             Self::Lossy => network.begin(RECEIVER, rail, Fault::RandomLoss(20)),
-            Self::Slow => network.shape(SENDER, rail, "rate 0.3mbit burst 8kb latency 2s"),
+            Self::Slow => (0..2).for_each(|side| network.begin(side, rail, Fault::SlowPort)),
             Self::Mtu => network.begin(RECEIVER, rail, Fault::ShortMtu),
             Self::Dead => network.begin(RECEIVER, rail, Fault::Firewall(Verdict::Drop)),
         }

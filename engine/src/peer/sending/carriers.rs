@@ -119,7 +119,7 @@ impl<F: Fabric> Sending<F> {
 
     fn clearly_faster_than(&self, control: RailId) -> Option<RailId> {
         let is_faster = |&other: &RailId| match (self.timed_rate(control), self.timed_rate(other)) {
-            (Some(own), _) => self.best_rate(RailSet::only(other)) > CLEARLY_FASTER * own,
+            (Some(own), _) => self.least_rate(other) > CLEARLY_FASTER * own,
             (None, Some(_)) => false,
             (None, None) => {
                 self.advertised_rate(other) >= CLEARLY_FASTER * self.advertised_rate(control)

@@ -14,6 +14,8 @@ use weft_core::fabric::Fabric;
 
 /// A receiver that polls has answered a probe that is this old, give or take two round trips.
 const ANSWER_TIME: Duration = Duration::from_millis(450);
+/// A rail's round trip may exceed another's by this much.
+const EXTRA_DELAY: Duration = Duration::from_millis(20);
 /// A rail is lossy if it loses this many times the share that another does. To return, it may lose
 /// half as much.
 const LOSS_RATIO: f64 = 8.0;
@@ -124,13 +126,19 @@ impl<F: Fabric> Sending<F> {
         self.protocol.stripe.proven_rate(rail).or(tried)
     }
 
-    /// The same, without what is only a lower bound.
+    /// The same, without a trial that was too fast to time.
     pub(super) fn timed_rate(&self, rail: RailId) -> Option<f64> {
         let tried = self.rails[rail.index()].last_trial.filter(|trial| trial.is_timed);
         self.protocol.stripe.proven_rate(rail).or(tried.map(|trial| trial.rate))
     }
 
-    pub(super) fn best_rate(&self, rails: RailSet) -> f64 {
+    /// What it is sure to reach.
+    pub(super) fn least_rate(&self, rail: RailId) -> f64 {
+        let tried = self.rails[rail.index()].last_trial.map_or(0.0, |trial| trial.least_rate);
+        self.protocol.stripe.proven_rate(rail).unwrap_or(tried)
+    }
+
+    fn best_rate(&self, rails: RailSet) -> f64 {
         rails.filter_map(|rail| self.rate(rail)).fold(0.0, f64::max)
     }
 
@@ -273,8 +281,15 @@ impl<F: Fabric> Sending<F> {
         }
     }
 
+    /// What a trial allows for. Much more than another rail's is a delay of this one's own.
+    pub(super) fn round_trip(&self, rail: RailId) -> Duration {
+        let of = |rail| self.protocol.watches[rail].round_trip();
+        let others = self.rivals(rail).map(of).filter(|it| !it.is_zero());
+        others.map(|other| other + EXTRA_DELAY).fold(of(rail), Duration::min)
+    }
+
     fn measure(&self, rail: RailId, trial: &Trial, now: Duration) -> Option<Measurement> {
-        trial.measure(self.counts(rail, now), self.protocol.watches[rail].round_trip())
+        trial.measure(self.counts(rail, now), self.round_trip(rail))
     }
 
     pub(super) fn judge_trial(&mut self, rail: RailId, trial: &Trial, now: Duration) {
@@ -290,7 +305,7 @@ impl<F: Fabric> Sending<F> {
                 return self.fail_trial(rail, symptom, now);
             }
         }
-        let is_needed = measured.rate > CLEARLY_FASTER * bar.best_rate;
+        let is_needed = measured.least_rate > CLEARLY_FASTER * bar.best_rate;
         let is_needed = if has_rivals { is_needed } else { self.admitted().is_empty() };
         self.rail(rail).standing.handle_trial_passed(is_needed, now);
         if !was_admitted && self.rail(rail).standing.is_admitted() {

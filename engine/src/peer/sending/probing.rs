@@ -46,7 +46,7 @@ impl<F: Fabric> Sending<F> {
         let Some(mut trial) = self.rail(rail).trial.take() else { return };
         let watch = &self.protocol.watches[rail];
         trial.handle_echoes(watch.unanswered(), || self.counts(rail, now));
-        let sent = if trial.is_over(self.vouched(self.live), watch.round_trip()) {
+        let sent = if trial.is_over(self.vouched(self.live), self.round_trip(rail)) {
             self.judge_trial(rail, &trial, now);
             // It ends the receiver's fast ticks.
             self.send_probe(rail, 0, false, now).map(drop)

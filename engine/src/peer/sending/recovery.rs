@@ -240,7 +240,8 @@ impl<F: Fabric> Sending<F> {
     fn should_dial(&self, rail: RailId, outage: Duration, now: Duration) -> bool {
         let tier = self.rails[rail.index()].tier();
         if self.common.remote.is_established() {
-            let unfit = self.unserved_since.map_or(Duration::ZERO, |since| now - since);
+            let unfit =
+                self.unserved_since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
             match tier {
                 Tier::Near => true,
                 Tier::Spare => outage > HEAD_START || unfit > UNFIT,

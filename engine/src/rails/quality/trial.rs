@@ -106,13 +106,15 @@ impl Trial {
         let round_trips = GROWTH_ROUND_TRIPS + (probe_bytes / GREATEST_WINDOW) as u32;
         let explained =
             end.paused.saturating_sub(self.start.paused) + SLACK + round_trips * round_trip;
-        let time = end.now.saturating_sub(self.start.now).saturating_sub(explained);
+        let elapsed = end.now.saturating_sub(self.start.now);
+        let time = elapsed.saturating_sub(explained);
         let bytes = probe_bytes + end.job_bytes.saturating_sub(self.start.job_bytes);
         let retransmits = end.retransmits.saturating_sub(self.start.retransmits);
         let packets = bytes.max(LEAST_WINDOW) / PACKET_BYTES;
         (probe_bytes > 0 || time > LENGTH / 4).then(|| Measurement {
             rate: (bytes as f64 / time.max(RESOLUTION).as_secs_f64())
                 .min(TIMEABLE_RATE / LEAST_SHARE),
+            least_rate: bytes as f64 / elapsed.max(RESOLUTION).as_secs_f64(),
             is_timed: time > RESOLUTION,
             loss: retransmits as f64 / packets.saturating_add(retransmits) as f64,
             retransmits,
@@ -133,9 +135,11 @@ pub struct Bar {
 pub struct Measurement {
     /// In bytes a second. It errs on the high side, unless it was too high to time.
     pub rate: f64,
+    /// With nothing taken off its time.
+    pub least_rate: f64,
     pub is_timed: bool,
     /// The share of packets that were sent again.
-    pub loss: f64,
+    loss: f64,
     retransmits: u64,
     has_arrivals: bool,
 }
