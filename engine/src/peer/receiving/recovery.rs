@@ -126,8 +126,11 @@ impl<F: Fabric> Receiving<F> {
     pub(super) fn lose(&mut self, rail: RailId, loss: Loss) {
         let Some(device) = self.links[rail].as_ref().map(|joined| joined.device) else { return };
         // The sender reports a rail that fails its trials, and only once.
-        let is_reported_by_sender =
-            self.protocol.echoes.on_trial.contains(rail) && self.control != Some(rail);
+        let protocol = &self.protocol;
+        let is_unused_again =
+            protocol.landed[rail] == 0 && protocol.tallies[rail].counters.losses > 0;
+        let is_reported_by_sender = self.control != Some(rail)
+            && (is_unused_again || protocol.echoes.on_trial.contains(rail));
         self.retire(rail, &loss);
         if let Loss::Failed(cause) = loss {
             let flows = self.protocol.flows.summary();

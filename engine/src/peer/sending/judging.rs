@@ -9,8 +9,8 @@ use crate::rails::quality::{
     Witness,
 };
 use std::time::Duration;
-use weft_core::error;
 use weft_core::fabric::Fabric;
+use weft_core::{error, info};
 
 /// A receiver that polls has answered a probe that is this old, give or take two round trips.
 const ANSWER_TIME: Duration = Duration::from_millis(450);
@@ -20,7 +20,7 @@ const EXTRA_DELAY: Duration = Duration::from_millis(20);
 /// half as much.
 const LOSS_RATIO: f64 = 8.0;
 /// A trial may always lose this share.
-const TRIAL_LOSS: f64 = 0.001;
+const TRIAL_LOSS: f64 = 0.003;
 /// A rail is clearly better than another if it has this many times its rate.
 pub const CLEARLY_FASTER: f64 = 4.0;
 /// A rail that seems slow after it has carried this much was probably held up by a host.
@@ -301,6 +301,9 @@ impl<F: Fabric> Sending<F> {
             // A rail that carries has its losses judged over more packets than a trial has.
             let is_late = measured.symptom(Bar { tolerated_loss: 1.0, ..bar }).is_some();
             if is_late || !was_admitted {
+                if self.rail(rail).standing.symptom.is_none() {
+                    info!("{} has failed a trial: {measured}", self.describe_rail(rail));
+                }
                 self.demote(rail, Setback::Excused, now);
                 return self.fail_trial(rail, symptom, now);
             }
@@ -317,6 +320,9 @@ impl<F: Fabric> Sending<F> {
 
     /// The link of `rail` has failed. If it was on trial, that is the trial's result.
     pub(super) fn judge_lost_link(&mut self, rail: RailId, was_stalled: bool, now: Duration) {
+        if self.rails.len() < 2 {
+            return;
+        }
         let setback = if was_stalled { Setback::Counted(Symptom::Down) } else { Setback::Excused };
         let was_admitted = self.rail(rail).standing.is_admitted();
         if let Some(symptom) = self.rail(rail).standing.demote(setback, now) {

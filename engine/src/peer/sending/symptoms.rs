@@ -40,9 +40,12 @@ impl<F: Fabric> Sending<F> {
             return;
         }
         let state = &self.rails[rail.index()];
+        // A rail that passes its trials can still be marked for what it does with pieces.
+        let tried = state.last_trial.filter(|_| state.standing.has_failed_a_trial());
+        let figures = tried.map(|tried| format!(" ({tried})")).unwrap_or_default();
         let evidence = match symptom {
-            Symptom::Slow => "it has a small fraction of the best rail's rate".into(),
-            Symptom::Lossy => "it loses far more packets than the best rail".into(),
+            Symptom::Slow => format!("it has a small fraction of the best rail's rate{figures}"),
+            Symptom::Lossy => format!("it loses far more packets than the best rail{figures}"),
             Symptom::Mtu => "short packets cross it, and full-sized ones do not".into(),
             Symptom::Down if state.dialer.proven => "it keeps stopping".into(),
             Symptom::Down => {

@@ -5,7 +5,7 @@ pub const PACKET_BYTES: u64 = 1448;
 /// At this share TCP spends most of its time in timeouts, however fast the NIC is.
 pub const HEAVY_LOSS: f64 = 0.05;
 /// Below this share, loss costs less than leaving the rail would.
-const TOLERATED_LOSS: f64 = 0.002;
+const TOLERATED_LOSS: f64 = 0.004;
 /// What is kept of the past at each sample, which makes for about five seconds.
 const FADE: f64 = 0.98;
 /// One burst of retransmissions may be a busy host's, so it takes this many samples with some.

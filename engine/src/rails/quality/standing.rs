@@ -81,6 +81,10 @@ impl Standing {
         self.setbacks == 0 && self.failed_trials == 0
     }
 
+    pub fn has_failed_a_trial(&self) -> bool {
+        self.failed_trials > 0
+    }
+
     /// Whether the loss of its link would be no news.
     pub fn is_known_to_be_sick(&self) -> bool {
         self.symptom.is_some() || self.last_failure == Some(Symptom::Mtu)

@@ -4,13 +4,14 @@
 
 use super::loss::PACKET_BYTES;
 use super::{Symptom, TIMEABLE_RATE};
+use std::fmt;
 use std::time::Duration;
 
 const BARE_PROBES: u64 = 2;
 /// The bytes in flight start at one jumbo packet, and then follow what each echo confirms. So a slow
-/// path gets no queue, whose drops would pass for loss.
+/// path gets no queue, whose drops would pass for loss. The most is what any switch can hold.
 const LEAST_WINDOW: u64 = 10 << 10;
-const GREATEST_WINDOW: u64 = 256 << 10;
+const GREATEST_WINDOW: u64 = 64 << 10;
 /// A train that has not arrived in this time and a few round trips is judged by the part that has.
 const LENGTH: Duration = Duration::from_millis(400);
 /// What a sound path may take besides its bytes' time: a few ticks, and the window's growth.
@@ -142,6 +143,16 @@ pub struct Measurement {
     loss: f64,
     retransmits: u64,
     has_arrivals: bool,
+}
+
+impl fmt::Display for Measurement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mbps, percent) = (self.least_rate * 8e-6, 100.0 * self.loss);
+        write!(
+            f,
+            "probes crossed it at {mbps:.1} Mbit/s, and {percent:.1}% of their packets were sent again"
+        )
+    }
 }
 
 impl Measurement {
