@@ -147,7 +147,7 @@ fn a_waiting_receiver_reports_a_dead_path_but_not_a_quiet_peer() {
         let request = unsafe { receiver.receive(&[Buffer { tag: 3, ..room }]) }.unwrap().unwrap();
         std::thread::sleep(outage(Duration::from_secs(6), Duration::from_secs(180)));
         assert!(receiver.test(request, &mut [0; _]).unwrap().is_none());
-        a.host.sh("ip address del 10.77.0.1/24 dev rail0");
+        a.host.sh("ip address flush dev rail0");
         b.host.enter();
         let error = finish(&*receiver, request).unwrap_err().to_string();
         let peer = format!(":{} at 10.77.0.1:", std::process::id());

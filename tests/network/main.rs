@@ -10,6 +10,7 @@ mod relay;
 mod sharing;
 mod strangers;
 
+use std::collections::BTreeSet;
 use weft_conformance::Pages;
 use weft_core::transport::{Buffer, Transport};
 use weft_core::{Env, Report, Result};
@@ -66,7 +67,9 @@ impl Node {
     fn ports(&self) -> Vec<u16> {
         let listing = self.host.sh("ss -Hltn");
         let port = |row: &str| row.split_whitespace().nth(3)?.rsplit(':').next()?.parse().ok();
-        listing.lines().filter_map(port).collect()
+        // A device listens on each of its addresses, with one port.
+        let ports: BTreeSet<_> = listing.lines().filter_map(port).collect();
+        ports.into_iter().collect()
     }
 }
 

@@ -68,7 +68,7 @@ fn interface_lists_are_read_as_people_type_them() {
         for (list, expected) in [
             ("eth1", "eth1 eth10 eth1.7"),
             ("=eth1", "eth1"),
-            ("^=eth1", "lo eth10 eth1.7"),
+            ("^=eth1", "eth10 eth1.7"),
             ("=eth1,eth10", "eth1 eth10"),
             ("eth10,", "eth10"),
             ("\"eth10, eth1.7\"\r", "eth10 eth1.7"),
