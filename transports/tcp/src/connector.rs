@@ -1,64 +1,73 @@
 //! Opens the sockets of one link, all by the same way.
 
 use crate::Tcp;
+use crate::interfaces::Interface;
 use crate::route;
 use crate::settings::Settings;
 use crate::socket::{self, Connected};
+use crate::ways::Way;
 use socket2::{SockAddr, Socket};
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use weft_core::DeviceId;
 
-/// A pinned socket leaves through its own interface even where several share a subnet, and fails
-/// when that interface does instead of wandering off along the default route.
-struct Pin {
-    interface: String,
-    source: SockAddr,
+/// A [`Way`] in the terms of socket calls.
+pub struct Target {
+    pub peer: SockAddr,
+    source: Option<SockAddr>,
+    /// The interface that it is pinned to.
+    pin: Option<String>,
 }
 
-pub struct Connector {
-    pub settings: Arc<Settings>,
-    peer: SockAddr,
-    pin: Option<Pin>,
-    /// The index of every interface that is a NIC.
-    nics: Arc<[u32]>,
-}
-
-impl Connector {
-    pub fn new(tcp: &Tcp, device: DeviceId, peer: SocketAddr, is_pinned: bool) -> Self {
-        let interface = &tcp.interfaces[device];
+impl Target {
+    pub fn new(interface: &Interface, way: Way, port: u16) -> Self {
         Self {
-            settings: Arc::clone(&tcp.settings),
-            peer: interface.scoped(peer.ip(), peer.port()),
-            pin: is_pinned.then(|| Pin {
-                interface: interface.kernel_name().into(),
-                source: interface.scoped(interface.subnet().address, 0),
-            }),
-            nics: Arc::clone(&tcp.nics),
+            peer: interface.scoped(way.peer, port),
+            source: way.source.map(|source| interface.scoped(source, 0)),
+            pin: way.is_pinned.then(|| interface.kernel_name().into()),
         }
     }
 
-    pub fn is_pinned(&self) -> bool {
-        self.pin.is_some()
-    }
-
-    /// A socket that has started to connect to the peer's listener.
-    pub fn connect(&self) -> io::Result<Connected> {
-        let socket = socket::open(self.peer.domain())?;
-        self.settings.prepare(&socket)?;
-        if let Some(Pin { interface, source }) = &self.pin {
+    pub fn bind(&self, socket: &Socket) -> io::Result<()> {
+        if let Some(interface) = &self.pin {
             match socket.bind_device(Some(interface.as_bytes())) {
                 // Before Linux 5.7 this takes a privilege. The source address still guides policy
                 // routes.
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
                 other => other?,
             }
-            choose_port_at_connect(&socket);
+        }
+        if let Some(source) = &self.source {
+            choose_port_at_connect(socket);
             socket.bind(source)?;
         }
-        match socket.connect(&self.peer) {
+        Ok(())
+    }
+}
+
+pub struct Connector {
+    pub settings: Arc<Settings>,
+    target: Target,
+    /// The index of every interface that is a NIC.
+    nics: Arc<[u32]>,
+}
+
+impl Connector {
+    pub fn new(tcp: &Tcp, device: DeviceId, way: Way, port: u16) -> Self {
+        Self {
+            settings: Arc::clone(&tcp.settings),
+            target: Target::new(&tcp.addressing.devices()[device], way, port),
+            nics: Arc::clone(&tcp.nics),
+        }
+    }
+
+    /// A socket that has started to connect to the peer's listener.
+    pub fn connect(&self) -> io::Result<Connected> {
+        let socket = socket::open(self.target.peer.domain())?;
+        self.settings.prepare(&socket)?;
+        self.target.bind(&socket)?;
+        match socket.connect(&self.target.peer) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(socket),
         }
@@ -68,7 +77,7 @@ impl Connector {
         let pinned = socket.device_index_v4().ok().flatten().map(u32::from);
         let routed = || {
             let source = socket.local_addr().ok()?.as_socket()?;
-            route::outgoing_interface(source.ip(), self.peer.as_socket()?.ip())
+            route::outgoing_interface(source.ip(), self.target.peer.as_socket()?.ip())
         };
         !self.nics.is_empty() && pinned.or_else(routed).is_some_and(|it| self.nics.contains(&it))
     }

@@ -1,6 +1,6 @@
 //! Entry points for `fuzz/`. Each panics if a parser misbehaves.
 
-use crate::address;
+use crate::address::Offer;
 use crate::frames::{END_OF_STREAM, HEADER, PutHeader, bare_frame};
 use crate::inbox::{Destination, Inbox, Recipient};
 use crate::preamble::{MAX_STREAMS, Preamble};
@@ -15,9 +15,12 @@ const MARGIN: usize = 64;
 /// Reads `bytes` as an address and as a preamble.
 pub fn handshake(bytes: &[u8]) {
     if let Ok(encoded) = Address::new(bytes)
-        && let Ok(decoded) = address::decode(&encoded)
+        && let Ok(decoded) = Offer::decode(&encoded)
     {
-        assert_eq!(address::encode(decoded).unwrap(), encoded);
+        // Another order of the runs can make it too long to encode.
+        assert!(
+            decoded.encode().ok().is_none_or(|again| Offer::decode(&again).unwrap() == decoded)
+        );
     }
     let Some(preamble) = bytes.first_chunk().and_then(Preamble::decode) else { return };
     assert!((0..=Preamble::LEN).all(|len| Preamble::may_begin_with(&bytes[..len])));

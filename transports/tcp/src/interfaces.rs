@@ -3,7 +3,7 @@
 
 use socket2::{Domain, SockAddr, Socket, Type};
 use std::ffi::{CStr, CString};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io, ptr};
@@ -30,11 +30,41 @@ impl Subnet {
     }
 
     pub(crate) fn is_link_local(&self) -> bool {
-        match self.address {
-            IpAddr::V4(ip) => ip.is_link_local(),
-            IpAddr::V6(ip) => ip.is_unicast_link_local(),
+        is_link_local(self.address)
+    }
+
+    /// How many bits tell its hosts apart.
+    pub fn host_bits(&self) -> u32 {
+        match self.mask {
+            IpAddr::V4(mask) => mask.to_bits().count_zeros(),
+            IpAddr::V6(mask) => mask.to_bits().count_zeros(),
         }
     }
+
+    /// Whether it has room for no more than a router.
+    pub(crate) fn is_tiny(&self) -> bool {
+        self.host_bits() <= 2
+    }
+
+    /// An address beside the interface's own.
+    pub(crate) fn neighbour(&self) -> IpAddr {
+        match self.address {
+            IpAddr::V4(ip) => Ipv4Addr::from_bits(ip.to_bits() ^ 1).into(),
+            IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() ^ 1).into(),
+        }
+    }
+}
+
+pub fn is_link_local(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    }
+}
+
+/// Whether `ip` means nothing without an interface.
+pub fn is_scoped(ip: IpAddr) -> bool {
+    ip.is_ipv6() && is_link_local(ip)
 }
 
 #[derive(Clone, Debug, Default)]
@@ -43,15 +73,29 @@ pub struct Interface {
     pub index: u32,
     pub running: bool,
     pub loopback: bool,
-    /// A chosen interface has exactly one.
+    /// It only holds addresses, whose packets cross other interfaces: it is loopback or a dummy.
+    pub is_holder: bool,
+    /// A usable interface has at least one, and the best first.
     pub subnets: Vec<Subnet>,
-    /// Another interface is on the same subnet, so the routing table cannot tell them apart.
-    pub shares_subnet: bool,
 }
 
 impl Interface {
     pub fn subnet(&self) -> &Subnet {
         &self.subnets[0]
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.subnets.iter().map(|subnet| subnet.address)
+    }
+
+    /// Whether it has no routable address.
+    pub fn is_link_local(&self) -> bool {
+        self.subnets.iter().all(Subnet::is_link_local)
+    }
+
+    /// Whether `ip` is on one of its subnets.
+    pub fn is_on(&self, ip: IpAddr) -> bool {
+        self.subnets.iter().any(|subnet| subnet.contains(ip))
     }
 
     /// The kernel's name for the device, which an alias such as `eth0:1` extends.
@@ -93,7 +137,11 @@ impl Interface {
         (index.trim().parse() == Ok(self.index)).then_some(folder)
     }
 
-    fn speed(&self) -> Option<u32> {
+    pub fn driver(&self) -> Option<PathBuf> {
+        fs::read_link(self.folder()?.join("device/driver")).ok()
+    }
+
+    pub fn speed(&self) -> Option<u32> {
         const ETHTOOL_GSET: u32 = 1;
         // `struct ethtool_cmd`, whose speed is split between the low halves of words 3 and 7.
         let mut command = [0u32; 11];
@@ -151,11 +199,14 @@ pub fn list() -> Result<Vec<Interface>> {
             let known = interfaces.iter().position(|known| known.name == name);
             let position = known.unwrap_or(interfaces.len());
             if known.is_none() {
+                let has = |flag: libc::c_int| entry.ifa_flags & flag as u32 != 0;
                 interfaces.push(Interface {
                     name: name.into_owned(),
                     index: libc::if_nametoindex(entry.ifa_name),
-                    running: entry.ifa_flags & libc::IFF_RUNNING as u32 != 0,
-                    loopback: entry.ifa_flags & libc::IFF_LOOPBACK as u32 != 0,
+                    running: has(libc::IFF_RUNNING),
+                    loopback: has(libc::IFF_LOOPBACK),
+                    is_holder: has(libc::IFF_LOOPBACK)
+                        || (has(libc::IFF_NOARP) && has(libc::IFF_BROADCAST)),
                     ..Interface::default()
                 });
             }

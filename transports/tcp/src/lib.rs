@@ -5,8 +5,12 @@
 //! Notes and short puts take the control socket; each long put takes whichever stream is free.
 
 mod address;
+mod addressing;
+mod cables;
 mod connector;
 mod cores;
+#[doc(hidden)]
+pub mod diagnosis;
 mod dial;
 mod frames;
 #[cfg(fuzzing)]
@@ -18,6 +22,7 @@ mod interfaces;
 mod lending;
 mod link;
 mod listener;
+mod misrouting;
 mod neighbour;
 mod path_watch;
 mod pool;
@@ -33,17 +38,18 @@ mod streams;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod ways;
 
 #[doc(hidden)]
 pub use interfaces::{Subnet, subnets};
 
+use address::Offer;
+use addressing::Addressing;
 use dial::{Dial, Paths};
-use interfaces::Interface;
 use link::TcpLink;
 use listener::Listener;
 use pool::Pools;
 use settings::Settings;
-use std::net::IpAddr;
 use std::sync::Arc;
 use weft_core::fabric::{Address, Fabric, Reach, Readiness, Tuning};
 use weft_core::settings::{Bytes, Count, Declaration, Protocols};
@@ -58,10 +64,7 @@ const STREAMS_FOR_SHORT_PIECES: usize = 4;
 pub struct Tcp {
     settings: Arc<Settings>,
     devices: Vec<Device>,
-    /// One for each device.
-    interfaces: Vec<Interface>,
-    /// The address of every interface of this host, used or not.
-    own_addresses: Vec<IpAddr>,
+    addressing: Addressing,
     /// The index of every interface that is a NIC.
     nics: Arc<[u32]>,
     /// See [`Protocols::longest_polled_receive`].
@@ -69,10 +72,6 @@ pub struct Tcp {
     streams: usize,
     pools: Arc<Pools>,
     paths: Paths,
-}
-
-fn addresses(interface: &Interface) -> impl Iterator<Item = IpAddr> {
-    interface.subnets.iter().map(|subnet| subnet.address)
 }
 
 impl Tcp {
@@ -84,13 +83,17 @@ impl Tcp {
             eager_limit: Bytes(0),
             ..Settings::read(env)?
         };
-        Self::with_settings(settings, env, report)
+        Self::with_settings(settings, env, true, report)
     }
 
-    fn with_settings(settings: Settings, env: &Env, report: &mut Report) -> Result<Self> {
+    fn with_settings(
+        settings: Settings,
+        env: &Env,
+        is_side_channel: bool,
+        report: &mut Report,
+    ) -> Result<Self> {
         settings.try_out()?;
-        let found = interfaces::list()?;
-        let interfaces = selection::choose(&found, &settings, env, report)?;
+        let addressing = Addressing::discover(&settings, env, is_side_channel, report)?;
         let cores = cores::share(env);
         let workers = settings.workers.map_or_else(|| cores::workers_for(cores), |count| count.0);
         // Only a data stream can be lent pages, because taking them back resets it.
@@ -101,10 +104,9 @@ impl Tcp {
             format!("{workers} workers and {streams} data streams a link, for {cores} cores");
         report.add(Verdict::Note, "tcp", plan);
         Ok(Self {
-            devices: interfaces.iter().map(|nic| nic.device()).collect(),
-            interfaces,
-            own_addresses: found.iter().flat_map(addresses).collect(),
-            nics: found.iter().filter(|it| it.is_nic()).map(|it| it.index).collect(),
+            devices: addressing.devices().iter().map(|nic| nic.device()).collect(),
+            nics: addressing.found.iter().filter(|it| it.is_nic()).map(|it| it.index).collect(),
+            addressing,
             polled_bytes: Protocols::longest_polled_receive(env),
             streams,
             pools: Pools::new(workers, settings.spin, settings.zero_copy).into(),
@@ -129,7 +131,7 @@ impl Fabric for Tcp {
     type Link = TcpLink;
 
     fn open(env: &Env, report: &mut Report) -> Result<Self> {
-        Self::with_settings(Settings::read(env)?, env, report)
+        Self::with_settings(Settings::read(env)?, env, false, report)
     }
 
     fn devices(&self) -> &[Device] {
@@ -150,16 +152,23 @@ impl Fabric for Tcp {
     }
 
     fn listen(&self, device: DeviceId) -> Result<(Listener, Address)> {
-        let (listener, mut bound) = Listener::open(&self.interfaces[device], &self.settings)?;
-        if let Some(advertised) = self.settings.advertise {
-            bound.set_ip(advertised);
+        let mut bindings = self.addressing.bindings(device);
+        if self.settings.advertise.is_some() {
+            bindings.truncate(1);
         }
-        Ok((listener, address::encode(bound)?))
+        let (listener, port) = Listener::open(&self.addressing, &mut bindings, &self.settings)?;
+        let mut offer = addressing::offer_of(&bindings, port);
+        if let Some(advertised) = self.settings.advertise {
+            offer.addresses = vec![advertised];
+        }
+        Ok((listener, offer.encode()?))
     }
 
     fn poll_accept(&self, listener: &mut Listener) -> Result<Option<TcpLink>> {
+        let Some(accepted) = listener.poll()? else { return Ok(None) };
+        self.addressing.check_accepted(&accepted.control);
         // A socket that cannot be set up has been reset, and its caller will dial again.
-        Ok(listener.poll()?.and_then(|accepted| TcpLink::accepted(accepted, self).ok()))
+        Ok(TcpLink::accepted(accepted, self).ok())
     }
 
     fn arm_listener<'a>(&self, listener: &'a mut Listener) -> Readiness<'a> {
@@ -167,7 +176,7 @@ impl Fabric for Tcp {
     }
 
     fn dial(&self, device: DeviceId, peer: &Address, _: Qos) -> Result<Dial> {
-        Dial::start(self, device, address::decode(peer)?)
+        Dial::start(self, device, &Offer::decode(peer)?)
     }
 
     fn poll_dial(&self, dial: &mut Dial) -> Result<Option<TcpLink>> {
@@ -183,15 +192,11 @@ impl Fabric for Tcp {
     }
 
     fn reach(&self, device: DeviceId, peer: &Address) -> Reach {
-        match address::decode(peer) {
-            Ok(peer) if self.interfaces[device].subnet().contains(peer.ip()) => Reach::Direct,
-            // The routing table decides, even across address families.
-            Ok(_) => Reach::Routed,
-            Err(_) => Reach::Never,
-        }
+        let interface = &self.addressing.devices()[device];
+        Offer::decode(peer).map_or(Reach::Never, |offer| self.addressing.reach(interface, &offer))
     }
 
     fn describe(&self, peer: &Address) -> String {
-        address::decode(peer).map_or_else(|error| error.to_string(), |peer| peer.to_string())
+        Offer::decode(peer).map_or_else(|error| error.to_string(), |it| it.first().to_string())
     }
 }

@@ -1,7 +1,7 @@
 //! One port that takes every link of a device, and the sockets that join those links later. Any
 //! number of handshakes proceed side by side, so a stranger delays nobody.
 
-use crate::interfaces::Interface;
+use crate::addressing::{Addressing, Binding};
 use crate::preamble::{LinkId, Preamble};
 use crate::settings::Settings;
 use crate::socket::{self, Connected, next_ready, token};
@@ -10,7 +10,6 @@ use rustix::event::{Timespec, epoll};
 use socket2::{Domain, Socket};
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read};
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -27,6 +26,9 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(600);
 const POLL_BATCH: usize = 64;
 /// How long callers are left in the backlog when the process has no descriptor for them.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// The kernel finds a port that is free on one address, and the device's others need it too.
+const RANDOM_PORT_TRIES: usize = 8;
 
 /// A socket whose preamble has not all come.
 struct Silent {
@@ -75,7 +77,7 @@ pub struct Accepted {
     pub arrivals: Arc<Arrivals>,
 }
 
-/// Accepts links on one interface.
+/// Accepts links on the addresses of one device.
 pub struct Listener {
     /// Watches `listening`, `silent` and `probes`. An event's data is the socket's descriptor.
     epoll: CloseOnFork<OwnedFd>,
@@ -89,29 +91,25 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn open(interface: &Interface, settings: &Settings) -> Result<(Self, SocketAddr)> {
-        let mut ports = settings.ports.map_or(0..=0, |range| range.first..=range.last);
-        let in_use =
-            |outcome: &io::Result<_>| matches!(outcome, Err(e) if e.kind() == ErrorKind::AddrInUse);
-        let attempt = ports
-            .by_ref()
-            .map(|port| listen(interface, settings, port, false))
-            .find(|o| !in_use(o));
-        let socket = attempt.ok_or_else(|| match settings.ports {
-            Some(range) => error!(System, "every port of WEFT_TCP_PORTS={}-{} is taken; allow one for each rank and interface", range.first, range.last),
-            None => error!(System, "no port is free; widen net.ipv4.ip_local_port_range or set WEFT_TCP_PORTS"),
-        })??;
-        let address = socket.local_addr()?.as_socket().expect("the socket is an IP socket");
-        let mut sockets = vec![socket];
-        if interface.shares_subnet {
-            // A pinned caller needs its replies through this interface, and a pinned listener
-            // refuses all other callers, so the port gets one socket of each kind. The first was
-            // bound without sharing, which keeps other processes off the port.
-            sockets[0].set_reuse_port(true)?;
-            match listen(interface, settings, address.port(), true) {
-                Ok(pinned) => sockets.push(pinned),
-                Err(error) => {
-                    info!("replies from {} follow the routing table: {error}", interface.name)
+    /// Returns the port too. Of `bindings`, it keeps the first and all others that it could bind.
+    pub fn open(
+        addressing: &Addressing,
+        bindings: &mut Vec<Binding<'_>>,
+        settings: &Settings,
+    ) -> Result<(Self, u16)> {
+        let (mut sockets, port) = listen_on_a_free_port(bindings, settings)?;
+        for (index, binding) in bindings.iter().enumerate() {
+            if addressing.needs_pinned_replies(binding) {
+                // A pinned caller needs its replies through this interface, and a pinned listener
+                // refuses all other callers, so the port gets one socket of each kind. The first was
+                // bound without sharing, which keeps other processes off the port.
+                sockets[index].set_reuse_port(true)?;
+                match listen(binding, settings, port, true) {
+                    Ok(pinned) => sockets.push(pinned),
+                    Err(error) => {
+                        let name = &binding.interface.name;
+                        info!("replies from {name} follow the routing table: {error}");
+                    }
                 }
             }
         }
@@ -125,7 +123,7 @@ impl Listener {
             strangers: 0,
         };
         listener.listening.iter().try_for_each(|socket| listener.watch(socket))?;
-        Ok((listener, address))
+        Ok((listener, port))
     }
 
     /// It is readable while [`poll`](Self::poll) has work.
@@ -268,13 +266,61 @@ impl Listener {
     }
 }
 
+/// One socket for each of the `bindings` that it keeps, and their port.
+fn listen_on_a_free_port(
+    bindings: &mut Vec<Binding<'_>>,
+    settings: &Settings,
+) -> Result<(Vec<CloseOnFork<Socket>>, u16)> {
+    let ports: Vec<_> = match settings.ports {
+        Some(range) => (range.first..=range.last).collect(),
+        None => vec![0; RANDOM_PORT_TRIES],
+    };
+    // A port that is free on every address is best, and one that is free on the first will do.
+    for needs_all in [true, false] {
+        'ports: for &port in &ports {
+            let first = match listen(&bindings[0], settings, port, false) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => continue,
+                outcome => outcome?,
+            };
+            let port = first.local_addr()?.as_socket().expect("it is an IP socket").port();
+            let (mut sockets, mut bound) = (vec![first], vec![bindings[0]]);
+            for binding in &bindings[1..] {
+                match listen(binding, settings, port, false) {
+                    Ok(socket) => {
+                        sockets.push(socket);
+                        bound.push(*binding);
+                    }
+                    Err(error) if error.kind() == ErrorKind::AddrInUse && needs_all => {
+                        continue 'ports;
+                    }
+                    Err(error) => info!("not listening on {}: {error}", binding.ip),
+                }
+            }
+            *bindings = bound;
+            return Ok((sockets, port));
+        }
+    }
+    Err(match settings.ports {
+        Some(range) => error!(
+            System,
+            "every port of WEFT_TCP_PORTS={}-{} is taken; allow one for each rank and interface",
+            range.first,
+            range.last
+        ),
+        None => error!(
+            System,
+            "no port is free; widen net.ipv4.ip_local_port_range or set WEFT_TCP_PORTS"
+        ),
+    })
+}
+
 fn listen(
-    interface: &Interface,
+    &Binding { ip, interface, .. }: &Binding<'_>,
     settings: &Settings,
     port: u16,
     pinned: bool,
 ) -> io::Result<CloseOnFork<Socket>> {
-    let address = interface.scoped(interface.subnet().address, port);
+    let address = interface.scoped(ip, port);
     let socket = socket::open(Domain::from(i32::from(address.family())))?;
     settings.prepare(&socket)?;
     // An interface that has lost its address is then used again as soon as that is back.

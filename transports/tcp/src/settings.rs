@@ -30,10 +30,10 @@ impl Value for BufferSize {
 settings! {
     pub struct Settings {
         /// The interfaces to use. Unset, Weft takes the first group that has any: `ib*`; those on
-        /// the subnet of `NCCL_COMM_ID`; all but loopback, container bridges and those with only a
-        /// link-local address; and last those.
+        /// the subnet of `NCCL_COMM_ID`; ordinary ones and link-local cables; other link-local ones;
+        /// container bridges; loopback. A list after `^` leaves the last three for last too.
         interfaces: Option<NameFilter> = ("NCCL_SOCKET_IFNAME", ""),
-        /// `AF_INET` or `AF_INET6` allows only that family. Otherwise IPv4 is preferred.
+        /// `AF_INET` or `AF_INET6` allows only that family. Otherwise both are tried, IPv4 first.
         family: Option<String> = ("NCCL_SOCKET_FAMILY", ""),
         /// Each socket's send buffer. Setting it turns the kernel's own sizing off.
         send_buffer: BufferSize = ("NCCL_SOCKET_SNDBUF", "auto"),
