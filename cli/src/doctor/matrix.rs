@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 use weft_core::Env;
+use weft_tcp::diagnosis::Diagnosis;
 
 #[derive(Serialize, Deserialize)]
 struct Host {
@@ -53,6 +54,9 @@ pub struct Path {
     to_mtu: u32,
     /// Whether Weft would use both interfaces.
     chosen: bool,
+    /// It starts at an interface that Weft uses on the chance that it is a cable to the peer.
+    #[serde(skip)]
+    is_from_link_local: bool,
     result: Outcome,
     error: Option<String>,
 }
@@ -72,7 +76,9 @@ pub fn survey(
 ) -> Result<Survey> {
     let chosen =
         transports.iter().find(|entry| entry.name == "tcp").map_or(&[][..], |tcp| &tcp.devices);
-    let (endpoints, listeners): (_, Vec<_>) = probe::listen(env, chosen)?.into_iter().unzip();
+    // Settings that keep TCP from opening have been reported, and the paths are still of interest.
+    let host = &Diagnosis::new(env).or_else(|_| Diagnosis::new(&Env::default()))?;
+    let (endpoints, listeners) = probe::listen(env, host, chosen)?;
     let transport = transports.iter().find(|entry| entry.selected).map(|entry| entry.name.into());
     let ours = Host { transport, problem: findings.first_problem(), endpoints };
     let token = channel.agree(weft_core::random_bytes()?)?;
@@ -84,7 +90,7 @@ pub fn survey(
         scope.spawn(|| probe::serve(&listeners, token, timeout, &stop));
         let start = |(from, to): (&'_ Endpoint, &'_ Endpoint)| {
             let (from, to) = (from.clone(), to.clone());
-            scope.spawn(move || from.probe(&to, token, timeout))
+            scope.spawn(move || from.probe(host, &to, token, timeout))
         };
         let probes: Vec<_> = pairs(&ours.endpoints, &theirs.endpoints).map(start).collect();
         let outgoing: Vec<_> =
@@ -139,8 +145,20 @@ impl Path {
             Reach::Never => Outcome::Blocked,
         };
         let (from_mtu, to_mtu, chosen) = (from.mtu, to.mtu, from.chosen && to.chosen);
+        let is_from_link_local = from.is_link_local();
         let (from, to) = (from.name.clone(), to.name.clone());
-        Self { outgoing, from, to, address, from_mtu, to_mtu, chosen, result, error }
+        Self {
+            outgoing,
+            from,
+            to,
+            address,
+            from_mtu,
+            to_mtu,
+            chosen,
+            is_from_link_local,
+            result,
+            error,
+        }
     }
 
     fn title(&self) -> String {
@@ -173,7 +191,7 @@ fn judge(paths: &[Path], severity: Level, findings: &mut Findings) {
     if used().next().is_none() {
         findings
             .add(Paths, severity, "interfaces", "one host has no interface with an address to try")
-            .remedy("give it an address that is not link-local, and name it in NCCL_SOCKET_IFNAME");
+            .remedy("give one an address, and name it in NCCL_SOCKET_IFNAME");
     }
     for path in used() {
         let Path { from, to, address, from_mtu, to_mtu, .. } = path;
@@ -182,6 +200,9 @@ fn judge(paths: &[Path], severity: Level, findings: &mut Findings) {
         let has_partner = used().any(|other| {
             other.outgoing == path.outgoing && other.from == *from && other.result.works()
         });
+        let is_dispensable = path.is_from_link_local
+            && used().any(|other| other.outgoing == path.outgoing && other.result.works());
+        let severity = if is_dispensable { Level::Warning } else { severity };
         let open_port = "allow a range of TCP ports in the firewall, and set WEFT_TCP_PORTS to it";
         let mut add = |level, reason: String, remedy: &str| {
             findings.add(Paths, level, path.title(), reason).remedy(remedy)

@@ -1,5 +1,6 @@
 //! `weft doctor`: what a job would find on this host, and on the way to another.
 
+mod arp;
 mod config;
 mod defaults;
 mod findings;
@@ -71,6 +72,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let plugin = plugin::examine(&config, args.timeout, &mut findings);
     let env = defaults::examine(&config, Env::capture(), &mut findings);
     let transports = transports::examine(&env, &mut findings);
+    arp::examine(&env, &mut findings);
     let selected = transports.iter().find(|entry| entry.selected).map(|entry| entry.name);
     limits::examine(&env, selected, &mut findings);
     let settings = config.settings(&env);

@@ -1,8 +1,7 @@
 //! Tries TCP from one interface to another host's, with small packets and then a full-sized one.
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
@@ -10,7 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 use weft_core::settings::PortRange;
-use weft_core::{Context, Env, Result, error};
+use weft_core::{Env, Result, error};
+use weft_tcp::diagnosis::{Candidate, Diagnosis, Subnet, Trial};
 
 /// As many as Weft uses.
 pub const MAX_INTERFACES: usize = 16;
@@ -23,44 +23,41 @@ pub type Token = [u8; 16];
 pub struct Endpoint {
     pub name: String,
     pub address: IpAddr,
-    pub prefix_len: u8,
-    /// Where to dial it.
+    /// Each of its IPv4 and routable IPv6 addresses, with the mask.
+    subnets: Vec<(IpAddr, IpAddr)>,
+    /// Where to dial it first.
     pub advertised: SocketAddr,
+    /// Every address that takes calls on that port.
+    offered: Vec<IpAddr>,
     pub mtu: u32,
     /// Whether Weft's TCP transport would use it.
     pub chosen: bool,
-    /// Loopback, dummy and tunnel interfaces hold an address whose packets may use any other.
-    pinned: bool,
 }
 
 impl Endpoint {
     pub fn shares_subnet_with(&self, other: IpAddr) -> bool {
-        IpNet::new(self.address, self.prefix_len).is_ok_and(|subnet| subnet.contains(&other))
+        self.subnets.iter().any(|&(address, mask)| Subnet { address, mask }.contains(other))
     }
 
-    /// A socket on `port` whose packets use this interface alone.
-    fn bind(&self, port: u16) -> io::Result<Socket> {
-        let address = SocketAddr::new(self.address, port);
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        socket.set_reuse_address(true)?;
-        if self.pinned {
-            // Old kernels let only root pin a socket. The routing table then decides.
-            let _ = socket.bind_device(self.name.split(':').next().map(str::as_bytes));
+    pub fn is_link_local(&self) -> bool {
+        match self.address {
+            IpAddr::V4(ip) => ip.is_link_local(),
+            IpAddr::V6(ip) => ip.is_unicast_link_local(),
         }
-        socket.bind(&address.into())?;
-        Ok(socket)
     }
 
-    /// Returns how the attempt ended, and the system's error if there was one.
+    /// Tries the ways that Weft would through this interface, until one connects. Returns how that
+    /// ended, and the system's error for the best way if none did.
     pub fn probe(
         &self,
+        host: &Diagnosis,
         peer: &Endpoint,
         token: Token,
         timeout: Duration,
     ) -> (Reach, Option<String>) {
-        let greet = || {
-            let mut socket = self.bind(0)?;
-            socket.connect_timeout(&peer.advertised.into(), timeout)?;
+        let trials = host.trials(&self.name, &peer.offered, peer.advertised.port());
+        let greet = |trial: &Trial| {
+            let mut socket = trial.connect(timeout / trials.len() as u32)?;
             socket.set_read_timeout(Some(timeout))?;
             socket.set_tcp_nodelay(true)?;
             socket.write_all(&token)?;
@@ -78,14 +75,17 @@ impl Endpoint {
             socket.write_all(&segment)?;
             socket.read_exact(&mut [0])
         };
-        match greet().map(fill) {
-            Ok(Ok(())) => (Reach::Works, None),
-            Ok(Err(_)) => (Reach::SmallPacketsOnly, None),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-                (Reach::Never, Some("no answer".into()))
-            }
-            Err(cause) => (Reach::Never, Some(cause.to_string())),
+        let mut error = None;
+        for trial in &trials {
+            let cause = match greet(trial).map(fill) {
+                Ok(Ok(())) => return (Reach::Works, None),
+                Ok(Err(_)) => return (Reach::SmallPacketsOnly, None),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => "no answer".into(),
+                Err(cause) => cause.to_string(),
+            };
+            error.get_or_insert(cause);
         }
+        (Reach::Never, error.or_else(|| Some(format!("no route through {}", self.name))))
     }
 }
 
@@ -97,77 +97,79 @@ pub enum Reach {
 }
 
 /// Listens, as Weft would, on each running interface with an address that another host could use.
-pub fn listen(env: &Env, chosen: &[String]) -> Result<Vec<(Endpoint, Socket)>> {
+pub fn listen(
+    env: &Env,
+    host: &Diagnosis,
+    chosen: &[String],
+) -> Result<(Vec<Endpoint>, Vec<Socket>)> {
     let ports = env.read::<Option<PortRange>>("WEFT_TCP_PORTS", "")?;
+    let ports = ports.map_or(0..=0, |ports| ports.first..=ports.last);
     let advertise = env.read::<Option<IpAddr>>("WEFT_TCP_ADVERTISE", "")?;
-    let wants_v6 =
-        env.get("NCCL_SOCKET_FAMILY").is_some_and(|family| family.eq_ignore_ascii_case("AF_INET6"));
-    let mut found = if_addrs::get_if_addrs().context(|| "cannot list the interfaces")?;
-    found.sort_by_key(|found| (!chosen.contains(&found.name), found.ip().is_ipv6() != wants_v6));
-    let mut listening: Vec<(Endpoint, Socket)> = Vec::new();
-    for found in found {
-        let is_chosen = chosen.contains(&found.name);
-        let Ok((flags, mtu)) = flags_and_mtu(&found.name) else { continue };
-        if flags & libc::IFF_RUNNING == 0
-            || found.is_link_local() && found.ip().is_ipv6()
-            || found.is_loopback() && !is_chosen
-            || listening.iter().any(|(known, _)| known.name == found.name)
-            || listening.len() == MAX_INTERFACES
-        {
+    let (mut endpoints, mut listeners) = (Vec::new(), Vec::new());
+    for Candidate { name, subnets, listens } in host.candidates().into_iter().take(MAX_INTERFACES) {
+        let is_chosen = chosen.contains(&name);
+        let Ok(mtu) = mtu(&name) else { continue };
+        let Some(first) = ports.clone().find_map(|port| open(&listens[0], port).ok()) else {
+            if is_chosen {
+                return Err(error!(System, "no port is free on {name}; widen WEFT_TCP_PORTS"));
+            }
             continue;
-        }
-        let mut endpoint = Endpoint {
-            address: found.ip(),
-            prefix_len: match &found.addr {
-                if_addrs::IfAddr::V4(address) => address.prefixlen,
-                if_addrs::IfAddr::V6(address) => address.prefixlen,
-            },
-            advertised: (advertise.filter(|_| is_chosen).unwrap_or(found.ip()), 0).into(),
+        };
+        let (address, port) = (first.0.ip(), first.0.port());
+        let others = listens[1..].iter().filter_map(|other| open(other, port).ok());
+        let (bound, sockets): (Vec<_>, Vec<_>) = [first].into_iter().chain(others).unzip();
+        listeners.extend(sockets);
+        let offered = match advertise.filter(|_| is_chosen) {
+            Some(advertised) => vec![advertised],
+            None => bound.iter().map(SocketAddr::ip).collect(),
+        };
+        let is_on_every_link = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let subnets = subnets.iter().filter(|subnet| !is_on_every_link(subnet.address));
+        endpoints.push(Endpoint {
+            name,
+            address,
+            subnets: subnets.map(|subnet| (subnet.address, subnet.mask)).collect(),
+            advertised: (offered[0], port).into(),
+            offered,
             mtu,
             chosen: is_chosen,
-            pinned: flags & (libc::IFF_NOARP | libc::IFF_LOOPBACK) == 0,
-            name: found.name,
-        };
-        let open = |port| {
-            let socket = endpoint.bind(port).ok()?;
-            socket.listen(128).and_then(|()| socket.set_nonblocking(true)).ok()?;
-            Some((socket.local_addr().ok()?.as_socket()?.port(), socket))
-        };
-        match ports.map_or(0..=0, |ports| ports.first..=ports.last).find_map(open) {
-            Some((port, socket)) => {
-                endpoint.advertised.set_port(port);
-                listening.push((endpoint, socket));
-            }
-            None if is_chosen => {
-                return Err(error!(
-                    System,
-                    "no port is free on {}; widen WEFT_TCP_PORTS", endpoint.name
-                ));
-            }
-            None => {}
-        }
+        });
     }
-    Ok(listening)
+    Ok((endpoints, listeners))
 }
 
-fn flags_and_mtu(name: &str) -> io::Result<(libc::c_int, u32)> {
+/// A listener on `port` of an address, which takes calls through the given interface alone.
+fn open(
+    (address, interface): &(SockAddr, Option<String>),
+    port: u16,
+) -> io::Result<(SocketAddr, Socket)> {
+    let mut address = address.as_socket().expect("it is an IP address");
+    address.set_port(port);
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    if let Some(interface) = interface {
+        // Old kernels let only root pin a socket. The routing table then decides.
+        let _ = socket.bind_device(Some(interface.as_bytes()));
+    }
+    // As in the transport, so an IPv6 address that is still being checked will do.
+    socket.set_freebind_v4(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(128)?;
+    Ok((socket.local_addr()?.as_socket().expect("it is an IP socket"), socket))
+}
+
+fn mtu(name: &str) -> io::Result<u32> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    let ask = |question| {
-        let mut request = libc::ifreq {
-            ifr_name: [0; _],
-            ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_mtu: 0 },
-        };
-        let name = name.bytes().take(libc::IFNAMSIZ - 1);
-        request.ifr_name.iter_mut().zip(name).for_each(|(to, from)| *to = from as libc::c_char);
-        // SAFETY: both questions take a whole `ifreq`.
-        match unsafe { libc::ioctl(socket.as_raw_fd(), question as _, &raw mut request) } {
-            0 => Ok(request.ifr_ifru),
+    let mut request =
+        libc::ifreq { ifr_name: [0; _], ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_mtu: 0 } };
+    let name = name.bytes().take(libc::IFNAMSIZ - 1);
+    request.ifr_name.iter_mut().zip(name).for_each(|(to, from)| *to = from as libc::c_char);
+    // SAFETY: the call takes a whole `ifreq`, and fills the member that is read.
+    unsafe {
+        match libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request) {
+            0 => Ok(request.ifr_ifru.ifru_mtu as u32),
             _ => Err(io::Error::last_os_error()),
         }
-    };
-    // SAFETY: each question fills the member that is read.
-    unsafe {
-        Ok((ask(libc::SIOCGIFFLAGS)?.ifru_flags.into(), ask(libc::SIOCGIFMTU)?.ifru_mtu as u32))
     }
 }
 

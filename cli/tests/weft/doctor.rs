@@ -257,6 +257,37 @@ fn container_interfaces_lose_and_are_a_problem_only_when_named() {
 }
 
 #[test]
+fn the_paths_are_tried_on_every_address_that_a_job_would_use() {
+    isolated(|| {
+        let [a, b] = Host::pair(1);
+        a.cable("mixed0", "fd61::1/64", &b, "fd61::2/64");
+        a.sh("ip address add 10.69.0.1/24 dev mixed0");
+        a.cable("direct0", "", &b, "");
+        let report = between(&a, &b, &[], 0);
+        for name in ["mixed0", "direct0"] {
+            let is_along = |path: &&Value| path["from"] == name && path["to"] == name;
+            let along = list(&report["paths"]).iter().filter(is_along);
+            assert_eq!(along.map(|path| &path["result"]).collect::<Vec<_>>(), ["ok"; 2], "{name}");
+        }
+    });
+}
+
+#[test]
+fn nics_on_one_subnet_get_the_arp_settings_until_those_are_made() {
+    isolated(|| {
+        let [a, b] = Host::pair(1);
+        a.cable("other0", "10.77.0.3/24", &b, "");
+        let report = || run(&mut weft_at(&a, "doctor --json")).exits(0).json();
+        a.sh("cd /proc/sys/net/ipv4/conf; echo 0 | tee */arp_ignore */arp_filter");
+        assert_finding(&report(), "warning", &["other0 is on the same subnet", "arp_ignore=1"]);
+        a.sh("cd /proc/sys/net/ipv4/conf/all; echo 1 | tee arp_ignore rp_filter");
+        assert_finding(&report(), "warning", &["traffic of other0", "rp_filter=2"]);
+        a.sh("echo 2 >/proc/sys/net/ipv4/conf/all/rp_filter");
+        assert!(!report().to_string().contains("arp_ignore"));
+    });
+}
+
+#[test]
 fn a_blocked_port_is_named_with_its_direction() {
     isolated(|| {
         let [a, b] = Host::pair(1);
