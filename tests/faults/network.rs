@@ -131,6 +131,12 @@ impl Network {
         network
     }
 
+    /// Two hosts that a case has cabled by itself, and whose ranks choose their own NICs.
+    pub fn of_hosts(hosts: [Host; 2], switch: Host) -> Self {
+        let site = |host| Site { host, nics: Vec::new(), settings: Vec::new(), cards: None };
+        Self { switch, sites: hosts.map(site), cures: Vec::new(), _fabric: None }
+    }
+
     /// The script with which a host gets a NIC.
     fn plug_in(&self, side: usize, rail: usize) -> String {
         let Nic { name, address, port, bridge } = &self.sites[side].nics[rail];
