@@ -10,6 +10,7 @@ macro_rules! cases {
     };
 }
 
+mod addressing;
 mod flows;
 mod memory;
 mod paths;
@@ -46,7 +47,15 @@ pub fn current() -> String {
 
 pub fn all() -> impl Iterator<Item = &'static Case> {
     static MIX: &[Case] = &[Case { name: "mix", run: crate::mix::run }];
-    [MIX, flows::CASES, paths::CASES, sick_rails::CASES, peers::CASES, memory::CASES]
-        .into_iter()
-        .flatten()
+    [
+        MIX,
+        flows::CASES,
+        paths::CASES,
+        sick_rails::CASES,
+        peers::CASES,
+        memory::CASES,
+        addressing::CASES,
+    ]
+    .into_iter()
+    .flatten()
 }
