@@ -12,6 +12,9 @@ pub struct Route {
     pub peer: Address,
     /// It shares the load. Otherwise it is a spare.
     pub near: bool,
+    /// It is of the lesser of two fabrics that both hosts have. Such a route is never `near`, and is
+    /// planned after all others.
+    pub is_fallback: bool,
 }
 
 /// Extends `routes`, up to `limit`, so that as many devices of both hosts as possible have a rail.
@@ -62,7 +65,8 @@ fn add_pairs(
                     && (!near || (local.near && remote.near))
                     && reach(local, remote) == wanted
                 {
-                    routes.push(Route { device, peer: remote.address.clone(), near });
+                    let peer = remote.address.clone();
+                    routes.push(Route { device, peer, near, is_fallback: false });
                 }
             }
         }
