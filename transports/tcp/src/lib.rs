@@ -178,6 +178,11 @@ impl Fabric for Tcp {
         Ok(())
     }
 
+    /// Its keys hold nothing. A fabric whose fallback it is shares keys only if it does too.
+    fn shares_keys_with_parts(&self) -> bool {
+        true
+    }
+
     fn universal_key(&self) -> Option<&()> {
         Some(&())
     }
