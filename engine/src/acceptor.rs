@@ -14,7 +14,7 @@ use crate::wire::handshake::{Handshake, Hello, ListenAddress};
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use weft_core::fabric::{Address, Fabric, Link, Posted};
+use weft_core::fabric::{Address, Fabric, Link, Posted, Tuning};
 use weft_core::{AcceptQueue, Context, DeviceId, Result, error, info, random_bytes, warn};
 
 /// With more links than this in their handshake, the oldest is dropped. A real peer dials again.
@@ -65,11 +65,11 @@ impl<F: Fabric> Acceptor<F> {
     pub fn listen(&mut self, host: &Host<F>, chosen: &[DeviceId]) -> Result<Arc<LocalEndpoints>> {
         let (mut candidates, mut addresses, mut first_failure) = (Vec::new(), Vec::new(), None);
         for candidate in host.candidates(chosen) {
-            let Candidate { device, near, plane } = candidate;
+            let Candidate { device, transport, near, plane, .. } = candidate;
             match self.address_of(host, device) {
                 Ok(address) => {
                     candidates.push(candidate);
-                    addresses.push(ListenAddress { address, near, plane });
+                    addresses.push(ListenAddress { address, transport, near, plane });
                 }
                 Err(error) if candidates.is_empty() => _ = first_failure.get_or_insert(error),
                 Err(error) => info!("{error}; going on without it"),
@@ -81,7 +81,7 @@ impl<F: Fabric> Acceptor<F> {
                 warn!("{error}; new connections use {} instead", host.device_name(other.device));
             }
         }
-        self.router.name_endpoints(candidates, addresses)
+        self.router.name_endpoints(candidates, addresses, host.tuning)
     }
 
     fn address_of(&mut self, host: &Host<F>, device: DeviceId) -> Result<Address> {
@@ -182,16 +182,17 @@ impl<F: Fabric> Router<F> {
         &mut self,
         candidates: Vec<Candidate>,
         addresses: Vec<ListenAddress>,
+        tuning: Tuning,
     ) -> Result<Arc<LocalEndpoints>> {
         let is_same_set = |known: &&Arc<LocalEndpoints>| {
             known.candidates.len() == candidates.len()
                 && candidates.iter().all(|it| known.candidates.contains(it))
         };
         if let Some(known) = self.endpoints.iter().find(is_same_set) {
-            return Ok(Arc::new(LocalEndpoints { id: known.id, candidates, addresses }));
+            return Ok(Arc::new(LocalEndpoints { id: known.id, candidates, addresses, tuning }));
         }
         let id = EndpointsId(u64::from_le_bytes(random_bytes()?));
-        let endpoints = Arc::new(LocalEndpoints { id, candidates, addresses });
+        let endpoints = Arc::new(LocalEndpoints { id, candidates, addresses, tuning });
         self.endpoints.push(Arc::clone(&endpoints));
         Ok(endpoints)
     }
@@ -221,6 +222,7 @@ impl<F: Fabric> Router<F> {
                     return Ok(None);
                 }
                 if let Some(endpoints) = self.endpoints_for(&hello) {
+                    let endpoints = endpoints.towards(host, &hello.sender.addresses);
                     let info = Receiving::info(host, &endpoints);
                     let welcome = Handshake::Welcome { opened: true, info: info.clone() };
                     let link = caller.welcome(&welcome, &hello)?;

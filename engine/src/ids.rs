@@ -5,6 +5,9 @@ use std::ops::{Index, IndexMut};
 /// The most rails to one peer.
 pub const MAX_RAILS: usize = 8;
 
+/// The most devices of a fallback fabric that one end offers, beside its others.
+pub const MAX_FALLBACK_DEVICES: usize = 4;
+
 /// A rail's position in the sender's list. It is below [`MAX_RAILS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RailId(u8);

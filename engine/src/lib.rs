@@ -104,7 +104,7 @@ impl<F: Fabric> Engine<F> {
             device.pci_path = host.topology.pci_path(index).map(Into::into).or(device.pci_path);
             device
         };
-        let devices: Vec<_> = host.fabric.devices().iter().enumerate().map(complete).collect();
+        let devices: Vec<_> = host.offered_devices().iter().enumerate().map(complete).collect();
         if devices.is_empty() {
             return Err(error!(System, "the {} transport found no device", host.fabric.name()));
         }
@@ -126,12 +126,16 @@ impl<F: Fabric> Transport for Engine<F> {
         self.service.host.fabric.name()
     }
 
+    fn fallback_name(&self) -> Option<&str> {
+        self.service.host.fallback.map(|fallback| fallback.name)
+    }
+
     fn devices(&self) -> Vec<Device> {
         lock(&self.devices).clone()
     }
 
     fn fuse(&self, members: &[DeviceId]) -> Result<DeviceId> {
-        let physical = self.service.host.fabric.devices().len();
+        let physical = self.service.host.offered_devices().len();
         let sound = |(at, &member): (usize, &DeviceId)| {
             member < physical && !members[..at].contains(&member)
         };
@@ -167,7 +171,7 @@ impl<F: Fabric> Transport for Engine<F> {
     fn listen(&self, device: DeviceId) -> Result<(Box<dyn Listener>, Handle)> {
         let info = self.service.listen(&self.members(device)?)?;
         let listener = OpenListener { service: Arc::clone(&self.service), token: info.token };
-        Ok((Box::new(listener), info.encode(self.name())))
+        Ok((Box::new(listener), info.encode()))
     }
 
     fn connect(
@@ -176,13 +180,13 @@ impl<F: Fabric> Transport for Engine<F> {
         handle: &mut Handle,
         qos: Qos,
     ) -> Result<Option<Box<dyn Sender>>> {
-        let info = HandleInfo::decode(handle, self.name())?;
+        let info = HandleInfo::decode(handle)?;
         let end = self.service.connect(&self.members(device)?, &info, qos)?;
         Ok(end.map(|end| Box::new(end) as _))
     }
 
     fn abandon(&self, handle: &Handle) {
-        if let Ok(info) = HandleInfo::decode(handle, self.name())
+        if let Ok(info) = HandleInfo::decode(handle)
             && self.service.host.process.is_current()
         {
             self.service.abandon(|token| token == info.token);

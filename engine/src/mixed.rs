@@ -1,15 +1,16 @@
-//! Two fabrics as one, so that the rails of a peer may be of either.
+//! A fabric and its fallback as one, so that the rails of a peer may be of either.
 
 use std::time::Duration;
 use weft_core::fabric::{
-    Address, Event, Fabric, Link, Posted, Put, Reach, Readiness, Span, Target, Tuning,
+    Address, Event, Fabric, Fallback, Link, Posted, Put, Reach, Readiness, Span, Target, Tuning,
 };
-use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, error};
+use weft_core::{Device, DeviceId, Env, Memory, MemoryKind, Qos, Report, Result, Verdict, error};
 
-/// A fabric with the devices of `A`, and then those of `B`. Either may be a `Mixed` itself.
+/// The fabric `A`, with `B` for the peers that `A` does not reach, and for as long as it does not.
 ///
-/// A rail joins two devices of one fabric. Striping and failover go across all rails, so a message
-/// may begin on one fabric and finish on the other. All memory must be registered.
+/// The caller sees only the name and the devices of `A`. The peer may have both fabrics or either
+/// one alone. A rail joins two devices of one fabric, and a message may begin on one fabric and
+/// finish on the other. All memory must be registered.
 pub struct Mixed<A, B> {
     first: A,
     second: B,
@@ -36,22 +37,6 @@ macro_rules! on_either {
     };
 }
 
-/// The first byte of an address, which says whose the rest is.
-const FIRST_TAG: u8 = 0;
-const SECOND_TAG: u8 = 1;
-
-fn tag(tag: u8, address: &Address) -> Result<Address> {
-    Address::new(&[&[tag], address.bytes()].concat())
-}
-
-fn untag(address: &Address) -> Option<Either<Address, Address>> {
-    match address.bytes() {
-        [FIRST_TAG, rest @ ..] => Address::new(rest).ok().map(First),
-        [SECOND_TAG, rest @ ..] => Address::new(rest).ok().map(Second),
-        _ => None,
-    }
-}
-
 #[inline]
 fn first_span<'a, A, B>(span: Span<'a, Either<A, B>>) -> Span<'a, A> {
     let First(key) = span.key else { unreachable!("a span has the key of its link's device") };
@@ -65,9 +50,21 @@ fn second_span<'a, A, B>(span: Span<'a, Either<A, B>>) -> Span<'a, B> {
 }
 
 impl<A: Fabric, B: Fabric> Mixed<A, B> {
-    /// Joins two open fabrics. Their devices' names must differ.
+    /// Joins two open fabrics.
+    ///
+    /// # Panics
+    /// If they have the same name, which is how a peer tells their addresses apart.
     pub fn new(first: A, second: B) -> Self {
-        Self { devices: [first.devices(), second.devices()].concat(), first, second }
+        assert_ne!(first.name(), second.name());
+        let mut devices = first.devices().to_vec();
+        for mut device in second.devices().iter().cloned() {
+            // Counters and messages know a device only by its name.
+            if devices.iter().any(|other| other.name == device.name) {
+                device.name = format!("{}-{}", device.name, second.name());
+            }
+            devices.push(device);
+        }
+        Self { first, second, devices }
     }
 
     /// The device's id in its own fabric.
@@ -77,41 +74,56 @@ impl<A: Fabric, B: Fabric> Mixed<A, B> {
 }
 
 impl<A: Fabric, B: Fabric> Fabric for Mixed<A, B> {
-    const NAME: &'static str = "mixed";
+    const NAME: &'static str = A::NAME;
 
     type Key = Either<A::Key, B::Key>;
     type Listener = Either<A::Listener, B::Listener>;
     type Dial = Either<A::Dial, B::Dial>;
     type Link = Either<A::Link, B::Link>;
 
+    fn name(&self) -> &'static str {
+        self.first.name()
+    }
+
+    /// Of the second fabric's findings, only new warnings reach `report`. The others would read as
+    /// if it had been chosen.
     fn open(env: &Env, report: &mut Report) -> Result<Self> {
-        Ok(Self::new(A::open(env, report)?, B::open(env, report)?))
+        let (first, mut findings) = (A::open(env, report)?, Report::default());
+        let second = B::open(env, &mut findings)?;
+        for finding in findings.findings() {
+            if finding.verdict == Verdict::Warning && !report.findings().contains(finding) {
+                report.add(finding.verdict, &finding.subject, &finding.reason).remedy =
+                    finding.remedy.clone();
+            }
+        }
+        Ok(Self::new(first, second))
     }
 
     fn devices(&self) -> &[Device] {
         &self.devices
     }
 
-    /// A message may be replayed on any rail, and its pieces are fixed when it is taken. So these
-    /// suit the first fabric, within what the second can carry.
+    /// That of the first fabric. A link takes a put of any length, but an eager message may be
+    /// replayed on the second, and must fit its notes.
     fn tuning(&self) -> Tuning {
         let (mut tuning, second) = (self.first.tuning(), self.second.tuning());
         tuning.eager_limit = tuning.eager_limit.min(second.eager_limit);
-        tuning.piece_bytes = tuning.piece_bytes.min(second.piece_bytes);
         tuning.min_timeout = tuning.min_timeout.max(second.min_timeout);
         tuning
     }
 
+    fn fallback(&self) -> Option<Fallback> {
+        Some(Fallback {
+            name: self.second.name(),
+            first_device: self.first.devices().len(),
+            tuning: self.second.tuning(),
+        })
+    }
+
     fn listen(&self, device: DeviceId) -> Result<(Self::Listener, Address)> {
         match self.locate(device) {
-            First(device) => {
-                let (listener, address) = self.first.listen(device)?;
-                Ok((First(listener), tag(FIRST_TAG, &address)?))
-            }
-            Second(device) => {
-                let (listener, address) = self.second.listen(device)?;
-                Ok((Second(listener), tag(SECOND_TAG, &address)?))
-            }
+            First(device) => self.first.listen(device).map(|(it, address)| (First(it), address)),
+            Second(device) => self.second.listen(device).map(|(it, address)| (Second(it), address)),
         }
     }
 
@@ -130,12 +142,9 @@ impl<A: Fabric, B: Fabric> Fabric for Mixed<A, B> {
     }
 
     fn dial(&self, device: DeviceId, peer: &Address, qos: Qos) -> Result<Self::Dial> {
-        match (self.locate(device), untag(peer)) {
-            (First(device), Some(First(peer))) => self.first.dial(device, &peer, qos).map(First),
-            (Second(device), Some(Second(peer))) => {
-                self.second.dial(device, &peer, qos).map(Second)
-            }
-            _ => Err(error!(Remote, "the peer's address is of another fabric")),
+        match self.locate(device) {
+            First(device) => self.first.dial(device, peer, qos).map(First),
+            Second(device) => self.second.dial(device, peer, qos).map(Second),
         }
     }
 
@@ -168,6 +177,11 @@ impl<A: Fabric, B: Fabric> Fabric for Mixed<A, B> {
     }
 
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Self::Key> {
+        // A fabric that needs no keys would not notice, and its CPU would touch the GPU's addresses.
+        if memory.kind == MemoryKind::Cuda && !self.devices[device].reaches_gpu() {
+            let name = &self.devices[device].name;
+            return Err(error!(Usage, "{name} reaches host memory only, not GPU memory"));
+        }
         // SAFETY: the memory stays mapped as long as the outer key, which holds the inner one. Parts
         // share keys only if both fabrics allow it.
         unsafe {
@@ -183,18 +197,20 @@ impl<A: Fabric, B: Fabric> Fabric for Mixed<A, B> {
     }
 
     fn reach(&self, device: DeviceId, peer: &Address) -> Reach {
-        match (self.locate(device), untag(peer)) {
-            (First(device), Some(First(peer))) => self.first.reach(device, &peer),
-            (Second(device), Some(Second(peer))) => self.second.reach(device, &peer),
-            _ => Reach::Never,
+        match self.locate(device) {
+            First(device) => self.first.reach(device, peer),
+            Second(device) => self.second.reach(device, peer),
         }
     }
 
     fn describe(&self, peer: &Address) -> String {
-        match untag(peer) {
-            Some(First(peer)) => self.first.describe(&peer),
-            Some(Second(peer)) => self.second.describe(&peer),
-            None => "an unreadable address".into(),
+        self.first.describe(peer)
+    }
+
+    fn describe_from(&self, device: DeviceId, peer: &Address) -> String {
+        match self.locate(device) {
+            First(_) => self.first.describe(peer),
+            Second(_) => self.second.describe(peer),
         }
     }
 }
@@ -203,11 +219,12 @@ impl<A: Fabric, B: Fabric> Fabric for Mixed<A, B> {
 unsafe impl<A: Link, B: Link> Link for Either<A, B> {
     type Key = Either<A::Key, B::Key>;
 
-    #[inline]
+    #[inline(always)]
     fn tell(&mut self, note: &[u8]) -> Result<Posted> {
         on_either!(self, link => link.tell(note))
     }
 
+    #[inline(always)]
     unsafe fn expose(&mut self, slot: u8, buffer: Span<'_, Self::Key>) -> Result<Target> {
         // SAFETY: the inner key is part of the outer one, so both stay valid as long as the buffer.
         unsafe {
@@ -218,10 +235,12 @@ unsafe impl<A: Link, B: Link> Link for Either<A, B> {
         }
     }
 
+    #[inline(always)]
     fn withdraw(&mut self, slot: u8) {
         on_either!(self, link => link.withdraw(slot));
     }
 
+    #[inline(always)]
     unsafe fn put(&mut self, put: Put<'_, Self::Key>) -> Result<Posted> {
         let Put { op, source, target, offset, stamp } = put;
         // SAFETY: the inner key is part of the outer one, so both stay valid as long as the source.
@@ -247,12 +266,12 @@ unsafe impl<A: Link, B: Link> Link for Either<A, B> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self) -> Result<bool> {
         on_either!(self, link => link.push())
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
         on_either!(self, link => link.poll(sink))
     }

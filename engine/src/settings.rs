@@ -13,7 +13,7 @@ settings! {
         /// and merely late never times out. Weft's own collectives wait this long for a late rank.
         timeout: Duration = ("WEFT_TIMEOUT", "60s"),
         /// The most NICs that one connection uses, spares included. 1 keeps each connection on the
-        /// NIC that NCCL chose.
+        /// NIC that NCCL chose. Any more allow the fallback from RDMA to TCP, which is not counted.
         rails: Count<1, MAX_RAILS> = ("WEFT_RAILS", "8"),
         /// Abort the process when a connection fails with requests pending, for jobs that would
         /// ignore NCCL's error and hang.

@@ -131,7 +131,10 @@ impl PeerInfo {
         };
         let counts = [is_short.into(), addresses.len() as u8];
         let mut bytes = [&features.wide()[..], b"\x04peer", &limit.narrow(), &counts].concat();
-        bytes.extend(addresses.iter().flat_map(|&(near, subnet)| [near.into(), 1, subnet]));
+        for &(near, subnet) in addresses {
+            // The flag 4 says that the name of the address's transport follows.
+            bytes.extend([&[4 | u8::from(near)][..], b"\x05stage", &[1, subnet]].concat());
+        }
         bytes
     }
 }

@@ -9,11 +9,16 @@ use weft_core::fabric::Fabric;
 use weft_core::settings::{Declaration, Value};
 use weft_core::transport::Transport;
 use weft_core::{Context, Env, Report, Result, Verdict, error, settings};
-use weft_engine::Engine;
+use weft_engine::{Engine, Mixed};
 use weft_loader::{Library, Wanted};
 
 const LIBFABRIC: &str = weft_libfabric::Libfabric::NAME;
 const TCP: &str = weft_tcp::Tcp::NAME;
+
+/// What `auto` takes from an RDMA host to a peer that RDMA does not reach.
+type Fallback = weft_tcp::Tcp;
+
+type Open = fn(&Env, &mut Report) -> Result<Box<dyn Transport>>;
 
 /// One transport that ships with Weft.
 #[non_exhaustive]
@@ -22,24 +27,33 @@ pub struct Bundled {
     pub name: &'static str,
     /// Opens it, and says in the report what it found.
     pub open: fn(&Env, &mut Report) -> Result<Box<dyn Transport>>,
+    /// The same for `auto`, which gives it a fallback.
+    open_for_auto: Open,
     settings: &'static [Declaration],
     /// Why `auto` does not even load it on this host, if it does not.
     passed_over: fn(&Env) -> Option<String>,
 }
 
+fn open_engine<F: Fabric>(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
+    Ok(Box::new(Engine::<F>::open(env, report)?))
+}
+
 impl Bundled {
     const fn of<F: Fabric>(passed_over: fn(&Env) -> Option<String>) -> Self {
-        let open =
-            |env: &Env, report: &mut Report| Ok(Box::new(Engine::<F>::open(env, report)?) as _);
-        Self { name: F::NAME, open, settings: F::SETTINGS, passed_over }
+        let open = open_engine::<F>;
+        Self { name: F::NAME, open, open_for_auto: open, settings: F::SETTINGS, passed_over }
+    }
+
+    const fn with_fallback<F: Fabric>(passed_over: fn(&Env) -> Option<String>) -> Self {
+        Self { open_for_auto: open_engine::<Mixed<F, Fallback>>, ..Self::of::<F>(passed_over) }
     }
 }
 
 /// The transports, in the order in which `auto` tries them.
 pub const TRANSPORTS: &[Bundled] = &[
     // Verbs also sees EFA and Omni-Path cards, and drives them badly or not at all.
-    Bundled::of::<weft_libfabric::Libfabric>(weft_libfabric::passed_over),
-    Bundled::of::<weft_verbs::Verbs>(|_| None),
+    Bundled::with_fallback::<weft_libfabric::Libfabric>(weft_libfabric::passed_over),
+    Bundled::with_fallback::<weft_verbs::Verbs>(|_| None),
     Bundled::of::<weft_ucx::Ucx>(|_| Some("it is used only with WEFT_TRANSPORT=ucx".into())),
     // Every host has TCP, so it comes last.
     Bundled::of::<weft_tcp::Tcp>(|_| None),
@@ -60,8 +74,8 @@ impl Value for Named {
 
 settings! {
     struct Settings {
-        /// The transport. `auto` takes the fastest that works here. One that is asked for by name
-        /// never becomes another.
+        /// The transport. `auto` takes the fastest that works here, and TCP to any peer that it does
+        /// not reach. One that is asked for by name never becomes another.
         transport: Option<Named> = ("WEFT_TRANSPORT", "auto"),
         /// Over TCP, steer NCCL's choice of algorithm, protocol and channels. That includes telling
         /// it that this host's interfaces have at least 240 Gbit/s in all. Another
@@ -141,7 +155,7 @@ pub fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
     for bundled in TRANSPORTS {
         let reason = match (bundled.passed_over)(env) {
             Some(reason) => reason,
-            None => match (bundled.open)(env, report) {
+            None => match (bundled.open_for_auto)(env, report) {
                 Ok(transport) => {
                     if let Some(cause) = &native_failure {
                         cards::warn_of_native(bundled.name, cause, report);

@@ -1,6 +1,7 @@
 //! Pairs this host's devices with the peer's addresses.
 
 use super::topology::Candidate;
+use crate::ids::MAX_RAILS;
 use crate::wire::handshake::ListenAddress;
 use weft_core::DeviceId;
 use weft_core::fabric::{Address, Reach};
@@ -13,12 +14,25 @@ pub struct Route {
     /// It shares the load. Otherwise it is a spare.
     pub near: bool,
     /// It is of the lesser of two fabrics that both hosts have. Such a route is never `near`, and is
-    /// planned after all others.
+    /// planned after the others that are known at the time.
     pub is_fallback: bool,
 }
 
-/// Extends `routes`, up to `limit`, so that as many devices of both hosts as possible have a rail.
-/// Both lists start with the device that NCCL chose.
+/// How many routes there may be once the near ones are added, and once the spares are.
+#[derive(Clone, Copy)]
+struct Limits {
+    near: usize,
+    spare: usize,
+}
+
+impl Limits {
+    fn both(limit: usize) -> Self {
+        Self { near: limit, spare: limit }
+    }
+}
+
+/// Extends `routes` so that as many devices of both hosts as possible have a rail. Both lists start
+/// with the device that NCCL chose. Fallbacks do not count towards `limit`.
 pub fn extend(
     routes: &mut Vec<Route>,
     limit: usize,
@@ -26,26 +40,62 @@ pub fn extend(
     remotes: &[ListenAddress],
     reach: impl Fn(DeviceId, &Address) -> Reach,
 ) {
+    routes.iter_mut().for_each(|route| complete_address(route, locals, remotes));
+    let reach = |local: Candidate, remote: &ListenAddress| reach(local.device, &remote.address);
+    let (fallbacks, locals): (Vec<_>, Vec<_>) = locals.iter().partition(|it| it.is_fallback);
+    let mut last_resorts: Vec<_> = routes.iter().filter(|it| it.is_fallback).cloned().collect();
+    let planned = last_resorts.len();
+    // The first is the likeliest to outlive the other fabric, even if it shares no subnet.
+    add_pairs(
+        &mut last_resorts,
+        Limits::both(1),
+        &fallbacks[..fallbacks.len().min(1)],
+        remotes,
+        reach,
+    );
+    add_pairs(&mut last_resorts, Limits::both(MAX_RAILS), &fallbacks, remotes, reach);
+    let leaving_room_for = |wanted: usize| {
+        let unplanned = wanted.min(last_resorts.len()).saturating_sub(planned);
+        (limit + planned).min(MAX_RAILS - unplanned)
+    };
+    // Only one fallback may take the place of a rail that would carry load.
+    let limits = Limits { near: leaving_room_for(1), spare: leaving_room_for(2) };
+
     // Planes need not be cabled to each other, and their addresses need not show that.
     let within_plane = |local: Candidate, remote: &ListenAddress| match (local.plane, remote.plane)
     {
         (Some(own), Some(theirs)) if own != theirs => Reach::Never,
-        _ => reach(local.device, &remote.address),
+        _ => reach(local, remote),
     };
-    add_pairs(routes, limit, locals, remotes, within_plane);
+    add_pairs(routes, limits, &locals, remotes, within_plane);
     // NCCL heeds planes only in its rings and trees, and its own transport tries what it is given.
     if routes.is_empty() {
-        add_pairs(routes, 1, locals, remotes, |local, remote| reach(local.device, &remote.address));
+        add_pairs(routes, Limits::both(1), &locals, remotes, reach);
+    }
+    let room = MAX_RAILS - routes.len();
+    routes.extend(last_resorts.drain(planned..).take(room));
+}
+
+/// A handle may have had room only for the start of an address.
+fn complete_address(route: &mut Route, locals: &[Candidate], remotes: &[ListenAddress]) {
+    let transport = locals.iter().find(|it| it.device == route.device).map(|it| it.transport);
+    let alike = remotes.iter().filter(|it| Some(it.transport) == transport).map(|it| &it.address);
+    let wholes = alike.filter(|address| address.bytes().starts_with(route.peer.bytes()));
+    if let Some(whole) = wholes.min_by_key(|address| address.bytes().len()) {
+        route.peer = whole.clone();
     }
 }
 
+/// `locals` are of one transport.
 fn add_pairs(
     routes: &mut Vec<Route>,
-    limit: usize,
+    limits: Limits,
     locals: &[Candidate],
     remotes: &[ListenAddress],
     reach: impl Fn(Candidate, &ListenAddress) -> Reach,
 ) {
+    let Some(&Candidate { transport, is_fallback, .. }) = locals.first() else { return };
+    let remotes: Vec<_> = remotes.iter().filter(|it| it.transport == transport).collect();
     let mut pairs: Vec<_> = (0..locals.len())
         .flat_map(|local| (0..remotes.len()).map(move |remote| (local, remote)))
         .collect();
@@ -53,10 +103,12 @@ fn add_pairs(
     // Each pass takes the pairs that reach this well and have this many ends without a rail.
     // A routed pair with one new end may well repeat another's path, so it is only ever a spare.
     let passes = [(Reach::Direct, 2), (Reach::Direct, 1), (Reach::Routed, 2), (Reach::Routed, 1)];
-    for (near, passes) in [(true, &passes[..3]), (false, &passes[..])] {
+    for (near, limit, passes) in
+        [(true, limits.near, &passes[..3]), (false, limits.spare, &passes[..])]
+    {
         for &(wanted, new_ends) in passes {
             for &(local, remote) in &pairs {
-                let (local, remote) = (locals[local], &remotes[remote]);
+                let (local, remote) = (locals[local], remotes[remote]);
                 let device = local.device;
                 let new = usize::from(routes.iter().all(|route| route.device != device))
                     + usize::from(routes.iter().all(|route| route.peer != remote.address));
@@ -66,7 +118,7 @@ fn add_pairs(
                     && reach(local, remote) == wanted
                 {
                     let peer = remote.address.clone();
-                    routes.push(Route { device, peer, near, is_fallback: false });
+                    routes.push(Route { device, peer, near: near && !is_fallback, is_fallback });
                 }
             }
         }
@@ -76,14 +128,29 @@ fn add_pairs(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::transport_name::TransportName;
 
-    /// Devices and remote addresses are named by their subnet; a capital is near. A rail reads `device remote`,
-    /// with `+` between if it is near.
     fn plan(locals: &str, remotes: &str) -> String {
-        let near = |name: u8| name.is_ascii_uppercase();
-        let candidate = |(device, name)| Candidate { device, near: near(name), plane: None };
+        plan_within(MAX_RAILS, locals, remotes)
+    }
+
+    /// Devices and remote addresses are named by their subnet; a capital is near, and a digit is of
+    /// the fallback. A rail reads `device remote`, with `+` between if it is near and `~` if it is
+    /// a fallback.
+    fn plan_within(limit: usize, locals: &str, remotes: &str) -> String {
+        let near = |name: u8| !name.is_ascii_lowercase();
+        let transport =
+            |name: u8| TransportName::new(if name.is_ascii_digit() { "tcp" } else { "verbs" });
+        let candidate = |(device, name)| Candidate {
+            device,
+            transport: transport(name),
+            near: near(name),
+            is_fallback: name.is_ascii_digit(),
+            plane: None,
+        };
         let remote = |(index, name): (usize, u8)| ListenAddress {
             address: Address::new(&[name, index as u8]).unwrap(),
+            transport: transport(name),
             near: near(name),
             plane: None,
         };
@@ -94,9 +161,18 @@ mod tests {
         let candidates: Vec<_> = locals.bytes().enumerate().map(candidate).collect();
         let remotes: Vec<_> = remotes.bytes().enumerate().map(remote).collect();
         let mut routes = Vec::new();
-        extend(&mut routes, 8, &candidates, &remotes, reach);
+        extend(&mut routes, limit, &candidates, &remotes, reach);
+        let planned = routes.clone();
+        extend(&mut routes, limit, &candidates, &remotes, reach);
+        assert_eq!(routes, planned, "a second look at the same addresses changed the plan");
         let text = |r: &Route| {
-            format!("{}{}{}", r.device, if r.near { '+' } else { '-' }, r.peer.bytes()[1])
+            let sign = match (r.near, r.is_fallback) {
+                (true, false) => '+',
+                (false, false) => '-',
+                (false, true) => '~',
+                (true, true) => panic!("a fallback is near"),
+            };
+            format!("{}{sign}{}", r.device, r.peer.bytes()[1])
         };
         routes.iter().map(text).collect::<Vec<_>>().join(" ")
     }
@@ -115,6 +191,30 @@ mod tests {
     fn hosts_may_have_different_numbers_of_rails() {
         assert_eq!(plan("AAA", "AA"), "0+0 1+1 2+1");
         assert_eq!(plan("AB", "A"), "0+0 1-0");
+    }
+
+    #[test]
+    fn fallbacks_come_last_and_join_only_their_own_kind() {
+        assert_eq!(plan("Ab12", "A1b2"), "0+0 1-2 2~1 3~3");
+        assert_eq!(plan("Ab12", "Ab"), "0+0 1-1");
+        assert_eq!(plan("Ab", "A1b2"), "0+0 1-2");
+    }
+
+    #[test]
+    fn a_host_with_eight_nics_keeps_room_for_fallbacks() {
+        assert_eq!(plan("Abcdefgh123", "Abcdefgh123"), "0+0 1-1 2-2 3-3 4-4 5-5 8~8 9~9");
+        assert_eq!(plan("ABCDEFGH123", "ABCDEFGH123"), "0+0 1+1 2+2 3+3 4+4 5+5 6+6 8~8");
+        assert_eq!(plan("Abcdefgh123", "Abcdefgh").split(' ').count(), MAX_RAILS);
+    }
+
+    #[test]
+    fn the_first_fallback_has_a_route_even_if_others_are_more_direct() {
+        assert!(plan("Abcdefgh123", "Abcdefgh423").ends_with("5-5 8~8 9~9"));
+    }
+
+    #[test]
+    fn fallbacks_cost_no_rail_under_a_lower_limit() {
+        assert_eq!(plan_within(2, "AB1", "AB1"), "0+0 1+1 2~2");
     }
 
     #[test]

@@ -2,6 +2,8 @@
 
 use super::pci::{Bus, Closeness, Function};
 use super::topology_file::TopologyFile;
+use crate::ids::MAX_FALLBACK_DEVICES;
+use crate::wire::transport_name::TransportName;
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -11,8 +13,11 @@ use weft_core::{Device, DeviceId, Report};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Candidate {
     pub device: DeviceId,
-    /// It shares the load. Otherwise it is a spare.
+    pub transport: TransportName,
+    /// It shares the load with the others of its transport. Otherwise it is a spare.
     pub near: bool,
+    /// It is of the fallback fabric, and is used only while no other device can be.
+    pub is_fallback: bool,
     pub plane: Option<u16>,
 }
 
@@ -130,7 +135,12 @@ impl Topology {
     }
 
     /// The `chosen` devices, then the others that are as near, then the spares from the nearest on.
-    pub fn candidates(&self, devices: &[Device], chosen: &[DeviceId]) -> Vec<Candidate> {
+    pub fn candidates(
+        &self,
+        transport: TransportName,
+        devices: &[Device],
+        chosen: &[DeviceId],
+    ) -> Vec<Candidate> {
         let first = chosen[0];
         // Nothing says yet which memory a connection will carry, so it may be the GPU's.
         let on_gpu = devices[first].reaches_gpu();
@@ -141,10 +151,50 @@ impl Topology {
         spares.sort_by_key(|&spare| {
             Reverse(self.pair(first, spare).map(|(own, it)| own.function.closeness(&it.function)))
         });
-        let candidate =
-            |device: DeviceId, near| Candidate { device, near, plane: devices[device].plane_id };
+        let candidate = |device: DeviceId, near| Candidate {
+            device,
+            transport,
+            near,
+            is_fallback: false,
+            plane: devices[device].plane_id,
+        };
         let near = chosen.iter().chain(&near).map(|&device| candidate(device, true));
         near.chain(spares.into_iter().map(|device| candidate(device, false))).collect()
+    }
+
+    /// The devices from `first_fallback` on that may stand in for those that are `near`, the
+    /// chosen one first. The order of the others does not matter, so equally near devices get the
+    /// same answer, and their connections can share links.
+    ///
+    /// An interface on a card of its own leads, since it outlives the better fabric's cables and is
+    /// what a host without that fabric is likely to reach. One on a near card follows, since it is
+    /// likely to be faster.
+    pub fn fallbacks(
+        &self,
+        devices: &[Device],
+        first_fallback: DeviceId,
+        near: &[DeviceId],
+    ) -> Vec<DeviceId> {
+        let chosen = &devices[near[0]];
+        // NCCL registers and flushes for the chosen device, and may then hand over GPU memory.
+        let takes_its_memory = |other: &Device| {
+            !chosen.reaches_gpu()
+                || (other.reaches_gpu() && other.force_flush <= chosen.force_flush)
+        };
+        let share_card = |left, right| {
+            self.pair(left, right)
+                .is_some_and(|(left, right)| left.function.card == right.function.card)
+        };
+        let has_own_card = |device| (0..first_fallback).all(|other| !share_card(device, other));
+        let mut found: Vec<_> =
+            (first_fallback..devices.len()).filter(|&it| takes_its_memory(&devices[it])).collect();
+        found.sort_by_key(|&it| Reverse((has_own_card(it), devices[it].speed_mbps)));
+        let is_on_near_card = |&it: &DeviceId| near.iter().any(|&own| share_card(own, it));
+        if let Some(position) = found.iter().position(is_on_near_card).filter(|&at| at > 1) {
+            found[1..=position].rotate_right(1);
+        }
+        found.truncate(MAX_FALLBACK_DEVICES);
+        found
     }
 
     fn pair(&self, left: DeviceId, right: DeviceId) -> Option<(&Nic, &Nic)> {
@@ -257,7 +307,7 @@ mod tests {
         fn choice(&self, chosen: &[DeviceId]) -> (Vec<DeviceId>, Vec<DeviceId>) {
             let bus = Bus { gpus: self.gpus.clone(), nics: self.unusable.clone() };
             let all = Topology::new(self.nics.clone(), bus, self.ll128);
-            let all = all.candidates(&self.devices, chosen);
+            let all = all.candidates(TransportName::default(), &self.devices, chosen);
             let with = |near| all.iter().filter(|c| c.near == near).map(|c| c.device).collect();
             (with(true), with(false))
         }
@@ -275,6 +325,29 @@ mod tests {
     fn a_gpu_with_two_nics_stripes_over_both() {
         assert_eq!(Host::switched(4).choice(&[7]).0, [7, 6]);
         assert_eq!(Host::switched(4).with_gpudirect().choice(&[7]), (vec![7, 6], vec![4, 5]));
+    }
+
+    #[test]
+    fn a_fallback_on_a_card_of_its_own_leads_and_one_on_the_near_card_follows() {
+        // Devices 8 to 15 are the interfaces of the eight cards, and 16 is for management.
+        let Host { gpus, nics, .. } = Host::switched(2);
+        let host = Host::of(gpus, [&nics[..], &nics, &[Some(card(30, 0, None))]].concat());
+        let topology = Topology::new(host.nics, Bus::default(), true);
+        assert_eq!(topology.fallbacks(&host.devices, 8, &[6]), [16, 14, 8, 9]);
+        for near in [[6, 7], [7, 6]] {
+            assert_eq!(topology.fallbacks(&host.devices, 8, &near), [16, 14, 8, 9]);
+        }
+    }
+
+    #[test]
+    fn a_fallback_must_take_the_memory_that_the_chosen_device_does() {
+        let mut host = Host::of(Vec::new(), vec![None; 4]).with_gpudirect();
+        host.devices[1].cuda = false;
+        host.devices[2].force_flush = true;
+        let topology = Topology::new(host.nics, Bus::default(), true);
+        assert_eq!(topology.fallbacks(&host.devices, 1, &[0]), [3]);
+        host.devices[0].cuda = false;
+        assert_eq!(topology.fallbacks(&host.devices, 1, &[0]), [1, 2, 3]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! What an engine does while the job makes no call, and the set-up of connections, which shares
 //! its state.
 
+mod abridging;
 mod schedule;
 mod setup;
 mod thread;

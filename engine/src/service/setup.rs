@@ -1,6 +1,7 @@
 //! `listen`, `accept` and `connect`. A new connection joins the peer that there is, or makes one.
 
 use super::Service;
+use super::abridging::addresses_for_handle;
 use crate::clock::{FAST_POLL, TICK};
 use crate::connection::ConnectionEnd;
 use crate::ids::{EndpointsId, PeerId, Token};
@@ -85,7 +86,7 @@ impl<F: Fabric> Service<F> {
         self.expect_connections(&mut state.setups);
         let endpoints = state.acceptor.listen(&self.host, chosen)?;
         let token = Token { endpoints: endpoints.id, secret: u64::from_le_bytes(random_bytes()?) };
-        let addresses = endpoints.addresses.clone();
+        let addresses = addresses_for_handle(&self.host, &endpoints);
         self.tokens.issue(token, endpoints);
         Ok(HandleInfo { token, addresses })
     }
@@ -197,6 +198,8 @@ impl<F: Fabric> Service<F> {
                 None => self.open_flow(chosen, handle, qos, Some(&peer)),
             };
         }
+        endpoints.check_transports(&self.host, &handle.addresses)?;
+        let endpoints = endpoints.towards(&self.host, &handle.addresses);
         let id = PeerId(u128::from_le_bytes(random_bytes()?));
         let mut peer = Sending::new(&self.host, endpoints, id, handle, qos)?;
         let flow = peer.open_flow(handle.token).expect("a new peer has room");

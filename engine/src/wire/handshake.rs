@@ -3,7 +3,8 @@
 use super::fields::read_rail;
 use super::preface;
 use super::record::Generations;
-use crate::ids::{Generation, MAX_RAILS, PeerId, RailId, Token};
+use super::transport_name::TransportName;
+use crate::ids::{Generation, MAX_FALLBACK_DEVICES, MAX_RAILS, PeerId, RailId, Token};
 use weft_core::fabric::{Address, NOTE_BYTES};
 use weft_core::wire::{Reader, Writer};
 use weft_core::{Result, error};
@@ -15,7 +16,8 @@ pub const MAX_EAGER: usize = 64 << 10;
 #[derive(Clone, Debug, PartialEq)]
 pub struct ListenAddress {
     pub address: Address,
-    /// It shares the load. Otherwise it is a spare.
+    pub transport: TransportName,
+    /// It shares the load with the others of its transport. Otherwise it is a spare.
     pub near: bool,
     /// Its device's [`plane_id`](weft_core::Device::plane_id).
     pub plane: Option<u16>,
@@ -25,36 +27,57 @@ impl ListenAddress {
     const IS_NEAR: u8 = 1;
     /// The plane follows the flags. A handle has no room to spare for those that have none.
     const HAS_PLANE: u8 = 2;
+    /// The name of its transport follows, since it is not the one that the list implies.
+    const HAS_TRANSPORT: u8 = 4;
+    const MAX_LISTED: usize = MAX_RAILS + MAX_FALLBACK_DEVICES;
 
-    pub(super) fn write_those_that_fit(addresses: &[Self], writer: &mut Writer<'_>) {
+    pub(super) fn write_those_that_fit(
+        addresses: &[Self],
+        implied: TransportName,
+        writer: &mut Writer<'_>,
+    ) {
         let mut room = writer.room() - 1;
-        let fits = |entry: &&Self| {
-            let len = 2 + entry.plane.map_or(0, |_| size_of::<u16>()) + entry.address.bytes().len();
-            room.checked_sub(len).map(|left| room = left).is_some()
-        };
-        let count = addresses.iter().take(MAX_RAILS).take_while(fits).count();
-        writer.put(count as u8);
-        for entry in &addresses[..count] {
-            let flags = if entry.near { Self::IS_NEAR } else { 0 };
-            match entry.plane {
-                Some(plane) => writer.put(flags | Self::HAS_PLANE).put(plane),
-                None => writer.put(flags),
-            };
-            writer.counted(entry.address.bytes());
-        }
+        let fits =
+            |entry: &&Self| room.checked_sub(entry.len(implied)).map(|left| room = left).is_some();
+        let listed: Vec<_> = addresses.iter().filter(fits).take(Self::MAX_LISTED).collect();
+        writer.put(listed.len() as u8);
+        listed.into_iter().for_each(|entry| entry.write(implied, writer));
     }
 
-    pub(super) fn read_list(reader: &mut Reader<'_>) -> Result<Vec<Self>> {
+    fn len(&self, implied: TransportName) -> usize {
+        let name = if self.transport == implied { 0 } else { 1 + self.transport.bytes().len() };
+        2 + self.plane.map_or(0, |_| size_of::<u16>()) + name + self.address.bytes().len()
+    }
+
+    fn write(&self, implied: TransportName, writer: &mut Writer<'_>) {
+        let flag = |flag, is_set| if is_set { flag } else { 0 };
+        writer.put(
+            flag(Self::IS_NEAR, self.near)
+                | flag(Self::HAS_PLANE, self.plane.is_some())
+                | flag(Self::HAS_TRANSPORT, self.transport != implied),
+        );
+        if let Some(plane) = self.plane {
+            writer.put(plane);
+        }
+        if self.transport != implied {
+            writer.counted(self.transport.bytes());
+        }
+        writer.counted(self.address.bytes());
+    }
+
+    pub(super) fn read_list(implied: TransportName, reader: &mut Reader<'_>) -> Result<Vec<Self>> {
         let count = usize::from(reader.get::<u8>()?);
-        if !(1..=MAX_RAILS).contains(&count) {
+        if !(1..=Self::MAX_LISTED).contains(&count) {
             return Err(error!(Remote, "the peer listed {count} addresses"));
         }
         let entry = |_| {
             let flags = reader.get::<u8>()?;
             let plane = (flags & Self::HAS_PLANE != 0).then(|| reader.get()).transpose()?;
+            let is_named = flags & Self::HAS_TRANSPORT != 0;
+            let transport = if is_named { TransportName::new(reader.counted()?) } else { implied };
             let address = Address::new(reader.counted()?)
                 .map_err(|cause| error!(Remote, "the peer's list is damaged: {cause}"))?;
-            Ok(Self { address, near: flags & Self::IS_NEAR != 0, plane })
+            Ok(Self { address, transport, near: flags & Self::IS_NEAR != 0, plane })
         };
         (0..count).map(entry).collect()
     }
@@ -87,7 +110,7 @@ impl PeerInfo {
     fn write(&self, writer: &mut Writer<'_>) {
         writer.put(self.features.0).counted(self.name.as_bytes()).put(self.eager_limit as u32);
         writer.put(u8::from(self.is_short_of_descriptors));
-        ListenAddress::write_those_that_fit(&self.addresses, writer);
+        ListenAddress::write_those_that_fit(&self.addresses, TransportName::default(), writer);
     }
 
     fn read(reader: &mut Reader<'_>) -> Result<Self> {
@@ -98,7 +121,7 @@ impl PeerInfo {
             name: reader.counted()?.iter().map(printable).collect(),
             eager_limit: (reader.get::<u32>()? as usize).min(MAX_EAGER),
             is_short_of_descriptors: reader.get::<u8>()? != 0,
-            addresses: ListenAddress::read_list(reader)?,
+            addresses: ListenAddress::read_list(TransportName::default(), reader)?,
         })
     }
 }
@@ -182,7 +205,12 @@ mod tests {
             name: "later".into(),
             eager_limit: 0,
             is_short_of_descriptors: false,
-            addresses: vec![ListenAddress { address, near: true, plane: None }],
+            addresses: vec![ListenAddress {
+                address,
+                transport: TransportName::new("tcp"),
+                near: true,
+                plane: None,
+            }],
         };
         let welcome = Handshake::Welcome { opened: true, info };
         let longer = [welcome.encode(), vec![7; 20]].concat();

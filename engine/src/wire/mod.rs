@@ -7,3 +7,4 @@ pub mod handshake;
 mod preface;
 pub mod record;
 pub mod stamp;
+pub mod transport_name;

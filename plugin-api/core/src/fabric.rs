@@ -92,6 +92,18 @@ impl Tuning {
     }
 }
 
+/// The lesser of two fabrics that the engine has joined into one.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Fallback {
+    /// Its own [`Fabric::name`].
+    pub name: &'static str,
+    /// This device and all later ones are its own, and are hidden from the caller.
+    pub first_device: DeviceId,
+    /// For a peer that only it reaches.
+    pub tuning: Tuning,
+}
+
 /// A kind of network. Its methods are off the data path, run on any thread, and never wait for a
 /// peer.
 pub trait Fabric: Send + Sync + Sized + 'static {
@@ -199,6 +211,18 @@ pub trait Fabric: Send + Sync + Sized + 'static {
     /// `peer` as a person would write it.
     fn describe(&self, peer: &Address) -> String {
         peer.bytes().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// Only a fabric that is made of two has one.
+    #[doc(hidden)]
+    fn fallback(&self) -> Option<Fallback> {
+        None
+    }
+
+    /// The same as [`describe`](Self::describe), for an address of the fabric that `device` is of.
+    #[doc(hidden)]
+    fn describe_from(&self, _device: DeviceId, peer: &Address) -> String {
+        self.describe(peer)
     }
 }
 

@@ -59,6 +59,11 @@ pub trait Transport: Send + Sync {
     /// What carries the bytes, such as `tcp`, or a plugin's net name.
     fn name(&self) -> &str;
 
+    /// What carries them to a peer that [`name`](Self::name) does not reach, if anything does.
+    fn fallback_name(&self) -> Option<&str> {
+        None
+    }
+
     /// The physical devices, then the fused ones.
     fn devices(&self) -> Vec<Device>;
 

@@ -17,18 +17,42 @@ use weft_core::fabric::{Address, Fabric, Reach, Tuning};
 use weft_core::wire::Reader;
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result};
 
+/// A cable and a port.
+const ADDRESS_LEN: usize = 9;
+
 /// One host on a [`Network`]. Device `n` of every host is on cable `n`.
 pub struct Sim {
+    name: &'static str,
     network: Network,
     devices: Vec<Device>,
     tuning: Tuning,
+    address_len: usize,
     universal_key: Option<Key>,
 }
 
 impl Sim {
     /// Joins `network` with `devices`.
     pub fn new(network: &Network, devices: Vec<Device>, tuning: Tuning) -> Self {
-        Self { network: network.clone(), devices, tuning, universal_key: Some(Key::universal()) }
+        Self {
+            name: Self::NAME,
+            network: network.clone(),
+            devices,
+            tuning,
+            address_len: ADDRESS_LEN,
+            universal_key: Some(Key::universal()),
+        }
+    }
+
+    /// Makes it another transport to its peers.
+    #[must_use]
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    /// Pads its addresses to `address_len`, like a fabric that lists further ways to a listener.
+    #[must_use]
+    pub fn with_address_len(self, address_len: usize) -> Self {
+        Self { address_len, ..self }
     }
 
     /// Like an RDMA card, it then takes only memory that is registered with the link's own device.
@@ -64,6 +88,10 @@ impl Fabric for Sim {
     type Dial = (DeviceId, u64);
     type Link = SimLink;
 
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
     fn open(_: &Env, _: &mut Report) -> Result<Self> {
         static SHARED: LazyLock<Network> = LazyLock::new(Network::instant);
         Ok(Self::new(&SHARED, ["sim0", "sim1"].map(Device::new).into(), Tuning::new(1024, 1 << 20)))
@@ -79,7 +107,9 @@ impl Fabric for Sim {
 
     fn listen(&self, device: DeviceId) -> Result<(Listener, Address)> {
         let port = self.network.state().open_port();
-        let address = Address::new(&[&[device as u8][..], &port.to_le_bytes()].concat())?;
+        let mut bytes = [&[device as u8][..], &port.to_le_bytes()].concat();
+        bytes.resize(self.address_len, 0);
+        let address = Address::new(&bytes)?;
         Ok((Listener { network: self.network.clone(), cable: device, port }, address))
     }
 
@@ -114,5 +144,9 @@ impl Fabric for Sim {
             Ok((cable, _)) if cable == device => Reach::Direct,
             _ => Reach::Never,
         }
+    }
+
+    fn describe(&self, peer: &Address) -> String {
+        peer.bytes().iter().take(ADDRESS_LEN).map(|byte| format!("{byte:02x}")).collect()
     }
 }

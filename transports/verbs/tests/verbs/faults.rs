@@ -11,7 +11,7 @@ use weft_testing::traffic::{Traffic, until};
 const TIMEOUT: (&str, &str) = ("WEFT_TIMEOUT", "5s");
 
 /// A fault that lasts until this is dropped.
-struct Fault(String);
+pub struct Fault(String);
 
 impl Fault {
     fn new(begin: &str, end: &str) -> Self {
@@ -19,13 +19,13 @@ impl Fault {
         Self(format!("PATH=$PATH:/usr/sbin; {end}"))
     }
 
-    fn pulled_cable(device: usize) -> Self {
+    pub fn pulled_cable(device: usize) -> Self {
         let wait = format!("until grep -q ACTIVE /sys/class/infiniband/rxe{device}/ports/1/state");
         let end = format!("ip link set sw{device} up; {wait}; do sleep 0.05; done");
         Self::new(&format!("ip link set sw{device} down"), &end)
     }
 
-    fn silent_loss(device: usize) -> Self {
+    pub fn silent_loss(device: usize) -> Self {
         let place = format!("dev sw{device} root");
         Self::new(
             &format!("tc qdisc add {place} netem loss 100%"),
@@ -80,7 +80,7 @@ pub fn a_pulled_cable_costs_no_data_and_its_rail_returns() {
 }
 
 /// Steps both ends until each has failed.
-fn failures(traffic: &mut Traffic) -> [String; 2] {
+pub fn failures(traffic: &mut Traffic) -> [String; 2] {
     let (start, mut seen) = (Instant::now(), [None, None]);
     let both = until(|| {
         for (seen, step) in seen

@@ -2,7 +2,7 @@
 //! it goes through the checks. `RUST_TEST_CHECKS` keeps only those whose names contain its value.
 
 use crate::hosts::{connect, host, traffic};
-use crate::{assert_says, faults, output_of, stand_in};
+use crate::{assert_says, fallback, faults, output_of, stand_in};
 use std::process::Command;
 use std::time::Instant;
 use std::{env, panic, ptr};
@@ -37,6 +37,10 @@ fn soft_roce() {
         faults::losing_the_only_path_fails_both_ends,
         faults::a_switch_with_a_small_mtu_fails_both_ends,
         faults::a_failed_completion_names_both_ends,
+        fallback::traffic_goes_on_over_tcp_and_returns_to_rdma,
+        fallback::a_peer_that_rdma_does_not_reach_is_reached_by_tcp,
+        fallback::verbs_by_name_at_either_end_never_becomes_tcp,
+        fallback::hosts_with_and_without_rdma_run_a_job,
     ];
     let wanted = env::var("RUST_TEST_CHECKS").unwrap_or_default();
     let mut failed = Vec::new();

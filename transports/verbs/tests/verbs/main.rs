@@ -6,6 +6,7 @@ mod cost;
 mod crowded;
 mod data_direct;
 mod described;
+mod fallback;
 mod faults;
 mod gpu;
 mod guest;
