@@ -152,7 +152,10 @@ impl Health {
         let attempt = |dialer: &Dialer<F>| {
             let (device, to) = (host.device_name(dialer.route.device), &dialer.route.peer);
             let outcome = dialer.last_error.as_ref().map_or("no answer".into(), Error::to_string);
-            format!("{device} to {} ({outcome})", host.fabric.describe(to))
+            format!(
+                "{device} to {} ({outcome})",
+                host.fabric.describe_from(dialer.route.device, to)
+            )
         };
         let is_running = dialers.clone().any(|dialer| dialer.is_unknown_to_peer);
         let tried = dialers.map(attempt).collect::<Vec<_>>().join(", ");

@@ -99,7 +99,7 @@ impl<F: Fabric> Receiving<F> {
             id: hello.peer,
             role: Role::Receiver,
             name: Some(hello.sender.name),
-            address: host.fabric.describe(&hello.sender.addresses[0].address),
+            address: endpoints.describe(host, &hello.sender.addresses),
         };
         Arc::new_cyclic(|this| {
             let mut peer = Self {

@@ -32,7 +32,8 @@ impl<F: Fabric> Receiving<F> {
             _ if is_thorough => true,
             Urgency::None => false,
             Urgency::Soon => {
-                let (now, delay) = (self.common.host.now(), self.common.host.tuning.note_delay);
+                let (now, delay) =
+                    (self.common.host.now(), self.common.endpoints.tuning.note_delay);
                 now >= *self.gathering_since.get_or_insert(now) + delay
             }
             Urgency::Now => true,

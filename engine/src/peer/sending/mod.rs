@@ -72,7 +72,7 @@ impl<F: Fabric> Sending<F> {
         handle: &HandleInfo,
         qos: Qos,
     ) -> Result<Self> {
-        let address = host.fabric.describe(&handle.addresses[0].address);
+        let address = endpoints.describe(host, &handle.addresses);
         let remote = Remote { id, role: Role::Sender, name: None, address };
         let info = endpoints.info(host);
         let mut peer = Self {
@@ -80,7 +80,7 @@ impl<F: Fabric> Sending<F> {
             live: RailSet::EMPTY,
             carrying: RailSet::EMPTY,
             fenced: RailSet::EMPTY,
-            protocol: Protocol::new(host.tuning),
+            protocol: Protocol::new(endpoints.tuning),
             token: handle.token,
             qos,
             eager_limit: info.eager_limit,

@@ -171,6 +171,9 @@ impl<F: Fabric> Sending<F> {
             addresses,
             reach,
         );
+        for (rail, route) in self.rails.iter_mut().zip(&routes) {
+            rail.dialer.route.peer.clone_from(&route.peer);
+        }
         let rail = |route| Rail {
             link: None,
             dialer: Dialer::new(route),
