@@ -4,7 +4,7 @@ use crate::call::{Call, DataType, Operation};
 use crate::cuda::{Cuda, Gpu};
 use crate::device::{Device, Host};
 use crate::executor::{CallContext, Execution};
-use crate::job::{Launch, Member};
+use crate::job::{Launch, Member, OR_FALLBACK};
 use crate::mesh::{Mesh, Route};
 use crate::schedule::{Limits, Schedule};
 use std::ffi::c_void;
@@ -90,7 +90,10 @@ impl Communicator {
         launch: Launch,
         limits: Limits,
     ) -> Result<Self> {
-        let (rank, ranks, name) = (launch.rank(), launch.ranks(), transport.name().to_owned());
+        let (rank, ranks) = (launch.rank(), launch.ranks());
+        let names: Vec<_> =
+            [transport.name()].into_iter().chain(transport.fallback_name()).collect();
+        let name = names.join(OR_FALLBACK);
         let host = Host::new(&limits)?;
         let (mut mesh, ours) = Mesh::listen(transport, rank, ranks)?;
         let (member, theirs) = Member::join(launch, name, ours)?;

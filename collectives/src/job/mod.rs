@@ -20,6 +20,9 @@ use std::time::Duration;
 /// The most ranks in a job. Rank 0 holds a socket for each, and briefly a handle for each pair.
 pub const MAX_RANKS: usize = 1024;
 
+/// Stands between the names of a rank's transport and of its fallback.
+pub const OR_FALLBACK: &str = " or ";
+
 /// The last part of a timeout, which is spent on finding the rank that caused it.
 fn diagnosis_time(timeout: Duration) -> Duration {
     (timeout / 4).min(Duration::from_secs(2))

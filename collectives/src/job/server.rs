@@ -1,6 +1,7 @@
 //! The rendezvous server: a thread of rank 0 that exchanges the ranks' handles, and afterwards
 //! broadcasts the first failure. It ends when rank 0 disconnects.
 
+use super::OR_FALLBACK;
 use super::control::{self, Connection, Disconnect, Message, VERSION};
 use std::io;
 use std::net::TcpListener;
@@ -176,7 +177,12 @@ impl RendezvousServer {
         // The port must be free before anyone can try to start another job on it.
         self.listener = None;
         let ours = &joins[0].0;
-        if let Some(rank) = joins.iter().position(|(theirs, _)| theirs != ours) {
+        // One transport that every rank has is enough.
+        let first_without = |name: &str| {
+            joins.iter().position(|(theirs, _)| theirs.split(OR_FALLBACK).all(|it| it != name))
+        };
+        let lacking: Option<Vec<_>> = ours.split(OR_FALLBACK).map(first_without).collect();
+        if let Some(&[.., rank]) = lacking.as_deref() {
             let theirs = &joins[rank].0;
             return self.fail(error!(
                 Usage,
