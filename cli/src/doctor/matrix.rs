@@ -16,6 +16,7 @@ use weft_core::Env;
 #[derive(Serialize, Deserialize)]
 struct Host {
     transport: Option<String>,
+    fallback: Option<String>,
     problem: Option<String>,
     endpoints: Vec<Endpoint>,
 }
@@ -74,7 +75,8 @@ pub fn survey(
         transports.iter().find(|entry| entry.name == "tcp").map_or(&[][..], |tcp| &tcp.devices);
     let (endpoints, listeners): (_, Vec<_>) = probe::listen(env, chosen)?.into_iter().unzip();
     let transport = transports.iter().find(|entry| entry.selected).map(|entry| entry.name.into());
-    let ours = Host { transport, problem: findings.first_problem(), endpoints };
+    let fallback = transports.iter().find_map(|entry| entry.fallback.clone());
+    let ours = Host { transport, fallback, problem: findings.first_problem(), endpoints };
     let token = channel.agree(weft_core::random_bytes()?)?;
     let mut theirs = channel.exchange(&ours)?;
     theirs.endpoints.truncate(MAX_INTERFACES);
@@ -153,17 +155,26 @@ fn compare_hosts(ours: &Host, theirs: &Host, findings: &mut Findings) {
     if let Some(problem) = &theirs.problem {
         findings.add(Paths, Level::Problem, "the other host", problem).remedy("see its own report");
     }
+    let offers = |host: &Host| [host.transport.clone(), host.fallback.clone()];
+    let shared =
+        offers(ours).into_iter().flatten().find(|it| offers(theirs).contains(&Some(it.clone())));
     if let (Some(ours), Some(theirs)) = (&ours.transport, &theirs.transport)
         && ours != theirs
     {
-        findings
-            .add(
-                Paths,
-                Level::Problem,
-                "transports",
-                format!("this host would use {ours}, and the other {theirs}"),
-            )
-            .remedy("set WEFT_TRANSPORT to the same name on both");
+        let difference = format!("this host would use {ours}, and the other {theirs}");
+        match shared {
+            Some(shared) => findings
+                .add(
+                    Paths,
+                    Level::Warning,
+                    "transports",
+                    format!("{difference}, so they would meet over {shared}"),
+                )
+                .remedy("if that is not meant, see in each host's report why it chose as it did"),
+            None => findings
+                .add(Paths, Level::Problem, "transports", difference)
+                .remedy("set WEFT_TRANSPORT to the same name on both"),
+        }
     }
 }
 

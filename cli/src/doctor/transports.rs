@@ -13,11 +13,15 @@ pub struct Entry {
     /// Whether a job would use it.
     pub selected: bool,
     pub devices: Vec<String>,
+    /// What such a job would take to a peer that this does not reach.
+    #[serde(skip)]
+    pub fallback: Option<String>,
 }
 
 pub fn examine(env: &Env, findings: &mut Findings) -> Vec<Entry> {
     let mut selection = Report::default();
     let selected = weft_bundle::open(env, &mut selection);
+    let fallback = selected.as_ref().ok().and_then(|it| it.fallback_name().map(String::from));
     let selected = selected.map(|transport| (transport.name().to_owned(), transport.devices()));
     let (mut entries, mut seen) = (Vec::new(), Vec::new());
     for bundled in weft_bundle::TRANSPORTS {
@@ -63,9 +67,13 @@ pub fn examine(env: &Env, findings: &mut Findings) -> Vec<Entry> {
             reason,
             selected: is_selected,
             devices,
+            fallback: fallback.clone().filter(|_| is_selected),
         });
     }
 
+    for finding in selection.findings().iter().filter(|it| it.subject.starts_with("fallback of ")) {
+        findings.add(Topic::Transports, Level::Note, &finding.subject, &finding.reason);
+    }
     let is_news = |finding: &&weft_core::Finding| {
         finding.verdict == Verdict::Warning && !seen.contains(finding)
     };
