@@ -93,7 +93,7 @@ impl<F: Fabric> Sending<F> {
         handle: &HandleInfo,
         qos: Qos,
     ) -> Result<Self> {
-        let address = host.fabric.describe(&handle.addresses[0].address);
+        let address = endpoints.describe(host, &handle.addresses);
         let remote = Remote { id, role: Role::Sender, name: None, address };
         let info = endpoints.info(host);
         let mut peer = Self {
@@ -108,7 +108,7 @@ impl<F: Fabric> Sending<F> {
             is_on_fallback: false,
             judge: Judge::default(),
             fenced: RailSet::EMPTY,
-            protocol: Protocol::new(host.tuning),
+            protocol: Protocol::new(endpoints.tuning),
             token: handle.token,
             qos,
             eager_limit: info.eager_limit,
