@@ -43,6 +43,7 @@ mod queue;
 mod random;
 mod report;
 pub mod settings;
+pub mod staging;
 mod sync;
 mod thread;
 pub mod transport;

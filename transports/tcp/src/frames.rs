@@ -51,6 +51,8 @@ pub struct Outgoing {
     pub header: PutHeader,
     pub source: usize,
     pub op: u32,
+    /// The source stays unchanged until the put has landed, and not just until it is sent.
+    pub may_lend: bool,
 }
 
 struct Payload {

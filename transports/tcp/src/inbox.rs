@@ -274,6 +274,7 @@ mod tests {
                     header,
                     source: source[at..].as_ptr().expose_provenance(),
                     op,
+                    may_lend: true,
                 })
             });
             assert!(outbox.add_note(note));

@@ -17,6 +17,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use weft_core::fabric::{Event, Link, NOTE_BYTES, Posted, Put, Readiness, Span, Target};
+use weft_core::staging::{Placer, Stageable};
 use weft_core::{Error, Result, error};
 
 /// The control socket's room for frames besides one of the longest.
@@ -167,6 +168,28 @@ impl TcpLink {
         streams.request().then_some(streams)
     }
 
+    /// # Safety
+    /// As for [`Link::put`]. Unless it `may_lend`, the source is needed only until the put is sent.
+    #[inline(always)]
+    unsafe fn add_put(&mut self, put: Put<'_, ()>, may_lend: bool) -> Result<Posted> {
+        let (len, offset) = (put.source.len as u32, put.offset as u32);
+        let header = PutHeader { slot: put.target.address as u8, len, offset, stamp: put.stamp };
+        let source = put.source.address.expose_provenance();
+        let outgoing = Outgoing { header, source, op: put.op, may_lend };
+        let is_taken = if !self.inlining.takes(put.source.len, Instant::now)
+            && let Some(streams) = self.streams_for_put()
+        {
+            // SAFETY: the source stays valid until the put is sent and, if it may be lent, has
+            // landed, or until the link is dropped, which drops the streams.
+            unsafe { streams.add(outgoing) }
+        } else {
+            // SAFETY: the source stays valid until the put is reported sent, which follows the
+            // outbox's last use of it, or until the link is dropped, which drops the outbox.
+            self.sent_inline.len() < INLINE_PUTS && unsafe { self.outbox.add_put(outgoing) }
+        };
+        Ok(if is_taken { Posted::Yes } else { Posted::Busy })
+    }
+
     #[cold]
     fn open_streams(&mut self) {
         let Some(origin) = self.origin.as_deref_mut() else { return };
@@ -305,22 +328,8 @@ unsafe impl Link for TcpLink {
 
     #[inline]
     unsafe fn put(&mut self, put: Put<'_, ()>) -> Result<Posted> {
-        let (len, offset) = (put.source.len as u32, put.offset as u32);
-        let header = PutHeader { slot: put.target.address as u8, len, offset, stamp: put.stamp };
-        let outgoing =
-            Outgoing { header, source: put.source.address.expose_provenance(), op: put.op };
-        let is_taken = if !self.inlining.takes(put.source.len, Instant::now)
-            && let Some(streams) = self.streams_for_put()
-        {
-            // SAFETY: the source stays valid until the put is sent and has landed, or until the
-            // link is dropped, which drops the streams.
-            unsafe { streams.add(outgoing) }
-        } else {
-            // SAFETY: the source stays valid until the put is reported sent, which follows the
-            // outbox's last use of it, or until the link is dropped, which drops the outbox.
-            self.sent_inline.len() < INLINE_PUTS && unsafe { self.outbox.add_put(outgoing) }
-        };
-        Ok(if is_taken { Posted::Yes } else { Posted::Busy })
+        // SAFETY: this function requires the same.
+        unsafe { self.add_put(put, true) }
     }
 
     #[inline]
@@ -381,5 +390,20 @@ unsafe impl Link for TcpLink {
     fn retransmits(&self) -> u64 {
         let of_streams = self.outbound.as_ref().map_or(0, |streams| streams.retransmits());
         socket::retransmits(self.control.as_raw_fd()) + of_streams + self.past_retransmits
+    }
+}
+
+// SAFETY: `shared` holds the placer, and every stream and the inbox write only between its `claim`,
+// which places a put, and its `release`, which reports it filled.
+unsafe impl Stageable for TcpLink {
+    fn expose_staged(&mut self, slot: u8, len: usize, placer: Arc<dyn Placer>) -> Result<Target> {
+        self.exposed += 1;
+        self.shared.expose_staged(slot, len as u32, placer);
+        Ok(Target { address: slot.into(), key: 0 })
+    }
+
+    unsafe fn put_staged(&mut self, put: Put<'_, ()>) -> Result<Posted> {
+        // SAFETY: the source stays valid until the put is sent, and is not lent.
+        unsafe { self.add_put(put, false) }
     }
 }

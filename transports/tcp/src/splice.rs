@@ -92,7 +92,7 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn new(put: Outgoing, may_lend: bool) -> Self {
-        Self { put, written: 0, must_copy: !may_lend, has_lent: false }
+        Self { put, written: 0, must_copy: !(may_lend && put.may_lend), has_lent: false }
     }
 
     /// Writes a quantum at most, and returns the put's `op` once the socket has all of it.

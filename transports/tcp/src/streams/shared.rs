@@ -5,9 +5,11 @@ use crate::frames::{Outgoing, PutHeader};
 use crate::inbox::Destination;
 use crate::sync::{AtomicBool, Mutex, lock};
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use weft_core::fabric::{Event, SLOTS};
+use weft_core::staging::{IncomingPut, Placer};
 use weft_core::{Error, Result, error};
 
 /// The puts that may wait for a stream.
@@ -27,6 +29,8 @@ struct Exposure {
     address: usize,
     len: u32,
     is_polled: bool,
+    /// It has no address: the placer says where each put goes.
+    is_staged: bool,
     /// The puts that it has taken, which bounds the reports that a peer can cause.
     puts: u8,
     /// The puts that are being written into it.
@@ -36,6 +40,7 @@ struct Exposure {
 struct State {
     /// Empty on the end that dialled.
     exposures: Box<[Exposure]>,
+    placer: Option<Arc<dyn Placer>>,
     queue: VecDeque<Outgoing>,
     queued_bytes: usize,
     queue_limit: usize,
@@ -82,6 +87,7 @@ impl StreamShared {
     pub fn new(receives: bool) -> Self {
         let state = State {
             exposures: vec![Exposure::default(); if receives { SLOTS } else { 0 }].into(),
+            placer: None,
             queue: VecDeque::new(),
             queued_bytes: 0,
             queue_limit: MIN_QUEUED_BYTES,
@@ -188,7 +194,14 @@ impl StreamShared {
 
     pub fn expose(&self, slot: u8, address: usize, len: u32, is_polled: bool) {
         lock(&self.state).exposures[usize::from(slot)] =
-            Exposure { address, len, is_polled, puts: 0, writers: 0 };
+            Exposure { address, len, is_polled, ..Exposure::default() };
+    }
+
+    pub fn expose_staged(&self, slot: u8, len: u32, placer: Arc<dyn Placer>) {
+        let mut state = lock(&self.state);
+        state.placer = Some(placer);
+        state.exposures[usize::from(slot)] =
+            Exposure { len, is_staged: true, ..Exposure::default() };
     }
 
     /// Returns whether no put was being written into it.
@@ -198,7 +211,7 @@ impl StreamShared {
 
     /// Where `put` lands. Follow it with [`release`](Self::release).
     pub fn claim(&self, put: PutHeader) -> Result<Destination> {
-        let mut state = lock(&self.state);
+        let state = &mut *lock(&self.state);
         let end = u64::from(put.offset) + u64::from(put.len);
         let fits = |exposure: &&mut Exposure| end <= exposure.len.into() && exposure.puts < u8::MAX;
         let Some(exposure) = state.exposures.get_mut(usize::from(put.slot)).filter(fits) else {
@@ -207,9 +220,17 @@ impl StreamShared {
                 "the peer put {} bytes outside any offered buffer", put.len
             ));
         };
+        let (offset, len) = (put.offset as usize, put.len as usize);
+        let address = if exposure.is_staged
+            && let Some(placer) = &state.placer
+        {
+            let incoming = IncomingPut { slot: put.slot, offset, len, stamp: put.stamp };
+            placer.place(incoming)?.expose_provenance()
+        } else {
+            exposure.address + offset
+        };
         exposure.puts += 1;
         exposure.writers += 1;
-        let address = exposure.address + put.offset as usize;
         Ok(Destination { address, is_polled: exposure.is_polled })
     }
 
@@ -218,6 +239,11 @@ impl StreamShared {
         let mut state = lock(&self.state);
         let exposure = &mut state.exposures[usize::from(put.slot)];
         exposure.writers = exposure.writers.saturating_sub(1);
+        if exposure.is_staged
+            && let Some(placer) = &state.placer
+        {
+            placer.handle_filled(put.stamp);
+        }
         let event = Event::Landed { stamp: put.stamp, len: put.len as usize };
         if report {
             self.post(&mut state, event);
