@@ -4,10 +4,11 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { INVALID_VALUE = 1, MAX_ALLOCATIONS = 64 };
+enum { INVALID_VALUE = 1, MAX_ALLOCATIONS = 64, CONTEXT = 1, DEVICE_ORDINAL = 9 };
 
 static struct Allocation {
   uint64_t address, len;
@@ -48,9 +49,12 @@ int cuMemGetHandleForAddressRange(int *fd, uint64_t address, size_t, int, uint64
 }
 
 int cuPointerGetAttribute(void *value, int attribute, uint64_t address) {
-  if (!find(address)) return INVALID_VALUE;
-  if (attribute == 1) *(void **)value = allocations;
-  else *(unsigned *)value = 2;
+  /* Plain pages then stand for memory from cuMemCreate, which belongs to no context. */
+  const char *modes = getenv("STAND_IN_GPU");
+  int is_mapped = modes && strstr(modes, "mapped") && (attribute == CONTEXT || attribute == DEVICE_ORDINAL);
+  if (!find(address) && !is_mapped) return INVALID_VALUE;
+  if (attribute == CONTEXT) *(void **)value = find(address) ? allocations : NULL;
+  else *(unsigned *)value = attribute == DEVICE_ORDINAL ? 0 : 2;
   return 0;
 }
 
@@ -70,4 +74,3 @@ int cuCtxPopCurrent_v2(void **) { return 0; }
 int cuMemAllocHost_v2(void **address, size_t len) { return !(*address = malloc(len)); }
 int cuStreamCreate(void **stream, unsigned) { return *stream = allocations, 0; }
 int cuMemcpyAsync(uint64_t to, uint64_t from, size_t len, void *) { return cuMemcpy(to, from, len); }
-int cuStreamSynchronize(void *) { return 0; }

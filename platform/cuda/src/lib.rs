@@ -3,9 +3,11 @@
 //! cudarc panics when the driver or one of its functions is missing, so everything that uses it
 //! starts from [`Driver::probe`].
 
+mod copier;
 mod flush;
 mod scratch;
 
+pub use copier::{Block, Copier, Transfer};
 pub use cudarc;
 pub use flush::flush_writes;
 pub use scratch::Scratch;
