@@ -18,7 +18,7 @@ impl<F: Fabric> Sending<F> {
     pub(super) fn describe_rail(&self, rail: RailId) -> String {
         let (host, route) = (&self.common.host, &self.rails[rail.index()].dialer.route);
         let peer = self.common.remote.name.as_deref().unwrap_or("the peer");
-        let address = host.fabric.describe(&route.peer);
+        let address = host.fabric.describe_from(route.device, &route.peer);
         format!("the path from {} to {peer} at {address}", host.device_name(route.device))
     }
 
