@@ -19,7 +19,8 @@ fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
         weft_export::offer_host_memory_only();
         report.add(Verdict::Note, "RCCL", "it is offered host memory only, and no tuner");
     }
-    if *tuner::IS_WANTED.get_or_init(|| !is_rccl && weft_bundle::wants_tuning(env, &*transport)) {
+    let has_tuner = *tuner::IS_OFFERED.get_or_init(|| !is_rccl && weft_bundle::offers_tuner(env));
+    if has_tuner && weft_bundle::wants_tuning(env, &*transport) {
         let speeds = transport.devices().into_iter().map(|device| device.speed_mbps);
         weft_export::scale_speeds(tuner::speed_scale(speeds));
     }

@@ -3,12 +3,16 @@
 //!
 //! NCCL's cost model is fitted to RDMA, where a message is nearly free and so are LL's doubled
 //! bytes. Over TCP the CPU pays for both. The tuner only makes choices dearer, so it never enables
-//! what NCCL or the user has ruled out, and it uses nothing that differs between ranks.
+//! what NCCL or the user has ruled out.
+//!
+//! Ranks that are tuned differently hang, and one job may have hosts with RDMA and hosts without. So
+//! the tuner never asks which transport this rank has. It goes by the settings, and by the table of
+//! costs, which NCCL makes from the worst path of any rank.
 //!
 //! RCCL gets no table: the rules are unmeasured there, and its v5 constants have another layout.
 //!
-//! Ranks that are tuned differently hang. So there is no table for NCCL before 2.28, where a process
-//! can lose a net plugin's tuner when it destroys a communicator, while its peers keep theirs.
+//! There is no table for NCCL before 2.28, where a process can lose a net plugin's tuner when it
+//! destroys a communicator, while its peers keep theirs.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ops::RangeInclusive;
@@ -22,6 +26,7 @@ const ALL_REDUCE: c_int = 4;
 const TREE: usize = 0;
 const RING: usize = 1;
 const LL: usize = 0;
+const LL128: usize = 1;
 
 /// With more than this in one step, LL's extra bytes cost more than its lower latency saves.
 const LL_STEP_LIMIT: usize = 16 << 10;
@@ -43,11 +48,11 @@ const FEW_CHANNELS: RangeInclusive<usize> = 16 << 10..=4 << 20;
 /// NCCL takes our number in place of its own, which gives a channel about this much.
 const CHANNEL_BYTES: usize = 32 << 10;
 
-/// Whether the transport wants the tuner. Unset until the transport has opened.
-pub static IS_WANTED: OnceLock<bool> = OnceLock::new();
+/// Whether NCCL is to find the tuner. Unset until the transport has opened.
+pub static IS_OFFERED: OnceLock<bool> = OnceLock::new();
 
 /// The factor by which to scale the `speeds` of this host's interfaces, which keeps them in
-/// proportion.
+/// proportion. Hosts may differ in it, since NCCL plans for the slowest.
 pub fn speed_scale(speeds: impl Iterator<Item = u32>) -> u16 {
     let total: u64 = speeds.map(u64::from).sum();
     FOUR_CHANNELS_MBPS.div_ceil(total.max(1)).try_into().unwrap_or(u16::MAX)
@@ -99,6 +104,18 @@ impl Call {
     }
 }
 
+/// Whether some rank may be on TCP, by a table of `costs` with `protocols` in each row.
+///
+/// Left to itself, NCCL allows LL128 only if every rank has GPUDirect through a NIC close to its
+/// GPU, which a host on TCP never has. Without LL either, a list of protocols is in force, such as
+/// the env plugin's, and the table says nothing.
+fn may_cross_tcp(costs: &[f32], protocols: usize) -> bool {
+    let is_allowed = |protocol| {
+        costs.chunks_exact(protocols).any(|row| row.get(protocol).is_some_and(|&cost| cost >= 0.0))
+    };
+    is_allowed(LL) && !is_allowed(LL128)
+}
+
 /// The context is not a pointer. Its low half is the number of ranks, or 0 where the tuner does
 /// nothing, and its high half the number of hosts.
 type Context = *mut c_void;
@@ -115,8 +132,11 @@ unsafe extern "C" fn init(
 ) -> c_int {
     // NCCL also asks for a communicator on another network. Whether this process has others on ours
     // may differ between its ranks.
-    let steers = hosts > 1 && IS_WANTED.get() == Some(&true) && weft_export::serves(id);
-    let ranks = if steers { ranks } else { 0 };
+    let is_ours = IS_OFFERED.get() == Some(&true) && weft_export::serves(id);
+    // A list of protocols hides what `may_cross_tcp` looks for. NCCL reads it now too, for each
+    // communicator, whereas ranks may have opened the transport before and after it was set.
+    let has_no_list = || std::env::var_os("NCCL_PROTO").is_none_or(|list| list.is_empty());
+    let ranks = if hosts > 1 && is_ours && has_no_list() { ranks } else { 0 };
     // SAFETY: NCCL passes a place for the context.
     unsafe { context.write(std::ptr::without_provenance_mut(hosts << 32 | ranks)) };
     0
@@ -135,7 +155,13 @@ unsafe extern "C" fn advise(
 ) -> c_int {
     let (hosts, ranks) = (context.addr() >> 32, context.addr() as u32 as usize);
     let protocols = protocols.max(0) as usize;
-    if ranks == 0 {
+    if ranks == 0 || protocols == 0 {
+        return 0;
+    }
+    // SAFETY: whatever its declared type, NCCL passes one array with a row for each algorithm.
+    let costs =
+        unsafe { std::slice::from_raw_parts_mut(costs, algorithms.max(0) as usize * protocols) };
+    if !may_cross_tcp(costs, protocols) {
         return 0;
     }
     let call = Call { collective, bytes, ranks, hosts };
@@ -143,9 +169,6 @@ unsafe extern "C" fn advise(
         // SAFETY: NCCL passes a place for the limit.
         unsafe { channels.write(few as c_int) };
     }
-    // SAFETY: whatever its declared type, NCCL passes one array with a row for each algorithm.
-    let costs =
-        unsafe { std::slice::from_raw_parts_mut(costs, algorithms.max(0) as usize * protocols) };
     for (index, cost) in costs.iter_mut().enumerate() {
         // A negative cost marks a choice that is not available.
         if *cost > 0.0 {
@@ -181,14 +204,14 @@ unsafe impl Sync for Tuner {}
 static V5: Tuner = Tuner(c"weft".as_ptr(), init, advise, finalize);
 
 /// What `dlsym` finds. NCCL drops parts of its own model, such as the efficiency policy, as soon as
-/// it has any tuner, so where ours would not steer it must not exist.
+/// it has any tuner, so where the settings rule ours out it must not exist.
 ///
 /// NCCL looks once, after the first communicator has chosen its network. If that was not ours, a
 /// later one may still be, and ranks must agree on having a tuner whichever came first.
 extern "C" fn offered_table() -> Option<&'static Tuner> {
     let could_be_wanted =
         || !crate::rccl::is_loaded() && weft_bundle::may_want_tuning(&Env::capture());
-    IS_WANTED.get().copied().unwrap_or_else(could_be_wanted).then_some(&V5)
+    IS_OFFERED.get().copied().unwrap_or_else(could_be_wanted).then_some(&V5)
 }
 
 /// An indirect function: the dynamic loader calls it, and takes its result as the symbol's address.
@@ -209,8 +232,9 @@ extern "C" fn resolve() -> Option<&'static Tuner> {
 mod tests {
     use super::*;
     use std::ptr::{null, null_mut};
-    use weft_abi::NetV12;
-    use weft_testing::hosts::isolated;
+    use weft_abi::{NetV12, PropertiesV12};
+    use weft_testing::hosts::{isolated, isolated_with};
+    use weft_testing::nic;
 
     const UNTOUCHED: [f32; 6] = [1.0, -1.0, 1.0, 1.0, -1.0, 1.0];
 
@@ -239,8 +263,17 @@ mod tests {
 
     /// The costs of tree and ring, each with LL, LL128 and Simple, and the number of channels, after
     /// the shipped library's tuner has seen them.
-    fn advised((ranks, hosts): (usize, usize), collective: c_int, bytes: usize) -> ([f32; 6], i32) {
-        let (mut context, mut costs, mut channels) = (null_mut(), UNTOUCHED, 0);
+    fn advised(job: (usize, usize), collective: c_int, bytes: usize) -> ([f32; 6], i32) {
+        advised_on(UNTOUCHED, job, collective, bytes)
+    }
+
+    fn advised_on(
+        mut costs: [f32; 6],
+        (ranks, hosts): (usize, usize),
+        collective: c_int,
+        bytes: usize,
+    ) -> ([f32; 6], i32) {
+        let (mut context, mut channels) = (null_mut(), 0);
         // SAFETY: that is the table's type, the places are valid, and the costs are two rows of three.
         unsafe {
             let tuner = table::<Tuner>(c"ncclTunerPlugin_v5");
@@ -250,28 +283,72 @@ mod tests {
         (costs, channels)
     }
 
+    fn first_device() -> String {
+        let mut properties = PropertiesV12::default();
+        // SAFETY: that is the table's type, and a device's name is a string that is never freed.
+        unsafe {
+            let net = table::<NetV12>(c"ncclNetPlugin_v12");
+            assert_eq!(net.get_properties.unwrap()(0, &mut properties), 0);
+            std::ffi::CStr::from_ptr(properties.name).to_string_lossy().into_owned()
+        }
+    }
+
     #[test]
     fn it_steers_only_communicators_that_use_weft_on_several_hosts() {
+        isolated(|| check_advice("lo"));
+    }
+
+    #[test]
+    fn a_host_with_rdma_gets_the_advice_of_one_without() {
+        let with_card = |test: &mut _| _ = nic::Host::with_one_card().configure(test);
+        isolated_with(with_card, || check_advice("mlx5_0"));
+    }
+
+    #[test]
+    fn so_does_one_that_names_its_transport() {
+        let named = |test: &mut _| {
+            nic::Host::with_one_card().configure(test).env("WEFT_TRANSPORT", "verbs");
+        };
+        isolated_with(named, || check_advice("mlx5_0"));
+    }
+
+    /// NCCL reads the list for each communicator, and some ranks may have had an earlier one.
+    #[test]
+    fn a_list_of_protocols_counts_from_when_it_is_set() {
         isolated(|| {
-            let costs = |collective, bytes| advised((4, 2), collective, bytes).0;
-            assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
-            let _another = serve(COMMUNICATOR + 1);
-            assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
-            let finalize = serve(COMMUNICATOR);
-            assert_eq!(advised((4, 1), ALL_REDUCE, 64 << 10), (UNTOUCHED, 0));
-            assert_eq!(costs(ALL_REDUCE, 8), [1.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
-            assert_eq!(costs(ALL_REDUCE, 64 << 10), [100.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
-            assert_eq!(costs(ALL_REDUCE, 128 << 10), [100.0, -1.0, 1.0, 1e4, -1.0, 100.0]);
-            assert_eq!(costs(ALL_REDUCE, 1 << 20), [100.0, -1.0, 1.0, 100.0, -1.0, 1.0]);
-            assert_eq!(costs(ALL_GATHER, 64 << 10)[3..], UNTOUCHED[3..]);
-            assert_eq!(costs(BROADCAST, 64 << 10)[3..], [100.0, -1.0, 1.0]);
-            let sizes = [8, 16 << 10, 256 << 10, 4 << 20, 8 << 20];
-            let channels = |ranks| sizes.map(|bytes| advised((ranks, 2), ALL_REDUCE, bytes).1);
-            assert_eq!([channels(2), channels(16)], [[0, 1, 1, 2, 0], [0, 2, 8, 16, 0]]);
-            assert_eq!(sizes.map(|bytes| advised((16, 2), ALL_GATHER, bytes).1), [0; 5]);
-            finalize();
-            assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
+            let _served = serve(COMMUNICATOR);
+            assert_ne!(advised((2, 2), ALL_REDUCE, 64 << 10), (UNTOUCHED, 0));
+            // SAFETY: the test is alone in its process, and has no connection.
+            unsafe { std::env::set_var("NCCL_PROTO", "^LL128") };
+            assert_eq!(advised((2, 2), ALL_REDUCE, 64 << 10), (UNTOUCHED, 0));
         });
+    }
+
+    /// All that a rank is told, whichever `device` it has.
+    fn check_advice(device: &str) {
+        let costs = |collective, bytes| advised((4, 2), collective, bytes).0;
+        assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
+        let _another = serve(COMMUNICATOR + 1);
+        assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
+        let finalize = serve(COMMUNICATOR);
+        assert_eq!(first_device(), device);
+        let (with_ll128, only_simple) = ([1.0; 6], [-1.0, -1.0, 1.0, -1.0, -1.0, 1.0]);
+        for table in [with_ll128, only_simple] {
+            assert_eq!(advised_on(table, (2, 2), ALL_REDUCE, 64 << 10), (table, 0));
+        }
+        assert_eq!(advised((4, 1), ALL_REDUCE, 64 << 10), (UNTOUCHED, 0));
+        assert_eq!(costs(ALL_REDUCE, 8), [1.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
+        assert_eq!(costs(ALL_REDUCE, 64 << 10), [100.0, -1.0, 1.0, 100.0, -1.0, 100.0]);
+        assert_eq!(costs(ALL_REDUCE, 128 << 10), [100.0, -1.0, 1.0, 1e4, -1.0, 100.0]);
+        assert_eq!(costs(ALL_REDUCE, 1 << 20), [100.0, -1.0, 1.0, 100.0, -1.0, 1.0]);
+        assert_eq!(costs(ALL_GATHER, 64 << 10)[3..], UNTOUCHED[3..]);
+        assert_eq!(costs(BROADCAST, 64 << 10)[3..], [100.0, -1.0, 1.0]);
+        let sizes = [8, 16 << 10, 256 << 10, 4 << 20, 8 << 20];
+        let channels = |ranks| sizes.map(|bytes| advised((ranks, 2), ALL_REDUCE, bytes).1);
+        assert_eq!([channels(2), channels(16)], [[0, 1, 1, 2, 0], [0, 2, 8, 16, 0]]);
+        assert_eq!(sizes.map(|bytes| advised((16, 2), ALL_GATHER, bytes).1), [0; 5]);
+        finalize();
+        assert_eq!(costs(ALL_REDUCE, 64 << 10), UNTOUCHED);
     }
 
     #[test]
@@ -289,6 +366,7 @@ print(bool(before), bool(find(library._handle, b'ncclTunerPlugin_v5')))";
             .unwrap();
         for (name, value, offered) in [
             ("WEFT_TRANSPORT", "tcp", "True True"),
+            ("WEFT_TRANSPORT", "auto", "True True"),
             ("NCCL_CTA_POLICY", "ZERO", "True True"),
             ("WEFT_TRANSPORT", "ucx", "False False"),
             ("WEFT_TUNER", "off", "False False"),

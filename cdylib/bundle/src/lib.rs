@@ -63,8 +63,8 @@ settings! {
         /// The transport. `auto` takes the fastest that works here. One that is asked for by name
         /// never becomes another.
         transport: Option<Named> = ("WEFT_TRANSPORT", "auto"),
-        /// Over TCP, steer NCCL's choice of algorithm, protocol and channels. That includes telling
-        /// it that this host's interfaces have at least 240 Gbit/s in all. Another
+        /// Steer NCCL's choice of algorithm, protocol and channels where some rank may be on TCP. A
+        /// host on TCP also tells it that its interfaces have at least 240 Gbit/s in all. Another
         /// tuner or `NCCL_CTA_POLICY=EFFICIENCY` turns it off too; for that policy in an
         /// `ncclConfig_t`, turn it off here. It must be the same on every rank.
         tuner: bool = ("WEFT_TUNER", "on"),
@@ -90,19 +90,27 @@ pub fn may_want_tuning(env: &Env) -> bool {
     let asks_for_efficiency = env.get("NCCL_CTA_POLICY").is_some_and(|policy| {
         policy.starts_with('1') || policy.to_uppercase().contains("EFFICIENCY")
     });
+    // A host that names its transport may share a job with one on `auto`, unless that is UCX.
     tuner
-        && transport.is_none_or(|Named(chosen)| chosen.name == TCP)
+        && transport.is_none_or(|Named(chosen)| chosen.name != weft_ucx::Ucx::NAME)
         && env.get("NCCL_NET").is_none_or(|net| net.eq_ignore_ascii_case("weft"))
         && env.get("NCCL_TUNER_PLUGIN").is_none()
         && !asks_for_efficiency
 }
 
-/// Whether NCCL's cost model should be corrected for `transport`.
-pub fn wants_tuning(env: &Env, transport: &dyn Transport) -> bool {
+/// Whether NCCL should find Weft's tuner. Ranks that differed in this would hang, so it does not
+/// depend on their hardware.
+pub fn offers_tuner(env: &Env) -> bool {
     const USERS_TUNER: Wanted = Wanted::new("libnccl-tuner.so", "a tuner");
     // SAFETY: NCCL is about to load the same library.
     let has_other_tuner = || unsafe { Library::open(&USERS_TUNER, None) }.is_ok();
-    transport.name() == TCP && may_want_tuning(env) && !has_other_tuner()
+    may_want_tuning(env) && !has_other_tuner()
+}
+
+/// Whether the speeds of `transport` should be corrected for NCCL's cost model. Ranks may differ in
+/// this, so nothing that they must agree on may depend on it.
+pub fn wants_tuning(env: &Env, transport: &dyn Transport) -> bool {
+    transport.name() == TCP && offers_tuner(env)
 }
 
 /// Whether a job here would try libfabric, the one transport that has [`JobDefault`]s.

@@ -31,9 +31,12 @@ fn start(launcher: &[&str], traits: &str, settings: &[(&str, &str)]) -> String {
     output(job.envs(settings.iter().copied()))
 }
 
-/// What NCCL believes, by that log.
-fn seen(log: &str) -> &str {
-    log.lines().find_map(|line| line.strip_prefix("sees:")).expect(log).trim()
+/// What NCCL believes, by that log, besides that there is a tuner. No card may take that away, since
+/// the job's other hosts may have none.
+fn seen(log: &str) -> String {
+    let line = log.lines().find_map(|line| line.strip_prefix("sees:")).expect(log);
+    assert_says(line, &[" tuner"]);
+    line.replace(" tuner", "").trim().into()
 }
 
 fn weft(traits: &str, arguments: &[&str], settings: &[(&str, &str)]) -> Value {
@@ -69,7 +72,7 @@ fn the_env_plugin_rules_out_only_what_gpudirect_needs() {
             assert!(!log.contains("WARN"), "{log}");
         }
         let on_tcp = start(&[], EFA, &[PLUGIN, ("WEFT_TRANSPORT", "tcp")]);
-        assert_eq!(seen(&on_tcp), "tuner");
+        assert_eq!(seen(&on_tcp), "");
     });
 }
 
@@ -194,7 +197,7 @@ fn cxi_is_kept_from_registering_its_buffers_with_cuda() {
         assert!(!log.contains("cudaHostRegister"), "{log}");
 
         for (value, keeps_the_capability) in [("1", true), ("0", false), ("'1'", false)] {
-            assert_says(seen(&start(&[], CXI, &[(HOST_REGISTER, value)])), &["GPUDirect"]);
+            assert_says(&seen(&start(&[], CXI, &[(HOST_REGISTER, value)])), &["GPUDirect"]);
             let log = take_log();
             assert!(!log.contains("cudaHostRegister"), "{value}: {log}");
             assert_eq!(log.contains("receives FI_HMEM"), keeps_the_capability, "{value}: {log}");
@@ -202,9 +205,8 @@ fn cxi_is_kept_from_registering_its_buffers_with_cuda() {
     });
 }
 
-/// `auto` decides here, so the tuner is absent by the transport that opened, not by a setting.
 #[test]
-fn a_card_is_enough_for_the_defaults_and_it_has_no_tuner() {
+fn a_card_is_enough_for_the_defaults() {
     with_stand_ins(&[ONLY_WEFT, PLUGIN], || {
         let log = start(&["unshare", "-Urm", "sh", "-ec", &with_card("cxi/cxi0")], CXI, &[]);
         assert_eq!(seen(&log), "GPUDirect NCCL_PROTO=Simple", "{log}");
@@ -216,7 +218,7 @@ fn a_native_card_with_no_provider_is_a_warning() {
     with_stand_ins(&[ONLY_WEFT, PLUGIN, ("NCCL_IB_DISABLE", "1")], || {
         for card in ["infiniband/rdmap16s27", "cxi/cxi0"] {
             let log = start(&["unshare", "-Urm", "sh", "-ec", &with_card(card)], "", &[]);
-            assert_eq!(seen(&log), "tuner", "{log}");
+            assert_eq!(seen(&log), "", "{log}");
             let [warning] = lines_with(&log, "WARN")[..] else { panic!("{log}") };
             assert_says(
                 warning,

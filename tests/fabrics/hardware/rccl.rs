@@ -15,9 +15,10 @@ use weft_testing::{assert_says, shipped};
 fn rccl_is_not_offered_the_memory_that_cuda_was_tried_with() {
     with_stand_ins(&[LIBFABRIC], || {
         pretend("efa hmem p2p write-lines");
-        for (file, expected) in
-            [("lib/libnccl-net-weft.so", "sees: GPUDirect"), ("lib/librccl-net-weft.so", "sees:")]
-        {
+        for (file, expected) in [
+            ("lib/libnccl-net-weft.so", "sees: GPUDirect tuner"),
+            ("lib/librccl-net-weft.so", "sees:"),
+        ] {
             let mut job = Command::new(driver::executable(NEWEST));
             let log = output(job.arg(shipped(file)).arg("settings"));
             assert_eq!(lines_with(&log, "sees:"), [expected], "{file}");
