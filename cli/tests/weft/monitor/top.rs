@@ -61,6 +61,26 @@ fn top_follows_a_job_through_a_failover_and_a_hang() {
 }
 
 #[test]
+fn top_and_the_metrics_name_what_ails_a_rail() {
+    private(|| {
+        let terminal = Terminal::open(100, 24);
+        let job = Job::new();
+        // One that is dead from the start has never had a link to count.
+        job.hosts[1].set_deaf("rail1", true);
+        let mut traffic = job.traffic();
+        let mut work = || traffic.deliver(4).unwrap();
+        terminal.await_line(&["rail1", "0/1", "down"], &mut work);
+        job.hosts[1].filter_input("small", "iifname rail1 meta length > 1000 drop");
+        job.hosts[1].set_deaf("rail1", false);
+        terminal.await_line(&["rail1", "0/1", "mtu"], &mut work);
+        let metrics = run(&mut weft("metrics")).exits(0).stdout;
+        let is_marked =
+            |line: &str| line.starts_with("weft_rail_links_mtu") && line.ends_with(r#""rail1"} 1"#);
+        assert!(metrics.lines().any(is_marked), "{metrics}");
+    });
+}
+
+#[test]
 fn names_stay_text_at_any_size_and_the_terminal_is_put_back() {
     private(|| {
         let _pages: Vec<_> = (0..30).map(|_| page_named(HOSTILE)).collect();
