@@ -183,7 +183,7 @@ fn measure(cell: Cell, is_sick: bool) -> Outcome {
         let (mut limit, mut bytes, mut busy) = (0, 0, Duration::ZERO);
         let mut longest_stall = Duration::ZERO;
         let delivered = |connections: &[Traffic]| -> u64 {
-            connections.iter().map(|traffic| traffic.sink.bytes as u64).sum()
+            connections.iter().map(|traffic| traffic.sink.bytes).sum()
         };
         while Instant::now() < end || busy.is_zero() {
             let (began, before) = (Instant::now(), delivered(&connections));
