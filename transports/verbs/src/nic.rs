@@ -15,6 +15,9 @@ use weft_core::{Context, Result, error, info, lock, warn};
 /// Every link asks for events, and one look in this time serves them all.
 const LOOK: Duration = Duration::from_millis(40);
 
+/// What the kernel's rxe driver gives for a vendor.
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 /// The devices that libibverbs has a provider for.
 pub struct DeviceList {
     api: &'static Api,
@@ -89,6 +92,7 @@ impl Listed<'_> {
             name: self.name(),
             folder: self.folder(),
             guid: u64::from_be(attributes.sys_image_guid),
+            is_soft_roce: attributes.vendor_id == SOFT_ROCE_VENDOR,
             data_direct: None,
             outages: (0..attributes.phys_port_cnt).map(|_| AtomicU32::new(0)).collect(),
             looked: Mutex::new(Instant::now()),
@@ -104,6 +108,7 @@ pub struct Nic {
     pub folder: PathBuf,
     /// The same for every function of one card.
     pub guid: u64,
+    pub is_soft_roce: bool,
     /// Only if the settings allow it.
     pub data_direct: Option<DataDirect>,
     /// How often each port has gone down.

@@ -11,13 +11,17 @@ use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 use weft_core::{Context, Error, Result, error};
 
 /// A receiver that has run out of receives asks for a pause of 0.06 ms.
 const NOT_READY_PAUSE: u8 = 5;
 /// A receiver that is merely late is waited for without end.
 const NOT_READY_FOREVER: u8 = 7;
+
+/// How long the drop of a queue pair that has been reset waits for it to be destroyed.
+const DESTROY_PATIENCE: Duration = Duration::from_millis(50);
 
 pub struct CompletionQueue {
     queue: NonNull<ibv_cq>,
@@ -246,6 +250,43 @@ impl QueuePair {
 }
 
 impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let unused = UnusedPair { pair: self.pair, completions: Arc::clone(&self.completions) };
+        // Soft-RoCE destroys a pair only once its packets are gone, and behind a pulled cable they
+        // wait 3 s for ARP. A reset ends its access to memory at once, so a failover need not wait.
+        let reset = ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Zeroed::zeroed() };
+        if self.completions.nic.is_soft_roce && self.modify(reset, 0).is_ok() {
+            unused.destroy_in_background();
+        }
+    }
+}
+
+/// Dropping it destroys the queue pair.
+struct UnusedPair {
+    pair: NonNull<ibv_qp>,
+    completions: Arc<CompletionQueue>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for UnusedPair {}
+
+impl UnusedPair {
+    /// With no thread to be had, it is destroyed here.
+    fn destroy_in_background(self) {
+        let (done, finished) = mpsc::channel();
+        let thread = weft_core::spawn("weft-destroy", move || {
+            drop(self);
+            let _ = done.send(());
+        });
+        if let Ok(thread) = thread
+            && finished.recv_timeout(DESTROY_PATIENCE).is_ok()
+        {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for UnusedPair {
     fn drop(&mut self) {
         // SAFETY: the pair is ours. This fails only when the device is gone, and its DMA with it.
         unsafe { (self.completions.nic.api.destroy_qp)(self.pair.as_ptr()) };
