@@ -18,6 +18,8 @@ pub struct Mixed<A, B> {
 }
 
 /// A key, listener, dial or link of one of a [`Mixed`]'s two fabrics.
+// A tag of its own is tested in one instruction. One hidden in a spare value takes several.
+#[repr(u8)]
 pub enum Either<A, B> {
     /// Of the first.
     First(A),
@@ -27,12 +29,20 @@ pub enum Either<A, B> {
 
 use Either::{First, Second};
 
+/// Marks the second fabric's branch, so that the first's keeps the registers and the straight line.
+#[cold]
+#[inline]
+fn seldom() {}
+
 /// Evaluates `$body` on whichever of the two `$either` holds.
 macro_rules! on_either {
     ($either:expr, $inner:pat => $body:expr) => {
         match $either {
             First($inner) => $body,
-            Second($inner) => $body,
+            Second($inner) => {
+                seldom();
+                $body
+            }
         }
     };
 }
@@ -230,7 +240,10 @@ unsafe impl<A: Link, B: Link> Link for Either<A, B> {
         unsafe {
             match self {
                 First(link) => link.expose(slot, first_span(buffer)),
-                Second(link) => link.expose(slot, second_span(buffer)),
+                Second(link) => {
+                    seldom();
+                    link.expose(slot, second_span(buffer))
+                }
             }
         }
     }
@@ -250,6 +263,7 @@ unsafe impl<A: Link, B: Link> Link for Either<A, B> {
                     link.put(Put { op, source: first_span(source), target, offset, stamp })
                 }
                 Second(link) => {
+                    seldom();
                     link.put(Put { op, source: second_span(source), target, offset, stamp })
                 }
             }

@@ -235,7 +235,8 @@ fn a_peer_whose_rdma_never_answered_is_reached_by_the_fallback_until_it_does() {
 
 #[test]
 fn hosts_that_differ_take_the_best_fabric_that_they_share() {
-    let others: [(fn(&Site) -> Box<dyn Host>, _); 3] = [
+    type Open = fn(&Site) -> Box<dyn Host>;
+    let others: [(Open, _); 3] = [
         (|site| Box::new(site.host(tcp(&site.tcp, false))), "eth0"),
         (|site| Box::new(site.host(rdma(&site.rdma, devices(1)))), "sim0"),
         (

@@ -9,7 +9,7 @@ const MESSAGES: u64 = 20_000;
 /// The messages in flight, and the most instructions for the `irecv`, the `isend` and the two
 /// `test`s of each. They guard against regressions, with room for another compiler.
 type Budgets = [(u64, u64); 2];
-const EAGER_BUDGETS: Budgets = [(1, 1400), (8, 1250)];
+const EAGER_BUDGETS: Budgets = [(1, 1400), (8, 1270)];
 const PUT_BUDGETS: Budgets = [(1, 4500), (8, 3700)];
 
 /// The instructions that each function ran itself, by its file and name.

@@ -35,6 +35,10 @@ fn bytes_on<F: Fabric>(host: &Engine<F>, device: &str) -> u64 {
     rails.iter().filter(|rail| rail.device == device).map(|rail| rail.counters.bytes).sum()
 }
 
+fn is_up<F: Fabric>(host: &Engine<F>, device: &str) -> bool {
+    host.status().remove(0).rails.iter().any(|rail| rail.device == device && rail.up)
+}
+
 pub fn traffic_goes_on_over_tcp_and_returns_to_rdma() {
     let (from, to) = (auto(0, "60s"), auto(1, "60s"));
     let mut traffic = Traffic::local(&from, &to, SIZES);
@@ -46,6 +50,7 @@ pub fn traffic_goes_on_over_tcp_and_returns_to_rdma() {
     ] {
         let (before, fault) = (bytes_on(&to, "rail3"), fault(device));
         let start = Instant::now();
+        let noticed = traffic.run_until(|| !is_up(&from, "rxe0")).unwrap();
         traffic.run_until(|| bytes_on(&to, "rail3") > before).unwrap();
         let resumed = start.elapsed();
         traffic.deliver(20).unwrap();
@@ -57,7 +62,10 @@ pub fn traffic_goes_on_over_tcp_and_returns_to_rdma() {
         let on_tcp = bytes_on(&to, "rail3");
         traffic.run_until(|| bytes_on(&to, "rxe1") > before + (4 << 20)).unwrap();
         assert_eq!(bytes_on(&to, "rail3"), on_tcp);
-        println!("lost {what}: TCP took over in {resumed:.2?}; RDMA returned in {returned:.2?}");
+        println!(
+            "lost {what}: noticed in {noticed:.2?}, and on TCP in {resumed:.2?}; RDMA returned in \
+             {returned:.2?}"
+        );
     }
 }
 
@@ -111,7 +119,7 @@ pub fn hosts_with_and_without_rdma_run_a_job() {
                 .map(|(name, number)| (name, number.to_string())),
         );
         weft.envs([("MASTER_ADDR", "127.0.0.1"), ("NCCL_SOCKET_IFNAME", "=rail2"), settings[rank]]);
-        output_of(&mut weft)
+        output_of(weft.env("NCCL_DEBUG", "WARN"))
     };
     let outputs = thread::scope(|scope| {
         [0, 1, 2].map(|rank| scope.spawn(move || run(rank))).map(|rank| rank.join().unwrap())
