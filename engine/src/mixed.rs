@@ -277,6 +277,10 @@ unsafe impl<A: Link, B: Link> Link for Either<A, B> {
         on_either!(self, link => link.poll_close())
     }
 
+    fn least_round_trip(&self) -> Option<Duration> {
+        on_either!(self, link => link.least_round_trip())
+    }
+
     fn retransmits(&self) -> u64 {
         on_either!(self, link => link.retransmits())
     }

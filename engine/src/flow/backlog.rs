@@ -25,6 +25,17 @@ impl Backlog {
         self.0.room() >= Eager::HEADER + payload
     }
 
+    /// Makes room for `bytes` more, and as much again as it will then hold. Reusing the space at the
+    /// front moves all that is held, so it must be rare.
+    pub fn reserve(&mut self, bytes: usize) {
+        let wanted = 2 * (self.len() + bytes);
+        if self.len() + self.0.room() < wanted {
+            let mut larger = ByteQueue::new(wanted.next_power_of_two());
+            larger.push(self.0.bytes());
+            self.0 = larger;
+        }
+    }
+
     #[inline(always)]
     pub fn push(&mut self, eager: &Eager<'_>) {
         eager.write(self.0.spare(eager.encoded_len()));

@@ -2,6 +2,7 @@
 
 use super::backlog::Backlog;
 use super::end::{Activity, Fault, Unfinished, violation};
+use super::parts::{Allowance, Assembly, LAST};
 use super::receive_buffer::{BufferStage, ReceiveBuffer};
 use super::window::{BUFFERS, cost, entry, window};
 use crate::buffer::UserBuffer;
@@ -56,6 +57,7 @@ pub struct Inbound {
     eager_streak: u32,
     /// Eager messages that came before their buffers.
     unexpected: Backlog,
+    assembly: Assembly,
     seen: u64,
     matched: u64,
     /// The cost of what has been seen or matched since the last acknowledgement.
@@ -92,6 +94,7 @@ impl Inbound {
             is_crediting: false,
             eager_streak: 0,
             unexpected: Backlog::new(0),
+            assembly: Assembly::default(),
             seen: first_sequence,
             matched: first_sequence,
             unacknowledged: 0,
@@ -118,6 +121,7 @@ impl Inbound {
     pub fn free_tables(&mut self) {
         self.buffers = None;
         self.unexpected = Backlog::new(0);
+        self.assembly = Assembly::default();
         self.unreported = VecDeque::new();
         self.granted = VecDeque::new();
     }
@@ -125,7 +129,10 @@ impl Inbound {
     /// Whether the tables hold nothing, and the sender has heard all.
     pub fn is_empty(&self) -> bool {
         let has_news = self.owes_acknowledgement() || !self.unreported.is_empty();
-        self.free_groups == u32::MAX && !self.holds_messages() && !has_news
+        self.free_groups == u32::MAX
+            && !self.holds_messages()
+            && self.assembly.is_empty()
+            && !has_news
     }
 
     #[inline]
@@ -217,23 +224,45 @@ impl Inbound {
         }
         self.seen += 1;
         self.unacknowledged += cost(len);
+        self.place(eager)
+    }
+
+    #[inline(always)]
+    fn place(&mut self, eager: &Eager<'_>) -> Result<Option<SlotId>, Fault> {
         for buffer in eager.from.max(self.first_open)..self.posted {
             let posted = self.buffer(buffer);
             if posted.is_open() && posted.tag == eager.tag {
                 posted.fill(eager.payload)?;
-                return Ok(self.complete_eager(buffer, len));
+                return Ok(self.complete_eager(buffer, eager.payload.len()));
             }
         }
-        self.hold(*eager).map(|()| None)
+        if eager.from < LAST { self.hold(*eager).map(|()| None) } else { self.handle_part(*eager) }
+    }
+
+    #[inline(never)]
+    fn handle_part(&mut self, part: Eager<'_>) -> Result<Option<SlotId>, Fault> {
+        let Some(message) = self.assembly.add(&part, self.eager_limit)? else { return Ok(None) };
+        let placed = self.place(&Eager { from: part.from - LAST, payload: &message, ..part });
+        self.assembly.recycle(message);
+        // Over a long path, asking for credits again would cost a round trip.
+        self.eager_streak = 0;
+        placed
     }
 
     #[inline(never)]
     fn hold(&mut self, eager: Eager<'_>) -> Result<(), Fault> {
-        let len = eager.payload.len();
-        if !self.unexpected.fits(len) {
-            self.unexpected.compact();
-            if !self.unexpected.fits(len) {
+        let len = eager.encoded_len();
+        if self.unexpected.len() + len > self.window as usize {
+            let most = Allowance::largest(self.eager_limit).window;
+            if self.unexpected.len() + len > most || !self.unexpected.fits(eager.payload.len()) {
+                self.unexpected.compact();
+            }
+            if self.unexpected.len() + len > most {
                 return Err(violation("it sent more than its window").into());
+            }
+            // Only a sender on a long path needs more than the usual window.
+            if self.unexpected.len() + len > self.window as usize {
+                self.unexpected.reserve(len);
             }
         }
         self.unexpected.push(&eager);

@@ -3,6 +3,7 @@
 use super::backlog::Backlog;
 use super::credits::Credits;
 use super::end::{Activity, Unfinished, violation};
+use super::parts::{Allowance, LAST, UNFINISHED};
 use super::pieces::{Piece, PieceSizes, PutId};
 use super::send_request::{SendRequest, SendStage};
 use super::window::{cost, window};
@@ -12,6 +13,7 @@ use crate::wire::record::{Credit, Eager, Oversize};
 use crate::wire::stamp::{Stamp, all_pieces};
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 use weft_core::transport::Request;
 use weft_core::{Result, error};
 
@@ -182,6 +184,52 @@ impl Outbound {
         }
         self.free.pop();
         Ok(Admission::Taken(Request(request.into())))
+    }
+
+    /// Takes a message [in parts](super::parts), if a path of this `round_trip` allows it. `None`
+    /// leaves it to [`admit`](Self::admit).
+    #[inline(never)]
+    pub fn admit_in_parts(
+        &mut self,
+        message: &UserBuffer,
+        tag: i32,
+        round_trip: Duration,
+    ) -> Result<Option<Request>, Oversize> {
+        let (len, allowance) = (message.len(), Allowance::new(self.eager_limit, round_trip));
+        let is_allowed = (1..=allowance.longest).contains(&len)
+            && self.spent + cost(len) <= self.matched + allowance.window as u64;
+        // A flow that has begun to put is bound by the rate, and stays on the rails and streams.
+        if !is_allowed || self.buffers().next().is_some() {
+            return Ok(None);
+        }
+        let (Some(payload), Some(&request)) = (message.host_bytes(), self.free.last()) else {
+            return Ok(None);
+        };
+        let credit = self.take_credit(tag, len)?;
+        self.free.pop();
+        let (first, parts) = (self.next_sequence, payload.chunks(self.eager_limit));
+        self.next_sequence += parts.len() as u64;
+        self.spent += cost(len);
+        self.replay.reserve(len + parts.len() * Eager::HEADER);
+        let last = self.next_sequence - 1;
+        self.sends[usize::from(request)].stage =
+            SendStage::Eager { sequence: last, len: len as u32 };
+        let last_from = LAST | credit.unwrap_or(self.credits.horizon());
+        for (sequence, payload) in (first..).zip(parts) {
+            let (at, from) =
+                (self.replay.len(), if sequence == last { last_from } else { UNFINISHED });
+            self.replay.push(&Eager {
+                flow: self.id,
+                tag,
+                sequence: sequence as u32,
+                from,
+                payload,
+            });
+            if sequence != last || credit.is_some() {
+                self.replay.claim_at(at);
+            }
+        }
+        Ok(Some(Request(request.into())))
     }
 
     /// The oldest open buffer with `tag`, which must hold `len` bytes.

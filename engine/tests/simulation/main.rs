@@ -3,6 +3,7 @@
 //! `WEFT_SIMULATION_SEEDS=FIRST..END` chooses the seeds; `make simulate` runs 100,000.
 
 mod endings;
+mod long_path;
 mod mixed;
 mod sharing;
 mod spares;

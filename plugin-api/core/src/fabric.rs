@@ -370,6 +370,12 @@ pub unsafe trait Link: Send + 'static {
         true
     }
 
+    /// The shortest round trip that the path has shown, if the link knows. Over a long path, longer
+    /// messages are sent eagerly. The engine asks for each message, so it must cost no system call.
+    fn least_round_trip(&self) -> Option<Duration> {
+        None
+    }
+
     /// How many packets the link has sent again, if it knows.
     fn retransmits(&self) -> u64 {
         0

@@ -13,6 +13,7 @@ pub use link::SimLink;
 pub use network::{Network, Rng};
 
 use std::sync::LazyLock;
+use std::time::Duration;
 use weft_core::fabric::{Address, Fabric, Reach, Tuning};
 use weft_core::wire::Reader;
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result};
@@ -23,12 +24,25 @@ pub struct Sim {
     devices: Vec<Device>,
     tuning: Tuning,
     universal_key: Option<Key>,
+    round_trip: Option<Duration>,
 }
 
 impl Sim {
     /// Joins `network` with `devices`.
     pub fn new(network: &Network, devices: Vec<Device>, tuning: Tuning) -> Self {
-        Self { network: network.clone(), devices, tuning, universal_key: Some(Key::universal()) }
+        Self {
+            network: network.clone(),
+            devices,
+            tuning,
+            universal_key: Some(Key::universal()),
+            round_trip: None,
+        }
+    }
+
+    /// Its links then report this round trip, whatever the network does.
+    #[must_use]
+    pub fn with_round_trip(self, round_trip: Duration) -> Self {
+        Self { round_trip: Some(round_trip), ..self }
     }
 
     /// Like an RDMA card, it then takes only memory that is registered with the link's own device.
@@ -85,7 +99,7 @@ impl Fabric for Sim {
 
     fn poll_accept(&self, listener: &mut Listener) -> Result<Option<SimLink>> {
         let wire = self.network.state().accept(listener.cable, listener.port)?;
-        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 1)))
+        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 1, self.round_trip)))
     }
 
     fn dial(&self, _: DeviceId, peer: &Address, _: Qos) -> Result<Self::Dial> {
@@ -94,7 +108,7 @@ impl Fabric for Sim {
 
     fn poll_dial(&self, &mut (cable, port): &mut Self::Dial) -> Result<Option<SimLink>> {
         let wire = self.network.state().connect(cable, port)?;
-        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 0)))
+        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 0, self.round_trip)))
     }
 
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Key> {

@@ -22,10 +22,16 @@ pub struct SimLink {
     has_told: bool,
     unpushed: Vec<Work>,
     cut_since: Option<Duration>,
+    round_trip: Option<Duration>,
 }
 
 impl SimLink {
-    pub(crate) fn new(network: &Network, wire: u64, end: usize) -> Self {
+    pub(crate) fn new(
+        network: &Network,
+        wire: u64,
+        end: usize,
+        round_trip: Option<Duration>,
+    ) -> Self {
         Self {
             network: network.clone(),
             wire,
@@ -33,6 +39,7 @@ impl SimLink {
             has_told: false,
             unpushed: Vec::new(),
             cut_since: None,
+            round_trip,
         }
     }
 
@@ -148,6 +155,10 @@ unsafe impl Link for SimLink {
             Some(since) if now > since + PATIENCE => Err(error!(Remote, "cable {cable} is silent")),
             _ => Ok(()),
         }
+    }
+
+    fn least_round_trip(&self) -> Option<Duration> {
+        self.round_trip
     }
 }
 

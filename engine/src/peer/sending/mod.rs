@@ -17,7 +17,7 @@ use super::remote::{Remote, Role};
 use super::tally::RailTally;
 use crate::buffer::UserBuffer;
 use crate::endpoints::LocalEndpoints;
-use crate::flow::{Activity, Admission, Fault, FlowEnd, SendFlow};
+use crate::flow::{Activity, Admission, Allowance, Fault, FlowEnd, SendFlow};
 use crate::host::Host;
 use crate::ids::{FlowKey, PeerId, RailId, RailSet, Token};
 use crate::rails::dialer::Dialer;
@@ -151,12 +151,19 @@ impl<F: Fabric> Sending<F> {
 
     #[inline]
     fn admit(&mut self, key: FlowKey, message: &UserBuffer, tag: i32) -> Result<Option<Request>> {
+        let long_path = self.long_round_trip();
         let entry = &mut self.protocol.flows[key];
         self.common.check(&entry.failure)?;
         if !entry.flow.is_running() {
             return Ok(None);
         }
-        match entry.flow.messages.admit(message, tag, &self.protocol.sizes) {
+        let messages = &mut entry.flow.messages;
+        let admission = match long_path.map(|it| messages.admit_in_parts(message, tag, it)) {
+            Some(Ok(Some(request))) => Ok(Admission::Taken(request)),
+            Some(Err(oversize)) => Err(oversize),
+            Some(Ok(None)) | None => messages.admit(message, tag, &self.protocol.sizes),
+        };
+        match admission {
             Ok(Admission::Taken(request)) => {
                 self.protocol.schedule(key);
                 self.transmit();
@@ -181,6 +188,14 @@ impl<F: Fabric> Sending<F> {
     #[inline]
     fn control(&self) -> Option<RailId> {
         self.carrying.first()
+    }
+
+    /// That of the control link, if its path is long and it has taken every note so far.
+    #[inline(always)]
+    fn long_round_trip(&self) -> Option<Duration> {
+        let round_trip =
+            self.rails.get(self.control()?.index())?.link.as_ref()?.least_round_trip()?;
+        (Allowance::is_worthwhile(round_trip) && self.protocol.has_no_notes()).then_some(round_trip)
     }
 
     /// Whether the peer's host holds every note that the control link has taken.

@@ -1,0 +1,104 @@
+//! Eager messages in several parts, for long paths.
+//!
+//! A put waits for its credit and then for its `Done`, and NCCL begins an operation only when the
+//! last has ended. Where a round trip takes far longer than a copy, longer messages are therefore
+//! sent eagerly too. Each part is an eager record, which fits any link and is replayed like any
+//! other. Only the last is paired with a buffer, so to the rules of pairing it is the whole message.
+
+use super::end::violation;
+use super::window::window;
+use crate::wire::record::Eager;
+use std::time::Duration;
+use weft_core::Result;
+
+/// The `from` of every part but the last.
+pub const UNFINISHED: u64 = u64::MAX;
+/// Is added to the `from` of the last. No buffer has such a number, so a part matches none by itself.
+pub const LAST: u64 = 1 << 63;
+
+/// Below this round trip, the copies and the one socket cost more than the wait that they save.
+const LONG_PATH: Duration = Duration::from_millis(2);
+/// Each such share of the round trip pays for one part.
+const TIME_FOR_A_PART: Duration = Duration::from_micros(125);
+/// With TCP's usual limit that is 512 KiB. NCCL's longer messages come in bursts that need more than
+/// one socket: twice this slowed large all-reduces by up to 30% at 8 Gbit/s.
+const MOST_PARTS: usize = 32;
+
+/// What a flow may send eagerly over a long path.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    pub longest: usize,
+    /// It takes the place of the usual window, and also has room for three of the longest messages.
+    pub window: usize,
+}
+
+impl Allowance {
+    #[inline]
+    pub fn is_worthwhile(round_trip: Duration) -> bool {
+        round_trip >= LONG_PATH
+    }
+
+    pub fn new(eager_limit: usize, round_trip: Duration) -> Self {
+        let parts = (round_trip.as_micros() / TIME_FOR_A_PART.as_micros()).min(MOST_PARTS as u128);
+        let longest = eager_limit * parts as usize;
+        Self { longest, window: window(eager_limit) + 3 * longest }
+    }
+
+    /// The sender alone measures the path, so this is what a receiver must allow.
+    pub fn largest(eager_limit: usize) -> Self {
+        Self::new(eager_limit, Duration::MAX)
+    }
+}
+
+/// Puts the parts of a message together.
+#[derive(Default)]
+pub struct Assembly(Vec<u8>);
+
+impl Assembly {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Returns the message, if `part` is its last.
+    pub fn add(&mut self, part: &Eager<'_>, eager_limit: usize) -> Result<Option<Vec<u8>>> {
+        if self.0.len() + part.payload.len() > Allowance::largest(eager_limit).longest {
+            return Err(violation("an eager message has too many parts"));
+        }
+        self.0.extend_from_slice(part.payload);
+        Ok((part.from != UNFINISHED).then(|| std::mem::take(&mut self.0)))
+    }
+
+    /// Keeps the memory of a message that has been delivered, for the next.
+    pub fn recycle(&mut self, mut message: Vec<u8>) {
+        message.clear();
+        self.0 = message;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::flow::Inbound;
+    use crate::ids::FlowId;
+
+    const LIMIT: usize = 1024;
+
+    /// How many parts a flow with no buffer takes, if every `count`th is a last one.
+    fn parts_taken(count: usize) -> usize {
+        let mut flow = Inbound::new(LIMIT, 0);
+        flow.allocate_tables();
+        let part = |sequence: u32| {
+            let from =
+                if (sequence as usize + 1).is_multiple_of(count) { LAST } else { UNFINISHED };
+            Eager { flow: FlowId(0), tag: 0, sequence, from, payload: &[0; LIMIT] }
+        };
+        (0..1000).take_while(|&sequence| flow.handle_eager(&part(sequence)).is_ok()).count()
+    }
+
+    #[test]
+    fn a_receiver_holds_no_more_than_the_largest_allowance() {
+        assert_eq!(parts_taken(MOST_PARTS + 1), MOST_PARTS);
+        // The window has room for four, so the last part of the fifth is refused.
+        assert_eq!(parts_taken(MOST_PARTS), 5 * MOST_PARTS - 1);
+    }
+}
