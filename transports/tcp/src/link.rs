@@ -11,6 +11,7 @@ use crate::listener::Accepted;
 use crate::path_watch::PathWatch;
 use crate::pool::Pools;
 use crate::preamble::LinkId;
+use crate::settings::LONG_PATH;
 use crate::socket::{self, Connected, SendStatus};
 use crate::streams::{InboundStreams, OutboundStreams, StreamShared, log_failure_to_open};
 use std::os::fd::{AsFd, AsRawFd};
@@ -33,6 +34,7 @@ struct Origin {
     link: LinkId,
     connector: Connector,
     pools: Arc<Pools>,
+    /// On a short path.
     wanted_streams: usize,
     next_stream_attempt: Instant,
     _path: PathUser,
@@ -59,6 +61,7 @@ pub struct TcpLink {
     /// The control socket may hold notes or puts that the peer's kernel has not acknowledged.
     has_unacknowledged: bool,
     path: PathWatch,
+    least_round_trip: Duration,
     /// It only accompanies another transport's link, whose traffic it cannot see. So each `tend`
     /// watches the path, even while this link is quiet.
     is_control_only: bool,
@@ -94,7 +97,7 @@ impl TcpLink {
         let Accepted { control, link, arrivals } = accepted;
         let mut this = Self::new(control, None, tcp)?;
         let (shared, pools) = (Arc::clone(&this.shared), Arc::clone(&tcp.pools));
-        let patience = tcp.settings.patience;
+        let patience = tcp.settings.patience_for(this.least_round_trip);
         this.inbound = Some(InboundStreams::new(link, arrivals, shared, pools, patience));
         Ok(this)
     }
@@ -102,7 +105,9 @@ impl TcpLink {
     fn new(control: Connected, origin: Option<Box<Origin>>, tcp: &Tcp) -> Result<Self> {
         let (settings, receives) = (&tcp.settings, origin.is_none());
         settings.suit_path(&control);
-        socket::keep_alive(&control, CONTROL_KEEPALIVE, settings.patience)?;
+        let least_round_trip = socket::least_round_trip(&control);
+        let patience = settings.patience_for(least_round_trip);
+        socket::keep_alive(&control, CONTROL_KEEPALIVE, patience)?;
         let short = HEADER + NOTE_BYTES + SLACK;
         let long = short + settings.eager_limit.0;
         let (inbox_bytes, outbox_bytes, inline_puts) =
@@ -123,7 +128,8 @@ impl TcpLink {
             control,
             write_error: None,
             has_unacknowledged: false,
-            path: PathWatch::new(settings.patience),
+            path: PathWatch::new(patience),
+            least_round_trip,
             is_control_only: tcp.is_control_only(),
             exposed: 0,
             polled_bytes: tcp.polled_bytes,
@@ -175,7 +181,15 @@ impl TcpLink {
             return;
         }
         let Origin { connector, link, wanted_streams, pools, .. } = origin;
-        match OutboundStreams::open(connector, *link, *wanted_streams, pools, &self.shared) {
+        let round_trip = self.least_round_trip;
+        match OutboundStreams::open(
+            connector,
+            *link,
+            *wanted_streams,
+            round_trip,
+            pools,
+            &self.shared,
+        ) {
             Ok(streams) => self.outbound = Some(Box::new(streams)),
             Err(cause) => {
                 log_failure_to_open(&cause);
@@ -350,6 +364,10 @@ unsafe impl Link for TcpLink {
     }
 
     fn tend(&mut self, now: Duration) -> Result<()> {
+        // The first measurements may have met a queue.
+        if self.least_round_trip >= LONG_PATH {
+            self.least_round_trip = socket::least_round_trip(&self.control);
+        }
         self.tend_streams(now)?;
         self.tend_path(now)
     }
@@ -376,6 +394,11 @@ unsafe impl Link for TcpLink {
             self.retraction = Some(streams.close());
         }
         self.retraction.as_mut().is_none_or(Retraction::is_complete)
+    }
+
+    #[inline]
+    fn least_round_trip(&self) -> Option<Duration> {
+        Some(self.least_round_trip)
     }
 
     fn retransmits(&self) -> u64 {

@@ -1,14 +1,18 @@
 use crate::preamble::MAX_STREAMS;
-use crate::socket::round_trip;
+use crate::socket::least_round_trip;
 use socket2::{Domain, Socket, Type};
 use std::fs;
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 use weft_core::settings::{Bytes, Count, NameFilter, PortRange, Value};
 use weft_core::{Result, error, settings};
 
-const LONG_PATH: Duration = Duration::from_millis(2);
+pub const LONG_PATH: Duration = Duration::from_millis(2);
+/// Linux lets a socket have about 3 MB in flight, so a stream for each such share of the round trip
+/// fills 10 Gbit/s.
+const ROUND_TRIP_FOR_A_STREAM: Duration = Duration::from_micros(2500);
+/// A lost packet and a lost repeat of it are answered after about this many round trips.
+const ROUND_TRIPS_TO_RECOVER: u32 = 4;
 
 /// A socket buffer size, or NCCL's -1 for "leave it to the kernel".
 #[derive(Clone, Copy)]
@@ -49,7 +53,8 @@ settings! {
         /// cores that this rank may use; with two or fewer, the calling thread moves everything.
         workers: Option<Count<0, 64>> = ("WEFT_TCP_WORKERS", "auto"),
         /// The data streams that a link opens while large messages flow. `auto` is two for each
-        /// worker, from 1 to 8. More help on paths with a long round trip or a limit for each flow.
+        /// worker, from 1 to 8, or one for each 2.5 ms of the round trip if that is more. More help
+        /// on paths with a limit for each flow.
         /// Near the limit on descriptors, fewer or none are opened.
         streams: Option<Count<0, MAX_STREAMS>> = ("WEFT_TCP_STREAMS", "auto"),
         /// The size of the pieces into which a large message is cut.
@@ -69,8 +74,8 @@ settings! {
         /// How long an idle worker polls before it sleeps.
         spin: Duration = ("WEFT_TCP_SPIN", "200us"),
         /// How long the peer's kernel may acknowledge nothing before its path counts as dead and
-        /// traffic moves to another. An idle link waits about 4 s more. Raise it on paths that
-        /// stall for longer.
+        /// traffic moves to another. Four round trips are added, and an idle link waits about 4 s
+        /// more. Raise it on paths that stall for longer.
         patience: Duration = ("WEFT_TCP_PATIENCE", "1.2s"),
     }
 }
@@ -86,11 +91,24 @@ impl Settings {
         })
     }
 
+    /// How many streams a link opens, where a short path would get `usual`.
+    pub fn streams_for(&self, round_trip: Duration, usual: usize) -> usize {
+        if self.streams.is_some() || usual == 0 {
+            return usual;
+        }
+        let to_fill = round_trip.as_micros() / ROUND_TRIP_FOR_A_STREAM.as_micros();
+        usual.max(to_fill.min(MAX_STREAMS as u128) as usize)
+    }
+
+    pub fn patience_for(&self, round_trip: Duration) -> Duration {
+        self.patience + ROUND_TRIPS_TO_RECOVER * round_trip
+    }
+
     /// Gives a connected socket the system's algorithm back if its path is long, where BBR's
     /// tolerance of loss matters more than its pacing.
     pub fn suit_path(&self, socket: &Socket) {
         if self.congestion.is_none()
-            && round_trip(socket.as_raw_fd()) >= LONG_PATH
+            && least_round_trip(socket) >= LONG_PATH
             && let Ok(system) =
                 Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|new| new.tcp_congestion())
         {

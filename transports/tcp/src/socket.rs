@@ -124,8 +124,30 @@ impl SendStatus {
     }
 }
 
-pub fn round_trip(socket: RawFd) -> Duration {
-    Duration::from_micros(info(socket).0.tcpi_rtt.into())
+/// The shortest round trip of the last few minutes, which leaves out the time in queues. Zero if
+/// the kernel has measured none.
+pub fn least_round_trip(socket: &Socket) -> Duration {
+    let micros = info(socket.as_raw_fd()).0.tcpi_min_rtt;
+    Duration::from_micros(if micros == u32::MAX { 0 } else { micros.into() })
+}
+
+/// What a socket has lately got from its path.
+pub struct Pace {
+    pub round_trip: Duration,
+    pub bytes_a_second: u64,
+    /// Bytes are waiting that it has not yet sent once.
+    pub has_backlog: bool,
+}
+
+impl Pace {
+    pub fn of(socket: &Socket) -> Self {
+        let (info, _) = info(socket.as_raw_fd());
+        Self {
+            round_trip: Duration::from_micros(info.tcpi_rtt.into()),
+            bytes_a_second: info.tcpi_delivery_rate,
+            has_backlog: info.tcpi_notsent_bytes > 0,
+        }
+    }
 }
 
 pub fn retransmits(socket: RawFd) -> u64 {

@@ -15,6 +15,7 @@ mod outbound;
 mod receiving;
 mod sending;
 mod shared;
+mod width;
 
 pub use arrivals::{Arrival, Arrivals};
 pub use inbound::InboundStreams;

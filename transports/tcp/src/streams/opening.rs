@@ -52,11 +52,16 @@ pub struct Opening {
 
 impl Opening {
     /// Dials up to `wanted` streams, as descriptors allow. Also says how they can lend pages.
-    pub fn start(connector: &Connector, link: LinkId, wanted: usize) -> Result<(Self, Proof)> {
+    pub fn start(
+        connector: &Connector,
+        link: LinkId,
+        wanted: usize,
+        patience: Duration,
+    ) -> Result<(Self, Proof)> {
         let mut calls = Vec::new();
         while calls.len() < wanted && !descriptors_are_scarce() {
             let socket = connector.connect()?;
-            socket::keep_alive(&socket, STREAM_KEEPALIVE, connector.settings.patience)?;
+            socket::keep_alive(&socket, STREAM_KEEPALIVE, patience)?;
             calls.push(Call { socket, has_sent_preamble: false });
         }
         let first = calls.first().ok_or_else(|| error!(System, "descriptors are scarce"))?;

@@ -2,14 +2,15 @@
 
 use super::opening::Opening;
 use super::sending::SendingStream;
+use super::width::Width;
 use super::{Acceptance, IDLE_TIME, StreamShared, log_failure_to_open};
 use crate::connector::Connector;
 use crate::frames::{END_OF_STREAM, Outgoing, bare_frame};
 use crate::lending::{Proof, Retraction};
 use crate::pool::{Driver, EventFlags, Pools};
 use crate::preamble::LinkId;
-use crate::settings::Settings;
-use crate::socket::{self, Connected, ConnectionState, SendStatus};
+use crate::settings::{LONG_PATH, Settings};
+use crate::socket::{self, Connected, ConnectionState, Pace, SendStatus};
 use crate::splice;
 use crate::stall::SendWatch;
 use std::os::fd::AsRawFd;
@@ -42,6 +43,8 @@ pub struct OutboundStreams {
     members: Vec<Member>,
     opening: Option<Opening>,
     phase: Phase,
+    /// On a short path all streams take puts.
+    width: Option<Width>,
     /// A put was offered since the last `tend`.
     was_wanted: bool,
     /// The puts queued since the last [`start`](Self::start).
@@ -52,29 +55,37 @@ pub struct OutboundStreams {
     driver: Driver,
     shared: Arc<StreamShared>,
     settings: Arc<Settings>,
+    patience: Duration,
 }
 
 impl OutboundStreams {
-    /// Starts opening up to `wanted` streams.
+    /// Starts opening up to the `usual` number of streams, or more if the `round_trip` is long.
     pub fn open(
         connector: &Connector,
         link: LinkId,
-        wanted: usize,
+        usual: usize,
+        round_trip: Duration,
         pools: &Pools,
         shared: &Arc<StreamShared>,
     ) -> Result<Self> {
-        let (opening, proof) = Opening::start(connector, link, wanted)?;
+        let wanted = connector.settings.streams_for(round_trip, usual);
+        let patience = connector.settings.patience_for(round_trip);
+        let (opening, proof) = Opening::start(connector, link, wanted, patience)?;
+        let width = (round_trip >= LONG_PATH).then(|| Width::new(opening.pending(), round_trip));
+        shared.use_streams(width.as_ref().map_or(opening.pending(), |width| width.streams));
         Ok(Self {
             members: Vec::with_capacity(opening.pending()),
             driver: pools.driver(opening.pending())?,
             opening: Some(opening),
             phase: Phase::Busy,
+            width,
             was_wanted: true,
             unstarted: 0,
             unfinished: false,
             proof,
             shared: Arc::clone(shared),
             settings: Arc::clone(&connector.settings),
+            patience,
         })
     }
 
@@ -190,6 +201,7 @@ impl OutboundStreams {
         }
         match self.phase {
             Phase::Busy => {
+                self.fit_width(now)?;
                 // This comes first, since a put is reported only after it has been written.
                 let is_reported = self.shared.has_reported_all_puts();
                 if self.check_members(now)? && is_reported {
@@ -201,6 +213,29 @@ impl OutboundStreams {
             Phase::Ending => return self.check_members(now),
         }
         Ok(false)
+    }
+
+    fn fit_width(&mut self, now: Duration) -> Result<()> {
+        let Some(width) = &mut self.width else { return Ok(()) };
+        let (before, has_queued_puts) = (width.streams, self.shared.has_queued_puts());
+        let (mut rate, mut backlogged) = (0, None);
+        for pace in self.members.iter().take(before).map(|member| Pace::of(&member.socket)) {
+            rate += pace.bytes_a_second;
+            if pace.has_backlog || has_queued_puts {
+                backlogged = backlogged.max(Some(pace.round_trip));
+            }
+        }
+        if let Some(round_trip) = backlogged {
+            width.handle_backlog(now, round_trip);
+        }
+        width.handle_rate(rate);
+        if width.streams != before {
+            self.shared.use_streams(width.streams);
+            // Puts that are waiting can go to the streams that have come into use.
+            self.unstarted += width.streams;
+            self.start()?;
+        }
+        Ok(())
     }
 
     /// Whether the peer's kernel has acknowledged everything, or while the streams are ending,
@@ -222,7 +257,7 @@ impl OutboundStreams {
                 (ConnectionState::ClosedByPeer, _) => self.shared.handle_unexpected_close(),
                 (ConnectionState::Open, _) => {}
             }
-            watch.check(&status, now, self.settings.patience)?;
+            watch.check(&status, now, self.patience)?;
             is_done &= status.unacknowledged == 0 && self.phase != Phase::Ending;
         }
         Ok(is_done)

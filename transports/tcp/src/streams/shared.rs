@@ -43,6 +43,8 @@ struct State {
     taken_bytes: usize,
     /// A bit for each sending stream that has no put and is not armed.
     idle: u32,
+    /// A bit for each that may take puts.
+    in_use: u32,
     /// A bit for each that has been woken for a put, and has yet to take it.
     woken: u32,
     /// The position at which the search for an idle stream starts.
@@ -87,6 +89,7 @@ impl StreamShared {
             queue_limit: MIN_QUEUED_BYTES,
             taken_bytes: 0,
             idle: 0,
+            in_use: u32::MAX,
             woken: 0,
             next_position: 0,
             unreported_puts: 0,
@@ -149,17 +152,27 @@ impl StreamShared {
     /// the receiver's workers would have to copy them all.
     pub fn take_idle_stream(&self) -> Option<usize> {
         let mut state = lock(&self.state);
-        if state.idle == 0 || !state.has_unclaimed_put() {
+        let idle = state.idle & state.in_use;
+        if idle == 0 || !state.has_unclaimed_put() {
             return None;
         }
         let is_long = state.queue.back().is_some_and(|put| put.header.len >= LONG_PUT_BYTES);
         let first = if is_long { state.next_position } else { 0 };
-        let later = state.idle >> first << first;
-        let position = if later == 0 { state.idle } else { later }.trailing_zeros();
+        let later = idle >> first << first;
+        let position = if later == 0 { idle } else { later }.trailing_zeros();
         state.next_position = position + 1;
         state.idle &= !(1 << position);
         state.woken |= 1 << position;
         Some(position as usize)
+    }
+
+    /// Gives puts only to the first `count` streams.
+    pub fn use_streams(&self, count: usize) {
+        lock(&self.state).in_use = (1 << count) - 1;
+    }
+
+    pub fn has_queued_puts(&self) -> bool {
+        !lock(&self.state).queue.is_empty()
     }
 
     /// The stream at `position` is open, and has no put.
@@ -170,8 +183,10 @@ impl StreamShared {
     /// For the stream at `position`, which has finished its last put, and `may_take` another now.
     pub fn next_put(&self, position: usize, may_take: bool) -> NextPut {
         let mut state = lock(&self.state);
+        // A put is kept for one that was woken, even if it has gone out of use since.
+        let is_in_use = (state.in_use | state.woken) & (1 << position) != 0;
         state.woken &= !(1 << position);
-        if !state.has_unclaimed_put() {
+        if !is_in_use || !state.has_unclaimed_put() {
             state.idle |= 1 << position;
             return NextPut::None;
         }
