@@ -10,6 +10,7 @@ macro_rules! cases {
     };
 }
 
+mod firewalls;
 mod flows;
 mod memory;
 mod paths;
@@ -45,5 +46,7 @@ pub fn current() -> String {
 
 pub fn all() -> impl Iterator<Item = &'static Case> {
     static MIX: &[Case] = &[Case { name: "mix", run: crate::mix::run }];
-    [MIX, flows::CASES, paths::CASES, peers::CASES, memory::CASES].into_iter().flatten()
+    [MIX, flows::CASES, paths::CASES, peers::CASES, memory::CASES, firewalls::CASES]
+        .into_iter()
+        .flatten()
 }
