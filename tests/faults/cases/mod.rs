@@ -11,6 +11,7 @@ macro_rules! cases {
 }
 
 mod addressing;
+mod firewalls;
 mod flows;
 mod memory;
 mod paths;
@@ -58,4 +59,5 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
     ]
     .into_iter()
     .flatten()
+    [MIX, flows::CASES, paths::CASES, sick_rails::CASES, peers::CASES, memory::CASES, addressing::CASES, firewalls::CASES].into_iter().flatten()
 }

@@ -13,6 +13,7 @@ pub use link::SimLink;
 pub use network::{Network, Rng};
 
 use std::sync::LazyLock;
+use std::time::Duration;
 use weft_core::fabric::{Address, Fabric, Reach, Tuning};
 use weft_core::wire::Reader;
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result};
@@ -28,6 +29,7 @@ pub struct Sim {
     tuning: Tuning,
     address_len: usize,
     universal_key: Option<Key>,
+    round_trip: Option<Duration>,
 }
 
 impl Sim {
@@ -40,6 +42,7 @@ impl Sim {
             tuning,
             address_len: ADDRESS_LEN,
             universal_key: Some(Key::universal()),
+            round_trip: None,
         }
     }
 
@@ -53,6 +56,12 @@ impl Sim {
     #[must_use]
     pub fn with_address_len(self, address_len: usize) -> Self {
         Self { address_len, ..self }
+    }
+
+    /// Its links then report this round trip, whatever the network does.
+    #[must_use]
+    pub fn with_round_trip(self, round_trip: Duration) -> Self {
+        Self { round_trip: Some(round_trip), ..self }
     }
 
     /// Like an RDMA card, it then takes only memory that is registered with the link's own device.
@@ -115,7 +124,7 @@ impl Fabric for Sim {
 
     fn poll_accept(&self, listener: &mut Listener) -> Result<Option<SimLink>> {
         let wire = self.network.state().accept(listener.cable, listener.port)?;
-        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 1)))
+        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 1, self.round_trip)))
     }
 
     fn dial(&self, _: DeviceId, peer: &Address, _: Qos) -> Result<Self::Dial> {
@@ -124,7 +133,7 @@ impl Fabric for Sim {
 
     fn poll_dial(&self, &mut (cable, port): &mut Self::Dial) -> Result<Option<SimLink>> {
         let wire = self.network.state().connect(cable, port)?;
-        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 0)))
+        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 0, self.round_trip)))
     }
 
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Key> {
