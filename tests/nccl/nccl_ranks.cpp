@@ -12,6 +12,7 @@
 // Give NCCL_NET_PLUGIN as a path: each rank then loads its own copy, as separate hosts would.
 // RANK_NETNS=prefix puts rank N into the network namespace /var/run/netns/<prefix>N.
 // RANK_CORES=n confines each rank, with every thread that it starts, to n cores of its own.
+// RANK_WITHOUT_RDMA=1 gives the last rank NCCL_IB_DISABLE=1.
 // RANK_UNTIMED=1 only checks.
 // RANK_TURNS=1 loads and then waits. Each line of input, "OPS SIZES", runs on a new communicator.
 // RANK_LOOP=folder checks one operation over and over, as benches/nccl_failover.py directs.
@@ -268,6 +269,7 @@ int main(int argc, char** argv) {
     // A copy of NCCL reads these variables once; a one-rank communicator makes it do so now. It stays
     // open because NCCL 2.28 forgets the plugin when its last communicator closes.
     setenv("NCCL_HOSTID", ("host" + std::to_string(r)).c_str(), 1);
+    if (r == ranks - 1 && getenv("RANK_WITHOUT_RDMA")) setenv("NCCL_IB_DISABLE", "1", 1);
     if (plugin.find('/') != std::string::npos)
       setenv("NCCL_NET_PLUGIN", privateCopy(plugin).c_str(), 1);
     enterHost(r);

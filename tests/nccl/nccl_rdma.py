@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nccl_nic import SoftwareNic, software_nic
+from nccl_outage import Outage
 from nccl_rig import OPS, Environment, Rig
 from nccl_verify import SIZES, Job, run_jobs, select, training
 
@@ -27,7 +28,13 @@ COLLECTIVES = {
 TRAININGS = ["ddp-host", "ddp-dmabuf", "ddp-host-unplugged", "ddp-dmabuf-unplugged"]
 # These check the NIC: NCCL's own transport runs on it, and a missing flush shows.
 CONTROLS = ["ib-host", "ib-dmabuf", "no-flush"]
-CASES = [*TRAININGS, *COLLECTIVES, *CONTROLS]
+# GPU memory crosses TCP: while a host's only NIC is out, or to a host that has none. Such a host
+# never gets a write from the NIC, so LL128 can run.
+FALLBACKS = [
+    *(f"outage-{load}" for load in ("ll", "simple", "ddp")),
+    *(f"mixed-{load}" for load in ("ll", "ll128", "simple", "ddp")),
+]
+CASES = [*TRAININGS, *COLLECTIVES, *FALLBACKS, *CONTROLS]
 
 
 def on_memory(job: Job, memory: str, protocol: str) -> Job:
@@ -47,7 +54,30 @@ def under(rig: Rig, job: Job) -> Job:
     return replace(job, settings=settings, signs=[*job.signs, f"NCCL version {rig.nccl_version()}"])
 
 
+def plan_fallback(case: str, library: Path, rig: Rig, nic: SoftwareNic) -> Job:
+    kind, load = case.split("-")
+    host = nic.host(RATES[:1])
+    settings = host.settings | {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library)}
+    if load == "ddp":
+        # How long a loop trains is not fixed, so it checks each step instead.
+        twin = "ddp-socket" if kind == "mixed" else None
+        job = under(rig, training(case, settings | {"STAND_IN_OWN_CONTEXT": "1"}, twin))
+    else:
+        ops, sizes = (OPS, SIZES) if kind == "mixed" else (["allreduce"], [4 << 20])
+        job = Job(case, rig.command(2, ops, sizes), settings | {"RANK_UNTIMED": "1"})
+    job = on_memory(job, "dmabuf", {"ll": "LL", "ll128": "LL128"}.get(load, "Simple"))
+    job = replace(job, signs=[*job.signs, "reached by copies"], needs_whole_gpu=True)
+    if kind == "mixed":
+        job.settings["RANK_WITHOUT_RDMA"] = "1"
+        return replace(job, signs=[*job.signs, "such peers are reached over tcp"])
+    outage = Outage(host.state_file(0), host.sysfs.parent)
+    job.settings["RANK_LOOP"] = str(outage.folder)
+    return replace(job, director=outage.direct)
+
+
 def plan(case: str, library: Path, rig: Rig, nic: SoftwareNic) -> Job:
+    if case in FALLBACKS:
+        return plan_fallback(case, library, rig, nic)
     host = nic.host(RATES)
     weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library), "WEFT_TRANSPORT": "verbs"}
 

@@ -4,12 +4,12 @@ import fnmatch
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nccl_rig import OPS, RIG_DIR, ROOT, Environment, Outcome, Rig, RigError, run, tool
+from nccl_rig import OPS, RIG_DIR, ROOT, Environment, Outcome, Rig, RigError, Started, start, tool
 
 SIZES = [8, 1000, 65536, (1 << 20) + 48, 16 << 20]
 PROTOCOLS = {
@@ -35,6 +35,8 @@ class Job:
     must_fail: bool = False
     # No other job may run beside it.
     needs_whole_gpu: bool = False
+    # Acts on it while it runs, within a timeout, and returns what went wrong.
+    director: Callable[[Started, float], str | None] | None = None
 
     def fault(self, outcome: Outcome) -> str | None:
         if outcome.failure and not self.must_fail:
@@ -84,7 +86,10 @@ def attempt(job: Job, extra: Environment, timeout: float) -> Outcome:
     settings = {"NCCL_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": "4"} | extra | job.settings
     paths = [source.get("LD_LIBRARY_PATH") for source in (job.settings, extra)]
     settings["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
-    return run(job.command, settings, timeout)
+    with start(job.command, settings) as started:
+        fault = job.director(started, timeout) if job.director else None
+        outcome = started.finish(0 if fault else timeout)
+        return replace(outcome, failure=fault or outcome.failure)
 
 
 def outcomes(

@@ -3,8 +3,8 @@
     NCCL_SOCKET_IFNAME=lo [NCCL_NET_PLUGIN=/path/to.so NCCL_NET=name] python3 torch_ranks.py [RANKS]
 
 Processes are time-sliced on one GPU: this shows correctness only. nccl_ranks.cpp measures speed.
-RANK_NETNS and RANK_LOOP mean what they do there. RANK_UNPLUG names the `state` file of a port of
-the software NIC, whose cable is pulled in mid-training.
+RANK_NETNS, RANK_LOOP and RANK_WITHOUT_RDMA mean what they do there. RANK_UNPLUG names the `state`
+file of a port of the software NIC, whose cable is pulled in mid-training.
 """
 
 import copy
@@ -58,6 +58,8 @@ def train(rank: int, ranks: int, store: str) -> None:
     if prefix := os.environ.get("RANK_NETNS"):
         enter_host(f"{prefix}{rank}")
     os.environ["NCCL_HOSTID"] = f"host{rank}"
+    if rank == ranks - 1 and "RANK_WITHOUT_RDMA" in os.environ:
+        os.environ["NCCL_IB_DISABLE"] = "1"
     torch.cuda.set_device(0)
     dist.init_process_group("nccl", init_method=f"file://{store}", rank=rank, world_size=ranks)
     torch.manual_seed(0)

@@ -16,7 +16,7 @@ const LIBFABRIC: &str = weft_libfabric::Libfabric::NAME;
 const TCP: &str = weft_tcp::Tcp::NAME;
 
 /// What `auto` takes from an RDMA host to a peer that RDMA does not reach.
-type Fallback = weft_tcp::Tcp;
+type Fallback = weft_staging::Staged<weft_tcp::Tcp>;
 
 type Open = fn(&Env, &mut Report) -> Result<Box<dyn Transport>>;
 
