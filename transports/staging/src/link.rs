@@ -135,6 +135,11 @@ unsafe impl<L: Stageable> Link for StagedLink<L> {
         self.inner.poll_close() && inbound && outbound
     }
 
+    #[inline]
+    fn least_round_trip(&self) -> Option<Duration> {
+        self.inner.least_round_trip()
+    }
+
     fn retransmits(&self) -> u64 {
         self.inner.retransmits()
     }
