@@ -56,8 +56,8 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         peers::CASES,
         memory::CASES,
         addressing::CASES,
+        firewalls::CASES,
     ]
     .into_iter()
     .flatten()
-    [MIX, flows::CASES, paths::CASES, sick_rails::CASES, peers::CASES, memory::CASES, addressing::CASES, firewalls::CASES].into_iter().flatten()
 }
