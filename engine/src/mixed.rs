@@ -99,7 +99,7 @@ impl<A: Fabric, B: Fabric> Fabric for Mixed<A, B> {
     /// if it had been chosen.
     fn open(env: &Env, report: &mut Report) -> Result<Self> {
         let (first, mut findings) = (A::open(env, report)?, Report::default());
-        let second = B::open(env, &mut findings)?;
+        let second = B::open_as_fallback(env, &mut findings)?;
         for finding in findings.findings() {
             if finding.verdict == Verdict::Warning && !report.findings().contains(finding) {
                 report.add(finding.verdict, &finding.subject, &finding.reason).remedy =

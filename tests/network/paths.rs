@@ -2,7 +2,9 @@
 
 use crate::relay::Relay;
 use crate::{MIXED, Node, WORKERS};
-use weft_core::Verdict;
+use weft_core::fabric::Fabric;
+use weft_core::{Env, Report, Verdict};
+use weft_tcp::Tcp;
 use weft_testing::hosts::{Host, isolated};
 use weft_testing::traffic::Traffic;
 
@@ -54,6 +56,19 @@ fn an_address_that_leads_to_the_wrong_host_gives_way_to_the_next() {
         let [a, b] = hosts.map(|host| Node::open(&host, &[("WEFT_TCP_PORTS", "41000")]));
         assert_eq!(a.device_names(), ["unknown0", "eth0"]);
         a.traffic_to(&b, MIXED).deliver(16).unwrap();
+    });
+}
+
+#[test]
+fn a_fallback_does_not_depend_on_infiniband_alone() {
+    isolated(|| {
+        let (host, other) = (Host::alone(), Host::alone());
+        host.cable("ib0", "10.77.0.1/24", &other, "");
+        host.cable("eth0", "10.77.1.1/24", &other, "");
+        assert_eq!(Node::open(&host, &[]).device_names(), ["ib0"]);
+        let fallback = Tcp::open_as_fallback(&Env::default(), &mut Report::default()).unwrap();
+        let names: Vec<_> = fallback.devices().iter().map(|device| &device.name).collect();
+        assert_eq!(names, ["ib0", "eth0"]);
     });
 }
 

@@ -213,6 +213,12 @@ pub trait Fabric: Send + Sync + Sized + 'static {
         peer.bytes().iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
+    /// The same as [`open`](Self::open), to stand in for a fabric whose network may die.
+    #[doc(hidden)]
+    fn open_as_fallback(env: &Env, report: &mut Report) -> Result<Self> {
+        Self::open(env, report)
+    }
+
     /// Only a fabric that is made of two has one.
     #[doc(hidden)]
     fn fallback(&self) -> Option<Fallback> {

@@ -67,6 +67,10 @@ impl<F: Fabric<Link: Stageable>> Fabric for Staged<F> {
         F::open(env, report).map(Self::new)
     }
 
+    fn open_as_fallback(env: &Env, report: &mut Report) -> Result<Self> {
+        F::open_as_fallback(env, report).map(Self::new)
+    }
+
     fn devices(&self) -> &[Device] {
         &self.devices
     }

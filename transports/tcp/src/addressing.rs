@@ -3,7 +3,7 @@
 use crate::address::Offer;
 use crate::interfaces::{self, Interface, is_link_local, is_scoped};
 use crate::route;
-use crate::selection::{self, Selection};
+use crate::selection::{self, Purpose, Selection};
 use crate::settings::Settings;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::OnceLock;
@@ -74,11 +74,12 @@ impl Addressing {
     pub(crate) fn discover(
         settings: &Settings,
         env: &Env,
-        is_side_channel: bool,
+        purpose: Purpose,
         report: &mut Report,
     ) -> Result<Self> {
         let found = interfaces::list()?;
-        let selection = selection::choose(&found, settings, env, is_side_channel, report)?;
+        let selection = selection::choose(&found, settings, env, purpose, report)?;
+        let is_side_channel = purpose == Purpose::SideChannel;
         Ok(Self { found, selection, is_side_channel, first_to_listen: OnceLock::new() })
     }
 

@@ -5,6 +5,7 @@ use crate::addressing::Addressing;
 use crate::connector::Target;
 use crate::interfaces::{Interface, is_scoped};
 use crate::route;
+use crate::selection::Purpose;
 use crate::settings::Settings;
 use socket2::{SockAddr, Socket, Type};
 use std::net::IpAddr;
@@ -48,8 +49,12 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// It fails where the transport would not open.
     pub fn new(env: &Env) -> Result<Self> {
-        let addressing =
-            Addressing::discover(&Settings::read(env)?, env, false, &mut Report::default())?;
+        let addressing = Addressing::discover(
+            &Settings::read(env)?,
+            env,
+            Purpose::Transport,
+            &mut Report::default(),
+        )?;
         let mut interfaces = addressing.devices().to_vec();
         let others = addressing.selection.usable.iter().filter(|other| {
             !other.loopback

@@ -49,6 +49,7 @@ use dial::{Dial, Paths};
 use link::TcpLink;
 use listener::Listener;
 use pool::Pools;
+use selection::Purpose;
 use settings::Settings;
 use std::sync::Arc;
 use weft_core::fabric::{Address, Fabric, Reach, Readiness, Tuning};
@@ -83,17 +84,17 @@ impl Tcp {
             eager_limit: Bytes(0),
             ..Settings::read(env)?
         };
-        Self::with_settings(settings, env, true, report)
+        Self::with_settings(settings, env, Purpose::SideChannel, report)
     }
 
     fn with_settings(
         settings: Settings,
         env: &Env,
-        is_side_channel: bool,
+        purpose: Purpose,
         report: &mut Report,
     ) -> Result<Self> {
         settings.try_out()?;
-        let addressing = Addressing::discover(&settings, env, is_side_channel, report)?;
+        let addressing = Addressing::discover(&settings, env, purpose, report)?;
         let cores = cores::share(env);
         let workers = settings.workers.map_or_else(|| cores::workers_for(cores), |count| count.0);
         // Only a data stream can be lent pages, because taking them back resets it.
@@ -131,7 +132,11 @@ impl Fabric for Tcp {
     type Link = TcpLink;
 
     fn open(env: &Env, report: &mut Report) -> Result<Self> {
-        Self::with_settings(Settings::read(env)?, env, false, report)
+        Self::with_settings(Settings::read(env)?, env, Purpose::Transport, report)
+    }
+
+    fn open_as_fallback(env: &Env, report: &mut Report) -> Result<Self> {
+        Self::with_settings(Settings::read(env)?, env, Purpose::Fallback, report)
     }
 
     fn devices(&self) -> &[Device] {

@@ -13,6 +13,16 @@ const MAX_INTERFACES: usize = 16;
 /// More link-local interfaces than this are a cluster's unconfigured NICs, and not cables.
 pub const MOST_CABLES: usize = 4;
 
+/// What TCP is opened for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Transport,
+    /// It only accompanies another transport's links.
+    SideChannel,
+    /// It carries the job where RDMA cannot.
+    Fallback,
+}
+
 /// The outcome. Each interface in it has only the addresses that may be used.
 pub struct Selection {
     pub devices: Vec<Interface>,
@@ -147,7 +157,7 @@ pub fn choose(
     found: &[Interface],
     settings: &Settings,
     env: &Env,
-    is_side_channel: bool,
+    purpose: Purpose,
     report: &mut Report,
 ) -> Result<Selection> {
     let (only_ipv4, filter) = (only_ipv4(settings, report), settings.interfaces.as_ref());
@@ -194,11 +204,13 @@ pub fn choose(
     let worst = match (names, filter) {
         (Some(_), _) => Rank::Loopback,
         (None, Some(_)) => best.max(Rank::Ordinary),
+        // IP over InfiniBand dies with the RDMA that a fallback must outlive.
+        (None, None) if purpose == Purpose::Fallback && best == Rank::InfiniBand => Rank::Ordinary,
         (None, None) => best,
     };
     let mut cables = cables(&ranked, worst);
     // A side channel needs no speed, and libfabric and UCX would follow it there.
-    cables.retain(|cable| !is_side_channel || !is_scoped(cable.subnet().address));
+    cables.retain(|cable| purpose != Purpose::SideChannel || !is_scoped(cable.subnet().address));
     let mut wanted = Vec::new();
     for &(rank, interface) in &ranked {
         if rank <= worst {
