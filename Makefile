@@ -14,7 +14,7 @@ PYTHON_SOURCES = $(filter %.py,$(SOURCES))
 SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME } { nextfile }' $(SOURCES))
 
 .PHONY: all library collectives kernels program run test lint deps generate gpu-verify gpu-compare gpu-failover failover-plot clean
-.PHONY: test-long simulate soak scale bench-failover bench-veth speed speed-report
+.PHONY: test-long simulate soak scale bench-failover bench-veth bench-long-path speed speed-report
 .PHONY: gpudirect-verify gpu-rdma
 .PHONY: test-conda test-soft-roce
 .NOTPARALLEL:
@@ -67,6 +67,9 @@ scale bench-failover: deps library
 
 bench-veth: deps library program
 	benches/beside-iperf3
+
+bench-long-path: deps library program
+	benches/long_path.py $(ARGS)
 
 # The libfabric and UCX tests again, on conda-forge's newer builds. It needs micromamba.
 test-conda: deps all $(TARGET)/conda/installed

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import nccl_results
 import rig_path  # noqa: F401
+from delay_line import LongPath
 from nccl_compare import Setup, compare, rdma_contenders, standard_contenders
 from nccl_failover import failover
 from nccl_options import common_options, exit_with, extra_settings, items, positive, settings
@@ -22,6 +23,12 @@ def rates(text: str) -> list[float]:
     if not all(re.fullmatch(r"\d+(\.\d+)?", item) and float(item) for item in items(text)):
         raise argparse.ArgumentTypeError(f"{text} is not a list of Gbit/s, such as 20,20,20,5")
     return [float(item) for item in items(text)]
+
+
+def long_path(text: str) -> LongPath:
+    if not (parts := re.fullmatch(r"([1-9]\d*)ms,([1-9]\d*)mbit", text)):
+        raise argparse.ArgumentTypeError(f"{text} is not a path such as 20ms,2000mbit")
+    return LongPath(int(parts[1]), int(parts[2]))
 
 
 def sizes(text: str) -> list[int]:
@@ -60,6 +67,7 @@ def parser() -> argparse.ArgumentParser:
     add("--restart-every", type=positive, metavar="ROUNDS", help="start new processes this often")
     add("--rails", type=items, default=["unshaped"], help="rates such as 10gbit,1gbit; or loopback")
     add("--ports", type=rates, default=[], help="run on the software NIC, at these Gbit/s")
+    add("--long-path", type=long_path, help="a round trip and a rate, such as 20ms,2000mbit")
     add("--cores", type=positive, help="confine each rank to this many cores of its own")
     add("--only", type=items, help="from weft, socket, socket-a to socket-c or ib, and the labels")
     add(
@@ -108,11 +116,13 @@ def main() -> bool:
     cores = len(os.sched_getaffinity(0))
     if options.ranks < 2:
         raise RigError("--ranks must be at least 2")
+    if options.long_path and (options.ranks != 2 or options.ports):
+        raise RigError("--long-path joins two ranks over TCP: leave out --ranks and --ports")
     if options.ranks * (options.cores or 0) > cores:
         raise RigError(f"{cores} cores cannot give {options.ranks} ranks {options.cores} each")
     return compare(
         Rig.build(options.nccl),
-        Setup(options.ranks, options.rails, options.cores, extra, options.ports),
+        Setup(options.ranks, options.rails, options.cores, extra, options.ports, options.long_path),
         contenders,
         options.ops,
         options.sizes,

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import nccl_results
 import rig_path  # noqa: F401
+from delay_line import LongPath, distant_hosts
 from nccl_nic import DELAY_US, software_nic
 from nccl_results import DEFAULT_IB, DEFAULT_SOCKET, TUNED_SOCKETS, Row
 from nccl_rig import Environment, Outcome, Rig, hosts, start, tool, workload
@@ -50,6 +51,8 @@ class Setup:
     extra: Environment
     # In place of the rails, the Gbit/s of each port of the software NIC.
     ports: Sequence[float] = ()
+    # In place of either.
+    long_path: LongPath | None = None
 
     def __str__(self) -> str:
         limit = [f"{self.cores} cores a rank"] if self.cores else []
@@ -58,11 +61,16 @@ class Setup:
         if self.ports:
             rates = " + ".join(f"{rate:g}" for rate in self.ports)
             network = f"software NIC: {rates} Gbit/s, {DELAY_US} µs"
+        if self.long_path:
+            network = str(self.long_path)
         return ", ".join([f"{self.ranks} ranks", network, *limit, *extra])
 
     @contextlib.contextmanager
     def network(self) -> Iterator[Environment]:
-        if self.ports:
+        if self.long_path:
+            with distant_hosts(self.long_path) as settings:
+                yield settings | {"RANK_ITERATIONS": "4"}
+        elif self.ports:
             with software_nic() as nic:
                 yield nic.host(self.ports).settings | {"STAND_IN_SPIN_US": "2000"}
         elif list(self.rails) == ["loopback"]:

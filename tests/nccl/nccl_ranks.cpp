@@ -13,6 +13,7 @@
 // RANK_NETNS=prefix puts rank N into the network namespace /var/run/netns/<prefix>N.
 // RANK_CORES=n confines each rank, with every thread that it starts, to n cores of its own.
 // RANK_UNTIMED=1 only checks.
+// RANK_ITERATIONS=n times at most n operations in a row.
 // RANK_TURNS=1 loads and then waits. Each line of input, "OPS SIZES", runs on a new communicator.
 // RANK_LOOP=folder checks one operation over and over, as benches/nccl_failover.py directs.
 #include <cuda_runtime.h>
@@ -194,6 +195,8 @@ struct Rank {
   void measure(const std::string& name, size_t bytes) {
     Operation op(name, bytes, rank, ranks);
     int iterations = std::clamp<size_t>((128u << 20) / (op.count * 4), 2, 100);
+    // On a long path a hundred would take seconds.
+    if (const char* most = getenv("RANK_ITERATIONS")) iterations = std::min(iterations, atoi(most));
     verify(op, 1);
     if (const char* folder = getenv("RANK_LOOP")) return loop(op, folder);
     if (getenv("RANK_UNTIMED")) {

@@ -188,7 +188,7 @@ def hosts(count: int, rates: Sequence[str]) -> Iterator[Environment]:
 
 
 def enter_host(name: str) -> None:
-    """Moves the calling thread, and those that it then starts, to a network namespace."""
-    with open(f"/var/run/netns/{name}") as namespace:
+    """Moves the calling thread, and those that it then starts, to a namespace, by name or path."""
+    with open(Path("/var/run/netns", name)) as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
             raise OSError(ctypes.get_errno(), f"cannot enter {name}")
