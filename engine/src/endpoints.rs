@@ -63,13 +63,19 @@ impl LocalEndpoints {
         host: &Host<F>,
         remotes: &[ListenAddress],
     ) -> Result<()> {
-        if self.pairs(remotes).next().is_some() {
+        // NCCL does not reduce a device's latency over the ranks, as it does its speed.
+        let is_planned_apart = host.fabric.has_job_defaults()
+            || host.fabric.devices()[self.chosen()].latency_us != 0.0;
+        if self.pairs(remotes).any(|(local, _)| !(local.is_fallback && is_planned_apart)) {
             return Ok(());
         }
         let (ours, theirs) = (host.fabric.name(), remotes[0].transport);
         let is_held_by_gpu = host.fabric.devices()[self.chosen()].reaches_gpu()
             && !self.candidates.iter().any(|it| it.is_fallback);
         let cause = match host.fallback {
+            Some(_) if is_planned_apart => {
+                format!("NCCL plans differently on {ours}, so a job of both could hang")
+            }
             Some(fallback) if is_held_by_gpu => format!(
                 "{} may be given GPU memory, which {} cannot reach here",
                 host.device_name(self.chosen()),

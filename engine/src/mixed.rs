@@ -122,6 +122,10 @@ impl<A: Fabric, B: Fabric> Fabric for Mixed<A, B> {
         tuning
     }
 
+    fn has_job_defaults(&self) -> bool {
+        self.first.has_job_defaults()
+    }
+
     fn fallback(&self) -> Option<Fallback> {
         Some(Fallback {
             name: self.second.name(),

@@ -321,6 +321,24 @@ fn a_fabric_that_stands_alone_at_either_end_never_becomes_another() {
 }
 
 #[test]
+fn a_host_that_nccl_plans_differently_for_falls_back_only_towards_its_like() {
+    let site = Site::new();
+    let cards = devices(1).into_iter().map(|mut card| {
+        card.latency_us = 75.0;
+        card
+    });
+    let [from, to] = [(); 2].map(|()| {
+        site.host(Mixed::new(rdma(&site.rdma, cards.clone().collect()), tcp(&site.tcp, false)))
+    });
+    let plain = site.host(tcp(&site.tcp, false));
+    let refusal = site.connect(&from, &plain, ON_HOST).err().unwrap().to_string();
+    assert_says(&refusal, &["NCCL plans differently on rdma", "WEFT_TRANSPORT"]);
+    let mut stream = site.connect(&from, &to, ON_HOST).unwrap();
+    site.cut_rdma(true);
+    assert_eq!(stream.deliver(3).unwrap(), ["eth0"]);
+}
+
+#[test]
 fn one_rail_means_no_fallback_and_still_reaches_a_host_without_rdma() {
     let site = Site { env: Env::default().with("WEFT_RAILS", 1), ..Site::new() };
     let (from, to) = (site.with_both(2), site.with_both(2));

@@ -219,6 +219,13 @@ pub trait Fabric: Send + Sync + Sized + 'static {
         Self::open(env, report)
     }
 
+    /// Whether NCCL may be given other defaults for a rank on this fabric. Ranks that differ in
+    /// those hang, so it must not share a job with hosts that lack it.
+    #[doc(hidden)]
+    fn has_job_defaults(&self) -> bool {
+        false
+    }
+
     /// Only a fabric that is made of two has one.
     #[doc(hidden)]
     fn fallback(&self) -> Option<Fallback> {

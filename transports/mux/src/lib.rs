@@ -131,6 +131,10 @@ impl<P: Provider> Fabric for Mux<P> {
         Tuning::new(self.plan.eager_limit, USUAL_PUT)
     }
 
+    fn has_job_defaults(&self) -> bool {
+        true
+    }
+
     fn listen(&self, device: DeviceId) -> Result<(Self::Listener, Address)> {
         Listener::open(self.shared(device)?, &self.oob, self.oob_interface(device))
     }
