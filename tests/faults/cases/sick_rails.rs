@@ -21,6 +21,7 @@ cases! {
     rail_that_never_worked: |subject| from_the_start(subject, Sickness::Dead),
     rail_that_flaps: rail_that_flaps,
     both_rails_lossy: both_rails_lossy,
+    equally_lossy_rails_both_carry: equally_lossy_rails_both_carry,
 }
 
 const SMALL: &[usize] = &[8 << 10];
@@ -142,6 +143,22 @@ fn both_rails_lossy(subject: &Subject) -> Outcome {
     let connection = job.start_traffic();
     (0..2).for_each(|rail| job.network.begin(RECEIVER, rail, Fault::RandomLoss(10)));
     (0..3).for_each(|_| job.await_flow(connection, EVENTUALLY));
+    job.heal_and_watch(connection);
+    Ok(())
+}
+
+fn equally_lossy_rails_both_carry(subject: &Subject) -> Outcome {
+    Sickness::Lossy.check_runnable(subject)?;
+    let mut job = Job::new(subject, 2);
+    let connection = job.start_traffic();
+    (0..2).for_each(|rail| job.network.begin(RECEIVER, rail, Fault::RandomLoss(1)));
+    job.run_for(5.0);
+    let sent = |job: &Job| [0, 1].map(|rail| job.network.sent_bytes(SENDER, rail));
+    let before = sent(&job);
+    job.run_for(8.0);
+    let [first, second] = [0, 1].map(|rail| sent(&job)[rail] - before[rail]);
+    assert!(first < 4 * second && second < 4 * first, "{first} beside {second}");
+    assert!(!job.ranks[SENDER].log().contains("is marked"));
     job.heal_and_watch(connection);
     Ok(())
 }

@@ -14,6 +14,7 @@ use crate::preamble::LinkId;
 use crate::settings::LONG_PATH;
 use crate::socket::{self, Connected, SendStatus};
 use crate::streams::{InboundStreams, OutboundStreams, StreamShared, log_failure_to_open};
+use rustix::io::ioctl_fionread;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,6 +26,8 @@ use weft_core::{Error, Result, error};
 const SLACK: usize = 2048;
 /// The puts that may wait on the control socket. As many more may be written and await a poll.
 const INLINE_PUTS: usize = 64;
+/// As many quanta are more than any socket's buffer holds.
+const LAST_READS: usize = 1024;
 /// The silence after which the kernel checks a control socket. Nothing else watches a quiet link.
 const CONTROL_KEEPALIVE: Duration = Duration::from_secs(2);
 /// How long puts stay on the control socket after no stream could be opened.
@@ -162,6 +165,17 @@ impl TcpLink {
         };
         let is_open = inbox.read(&self.control, &mut recipient)?;
         if is_open { Ok(()) } else { Err(error!(Remote, "the peer closed the socket")) }
+    }
+
+    /// One read stops at a quantum, and a sender that has left may have filled the socket.
+    #[cold]
+    fn read_last_notes(&mut self, sink: &mut impl FnMut(Event<'_>)) {
+        let has_unread = |link: &Self| ioctl_fionread(&*link.control).is_ok_and(|bytes| bytes > 0);
+        for _ in 0..LAST_READS {
+            if !has_unread(self) || self.read(sink).is_err() {
+                return;
+            }
+        }
     }
 
     /// The streams that can take a long put. If there are none, it starts opening some.
@@ -369,7 +383,11 @@ unsafe impl Link for TcpLink {
         self.stream_events.drain(..).for_each(&mut *sink);
         // Even after a failure elsewhere, the control socket may hold the peer's last notes.
         let read = self.read(sink);
-        failure.map_or(read, Err)
+        let Some(failure) = failure else { return read };
+        if read.is_ok() {
+            self.read_last_notes(sink);
+        }
+        Err(failure)
     }
 
     fn tend(&mut self, now: Duration) -> Result<()> {

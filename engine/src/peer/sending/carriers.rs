@@ -9,7 +9,7 @@ use crate::wire::record::Record;
 use std::time::Duration;
 use weft_core::fabric::Fabric;
 
-/// The notes move to a faster rail when it has been so at this many ticks in a row.
+/// The notes move to a better rail when it has been so at this many ticks in a row.
 const TICKS_TO_MOVE: u32 = 5;
 /// A fallback's link is kept for this long after a better rail has taken over, in case that relapses.
 const FALLBACK_GRACE: Duration = Duration::from_secs(2);
@@ -97,10 +97,10 @@ impl<F: Fabric> Sending<F> {
 
     /// Runs at each tick.
     pub(super) fn review_carriers(&mut self, now: Duration) {
-        let faster = self.control.and_then(|control| self.clearly_faster_than(control));
-        self.ticks_outpaced = if faster.is_some() { self.ticks_outpaced + 1 } else { 0 };
+        let better = self.control.and_then(|control| self.better_for_notes(control));
+        self.ticks_outpaced = if better.is_some() { self.ticks_outpaced + 1 } else { 0 };
         if self.ticks_outpaced >= TICKS_TO_MOVE {
-            (self.control, self.ticks_outpaced) = (faster, 0);
+            (self.control, self.ticks_outpaced) = (better, 0);
             self.begin_epoch();
         }
         // The receiver exposes every buffer on every link, and polls them all, which on a lesser
@@ -117,7 +117,7 @@ impl<F: Fabric> Sending<F> {
         }
     }
 
-    fn clearly_faster_than(&self, control: RailId) -> Option<RailId> {
+    fn better_for_notes(&self, control: RailId) -> Option<RailId> {
         let is_faster = |&other: &RailId| match (self.timed_rate(control), self.timed_rate(other)) {
             (Some(own), _) => self.least_rate(other) > CLEARLY_FASTER * own,
             (None, Some(_)) => false,
@@ -125,6 +125,8 @@ impl<F: Fabric> Sending<F> {
                 self.advertised_rate(other) >= CLEARLY_FASTER * self.advertised_rate(control)
             }
         };
-        self.carrying.into_iter().find(is_faster)
+        // Small messages test no other rail, so moving them is what shows whether it loses less.
+        let is_better = |other: &RailId| is_faster(other) || self.seems_cleaner(*other, control);
+        self.carrying.filter(|&other| other != control).find(is_better)
     }
 }

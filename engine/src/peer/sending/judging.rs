@@ -24,7 +24,7 @@ const TRIAL_LOSS: f64 = 0.003;
 /// A rail is clearly better than another if it has this many times its rate.
 pub const CLEARLY_FASTER: f64 = 4.0;
 /// A rail that seems slow after it has carried this much was probably held up by a host.
-const PROOF_BYTES: u64 = 16 << 20;
+const PROOF_BYTES: u64 = 2 << 20;
 
 /// What a peer remembers between two comparisons of its rails.
 #[derive(Default)]
@@ -36,7 +36,10 @@ pub struct Judge {
     /// bytes that the control link had taken outside pieces.
     acknowledged: u64,
     eager_bytes: u64,
+    messages: u64,
     compared_at: Duration,
+    /// The last comparison at which no eager message had been waiting for its acknowledgement.
+    eager_progressed_at: Duration,
     /// The rate of eager messages since the comparison before.
     eager_rate: f64,
 }
@@ -158,7 +161,13 @@ impl<F: Fabric> Sending<F> {
             .fold(0, u64::wrapping_add);
         let has_acknowledgements =
             std::mem::replace(&mut self.judge.acknowledged, acknowledged) != acknowledged;
+        let mut flows = self.protocol.flows.active().map(|(_, entry)| &entry.flow.messages);
+        if has_acknowledgements || flows.all(|messages| messages.unacknowledged().is_empty()) {
+            self.judge.eager_progressed_at = now;
+        }
+        drop(flows);
         let messages = self.protocol.flows.summary().counters.messages;
+        let messages = messages - std::mem::replace(&mut self.judge.messages, messages);
         for rail in self.live {
             let is_control = Some(rail) == self.control;
             let (counts, (posted, landed)) =
@@ -171,10 +180,8 @@ impl<F: Fabric> Sending<F> {
             if is_control && has_acknowledgements {
                 watch.handle_acknowledged(now);
             }
-            // Each message takes a packet of the control link, however short it is.
-            let bytes = self.rails[rail.index()].tally.counters.bytes;
-            let packets = bytes / PACKET_BYTES + if is_control { messages } else { 0 };
-            watch.loss.sample(packets, counts.retransmits);
+            let packets = self.rails[rail.index()].tally.counters.bytes / PACKET_BYTES;
+            watch.loss.sample(packets, counts.retransmits, if is_control { messages } else { 0 });
         }
         let all_bytes: u64 = self.rails.iter().map(|rail| rail.tally.counters.bytes).sum();
         let eager_bytes = all_bytes.saturating_sub(self.protocol.stripe.total_bytes());
@@ -183,6 +190,11 @@ impl<F: Fabric> Sending<F> {
             eager_bytes.saturating_sub(std::mem::replace(&mut judge.eager_bytes, eager_bytes));
         let time = now.saturating_sub(std::mem::replace(&mut judge.compared_at, now));
         judge.eager_rate = bytes as f64 / time.as_secs_f64().max(f64::MIN_POSITIVE);
+    }
+
+    /// For how long eager messages have gone unacknowledged, as far as was watched.
+    pub(super) fn eager_stall(&self) -> Duration {
+        self.judge.compared_at.saturating_sub(self.judge.eager_progressed_at)
     }
 
     /// The sound rail that vouches best for the receiver, other than `rail`.
@@ -235,13 +247,19 @@ impl<F: Fabric> Sending<F> {
         }
     }
 
+    /// Whether `rail` keeps losing packets, and `other` has lost far fewer, if only for want of traffic.
+    pub(super) fn seems_cleaner(&self, other: RailId, rail: RailId) -> bool {
+        let [own, theirs] = [rail, other].map(|rail| &self.protocol.watches[rail].loss);
+        own.is_persistent()
+            && theirs.share() * LOSS_RATIO <= own.share()
+            && (own.share() >= HEAVY_LOSS || self.could_replace(other, rail))
+    }
+
     fn is_lossy(&self, rail: RailId) -> bool {
         let loss = |rail| &self.protocol.watches[rail].loss;
         let (share, mut rivals) = (loss(rail).share(), self.rivals(rail));
-        let is_better = |other| {
-            loss(other).share() * LOSS_RATIO <= share
-                && (share >= HEAVY_LOSS || self.could_replace(other, rail))
-        };
+        let is_better =
+            |other| self.seems_cleaner(other, rail) && loss(other).would_have_shown(share);
         let needs_spare =
             rivals.is_empty() && share >= HEAVY_LOSS && self.unlinked_spares().next().is_some();
         loss(rail).is_persistent() && (needs_spare || rivals.any(is_better))
@@ -272,8 +290,16 @@ impl<F: Fabric> Sending<F> {
         let rivals = self.rivals(rail);
         let comparable =
             rivals.filter(|&it| 2.0 * self.advertised_rate(it) >= self.advertised_rate(rail));
-        let least_loss =
-            comparable.map(|it| self.protocol.watches[it].loss.share()).reduce(f64::min);
+        let loss = |rail: RailId| {
+            let tried = self.rails[rail.index()].last_trial.map_or(0.0, |trial| trial.loss);
+            let meter = &self.protocol.watches[rail].loss;
+            if meter.would_have_shown(TRIAL_LOSS) {
+                meter.share()
+            } else {
+                meter.share().max(tried)
+            }
+        };
+        let least_loss = comparable.map(loss).reduce(f64::min);
         Bar {
             best_rate: self.best_rate(rivals),
             tolerated_loss: least_loss

@@ -63,7 +63,7 @@ pub struct Sending<F: Fabric> {
     /// The rails that have a link, and those of them that take pieces.
     live: RailSet,
     carrying: RailSet,
-    /// The one of those that takes the notes, and for how many ticks another has been far faster.
+    /// The one of those that takes the notes, and for how many ticks another has been far better.
     control: Option<RailId>,
     ticks_outpaced: u32,
     /// Since when some rail other than a fallback has been admitted, or none has.

@@ -78,6 +78,9 @@ impl<F: Fabric> Sending<F> {
         let (traffic, was_stalled, now) =
             (self.traffic(), self.is_stalled(), self.common.host.now());
         let was_used = self.carrying.contains(rail) || self.protocol.stripe.queued(rail) > 0;
+        let was_stalled =
+            was_stalled || (self.control == Some(rail) && self.eager_stall() >= STALL);
+        self.carrying.remove(rail);
         if matches!(loss, Loss::Failed(_)) {
             self.judge_lost_link(rail, was_used && was_stalled, now);
         }
@@ -123,7 +126,8 @@ impl<F: Fabric> Sending<F> {
         let Common { host, health, .. } = &mut self.common;
         let Rail { dialer, standing, tally, .. } = &mut self.rails[rail.index()];
         tally.suspect_loss(host.now(), !self.live.is_empty());
-        let is_expected = traffic.is_expected || (!was_used && standing.is_known_to_be_sick());
+        let is_expected =
+            traffic.is_expected || (standing.is_known_to_be_sick() && !self.live.is_empty());
         let mut verdict = None;
         // A rail that fails its trials says nothing of whether the job is making progress.
         if was_used || cause.kind() != ErrorKind::Remote {

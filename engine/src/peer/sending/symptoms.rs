@@ -26,8 +26,7 @@ impl<F: Fabric> Sending<F> {
         let name = |rail: RailId| {
             self.common.host.device_name(self.rails[rail.index()].dialer.route.device)
         };
-        let names: Vec<_> = self.carrying.map(name).collect();
-        if names.is_empty() { "no rail".into() } else { names.join(", ") }
+        self.carrying.map(name).collect::<Vec<_>>().join(", ")
     }
 
     /// One NIC's fault shows towards every peer at once, so the later ones are only logged.
@@ -64,10 +63,13 @@ impl<F: Fabric> Sending<F> {
             Symptom::Mtu => "give its NICs and every switch port between them the same MTU",
             Symptom::Down => "test it with `weft doctor --listen` and `--connect`",
         };
+        let outcome = match self.describe_carriers() {
+            names if names.is_empty() => String::new(),
+            names => format!("; traffic goes on over {names}"),
+        };
         let text = format!(
-            "{} is marked {symptom}: {evidence}; traffic goes on over {}; {advice}",
-            self.describe_rail(rail),
-            self.describe_carriers()
+            "{} is marked {symptom}: {evidence}{outcome}; {advice}",
+            self.describe_rail(rail)
         );
         self.say(Topic::Rail(state.dialer.route.device, Some(symptom)), &text);
     }

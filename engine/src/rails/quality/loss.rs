@@ -10,6 +10,8 @@ const TOLERATED_LOSS: f64 = 0.004;
 const FADE: f64 = 0.98;
 /// One burst of retransmissions may be a busy host's, so it takes this many samples with some.
 const LOSSY_SAMPLES: f64 = 2.5;
+/// By chance alone, a link loses none where this many are expected once in 400 times.
+const TELLING_LOSSES: f64 = 6.0;
 /// Every link is taken to have begun with this many sound packets.
 const PRIOR_PACKETS: f64 = 50.0;
 
@@ -24,17 +26,22 @@ pub struct LossMeter {
 }
 
 impl LossMeter {
-    /// Both counts are totals.
-    pub fn sample(&mut self, packets: u64, retransmits: u64) {
+    /// Both counts are totals. Each of the `new_messages` takes a packet more, however short it is.
+    pub fn sample(&mut self, packets: u64, retransmits: u64, new_messages: u64) {
         let Some(last) = self.last.replace((packets, retransmits)) else { return };
         let lost = retransmits.saturating_sub(last.1);
-        self.packets = self.packets * FADE + packets.saturating_sub(last.0) as f64;
+        self.packets = self.packets * FADE + (packets.saturating_sub(last.0) + new_messages) as f64;
         self.retransmits = self.retransmits * FADE + lost as f64;
         self.lossy_samples = self.lossy_samples * FADE + f64::from(lost > 0);
     }
 
     pub fn share(&self) -> f64 {
         self.retransmits / (self.packets + self.retransmits + PRIOR_PACKETS)
+    }
+
+    /// Whether it has sent enough to have shown a loss of this `share`.
+    pub fn would_have_shown(&self, share: f64) -> bool {
+        self.packets * share >= TELLING_LOSSES
     }
 
     pub fn is_persistent(&self) -> bool {
@@ -49,10 +56,10 @@ mod tests {
     /// A meter after samples of 1,000 packets, with these retransmits.
     fn after(retransmits: impl IntoIterator<Item = u64>) -> LossMeter {
         let (mut meter, mut total) = (LossMeter::default(), 0);
-        meter.sample(0, 0);
+        meter.sample(0, 0, 0);
         for (sample, lost) in (1..).zip(retransmits) {
             total += lost;
-            meter.sample(1000 * sample, total);
+            meter.sample(1000 * sample, total, 0);
         }
         meter
     }
@@ -63,5 +70,11 @@ mod tests {
         assert!(!after([0, 500, 0, 0]).is_persistent());
         assert!(!after([1; 100]).is_persistent());
         assert!(!after([10; 10].into_iter().chain([0; 100])).is_persistent());
+    }
+
+    #[test]
+    fn a_link_that_has_sent_little_is_not_taken_for_lossless() {
+        assert!(!after([]).would_have_shown(0.5));
+        assert!(after([0]).would_have_shown(0.01) && !after([0]).would_have_shown(0.005));
     }
 }

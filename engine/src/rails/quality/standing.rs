@@ -120,7 +120,9 @@ impl Standing {
         (self.has_passed, self.sound_since) = (false, now);
         let admitted_at = self.admitted_at.take()?;
         (self.next_trial, self.recheck_pause) = (now, Duration::ZERO);
-        if now > admitted_at + PROBATION {
+        let was_fast_since =
+            self.last_setback == Some(Symptom::Slow) && setback == Setback::Excused;
+        if was_fast_since || now > admitted_at + PROBATION {
             self.setbacks = 0;
         }
         self.last_setback = None;

@@ -112,11 +112,11 @@ impl Trial {
         let bytes = probe_bytes + end.job_bytes.saturating_sub(self.start.job_bytes);
         let retransmits = end.retransmits.saturating_sub(self.start.retransmits);
         let packets = bytes.max(LEAST_WINDOW) / PACKET_BYTES;
+        let rate = bytes as f64 / time.max(RESOLUTION).as_secs_f64();
         (probe_bytes > 0 || time > LENGTH / 4).then(|| Measurement {
-            rate: (bytes as f64 / time.max(RESOLUTION).as_secs_f64())
-                .min(TIMEABLE_RATE / LEAST_SHARE),
+            rate: rate.min(TIMEABLE_RATE / LEAST_SHARE),
             least_rate: bytes as f64 / elapsed.max(RESOLUTION).as_secs_f64(),
-            is_timed: time > RESOLUTION,
+            is_timed: time > RESOLUTION && rate < TIMEABLE_RATE,
             loss: retransmits as f64 / packets.saturating_add(retransmits) as f64,
             retransmits,
             has_arrivals: probe_bytes > 0,
@@ -138,9 +138,10 @@ pub struct Measurement {
     pub rate: f64,
     /// With nothing taken off its time.
     pub least_rate: f64,
+    /// The path set the rate, and not the ticks or the window.
     pub is_timed: bool,
     /// The share of packets that were sent again.
-    loss: f64,
+    pub loss: f64,
     retransmits: u64,
     has_arrivals: bool,
 }
@@ -216,6 +217,14 @@ mod tests {
         for rate in [25e6, 250e3] {
             assert_eq!(symptom(rate, |counts| counts.retransmits += 1), Some(Symptom::Lossy));
         }
+    }
+
+    /// Pieces are shared by such a rate, and a fast rail would get none.
+    #[test]
+    fn a_few_late_ticks_do_not_pass_for_the_rate_of_a_fast_path() {
+        let late = |counts: &mut Counts| counts.now += 3 * TICK;
+        assert!(!run(1e9, late).0.unwrap().is_timed);
+        assert!(run(1e6, late).0.unwrap().is_timed);
     }
 
     #[test]
