@@ -335,6 +335,8 @@ fn a_host_that_nccl_plans_differently_for_falls_back_only_towards_its_like() {
     assert_says(&refusal, &["NCCL plans differently on rdma", "WEFT_TRANSPORT"]);
     let mut stream = site.connect(&from, &to, ON_HOST).unwrap();
     site.cut_rdma(true);
+    // The first of these were given to the dead rail too.
+    stream.deliver(3).unwrap();
     assert_eq!(stream.deliver(3).unwrap(), ["eth0"]);
 }
 

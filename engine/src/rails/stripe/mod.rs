@@ -1,5 +1,6 @@
 //! Shares pieces among rails by the progress that the receiver reports.
 
+use super::quality::SLOW_RATIO;
 use crate::ids::{PerRail, RailId, RailSet};
 use std::time::Duration;
 
@@ -24,6 +25,10 @@ const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// That piece may hold its message up, so the others must first have been busy this many times as
 /// long as it will take.
 const WORK_FOR_A_RETRY: f64 = 32.0;
+/// A link's first pieces pay for opening its streams and for their slow start. So it is retried
+/// after this much less work until it has had this many reports.
+const WORK_FOR_AN_EARLY_RETRY: f64 = 2.0;
+const COLD_REPORTS: u32 = 8;
 /// A rate that rests on this much time, or on half of the bytes that are remembered, may demote a rail.
 const PROVEN_SECONDS: f64 = 0.04;
 /// Work beyond both of these stays unassigned, for whichever rail turns out to be faster.
@@ -57,8 +62,9 @@ struct Gauge {
     seconds: f64,
     /// All the time that it has been measured for, which does not fade.
     measured_seconds: f64,
-    /// Of the last report alone.
+    /// Of the last report alone, if that was of a piece on the idle rail, as a retry is.
     last_rate: f64,
+    reports: u32,
 }
 
 impl Gauge {
@@ -70,8 +76,21 @@ impl Gauge {
         self.rate().filter(|_| self.measured_seconds >= TRUSTED_SECONDS)
     }
 
-    fn is_due_a_retry(&self, now: Duration) -> bool {
+    fn has_rested(&self, now: Duration) -> bool {
         self.queued() == 0.0 && now.saturating_sub(self.last_post) > RETRY_AFTER
+    }
+
+    fn is_cold(&self) -> bool {
+        self.reports < COLD_REPORTS && self.measured_seconds >= TRUSTED_SECONDS
+    }
+
+    /// Its last piece did far better than its rate says.
+    fn is_improving(&self) -> bool {
+        self.last_rate * self.seconds > 2.0 * self.bytes
+    }
+
+    fn is_due_a_retry(&self, now: Duration) -> bool {
+        self.has_rested(now) || (self.queued() == 0.0 && (self.is_cold() || self.is_improving()))
     }
 
     /// A stall is a report so late that it outweighs all before it.
@@ -95,14 +114,16 @@ impl Gauge {
         self.bytes = self.bytes * fade + bytes;
         self.seconds = self.seconds * fade + seconds;
         self.measured_seconds += seconds;
-        self.last_rate = bytes / seconds;
+        self.last_rate = if was_idle { bytes / seconds } else { 0.0 };
+        self.reports = self.reports.saturating_add(1);
     }
 
     /// Retries are too rare and short to fade a stall by their busy time, so each one discounts
     /// the past. A rail that keeps stalling takes ever longer to win its share back.
     fn discount_stalls(&mut self) {
-        if self.stalls > 0 {
-            let kept = 1.0 - 0.5 / f64::from(self.stalls);
+        if self.stalls > 0 || self.is_cold() {
+            let stalls = if self.is_cold() { 1 } else { self.stalls };
+            let kept = 1.0 - 0.5 / f64::from(stalls);
             (self.bytes, self.seconds) = (self.bytes * kept, self.seconds * kept);
         }
     }
@@ -165,7 +186,9 @@ impl Stripe {
         let best = rails.filter_map(|rail| self.gauges[rail].rate()).fold(0.0, f64::max);
         let work = (self.total - gauge.total_at_last_post) as f64;
         let hoped_for = gauge.trusted_rate().map(|rate| rate.max(gauge.last_rate));
-        hoped_for.is_none_or(|rate| work >= WORK_FOR_A_RETRY * len as f64 * best / rate)
+        let times = if gauge.is_cold() { WORK_FOR_AN_EARLY_RETRY } else { WORK_FOR_A_RETRY };
+        // A rail that is slower than this is about to be demoted, or has stalled only once.
+        hoped_for.is_none_or(|rate| work >= times * len as f64 * (best / rate).min(SLOW_RATIO))
     }
 
     /// The bytes that the link of `rail` has been given, and that have landed.
@@ -187,7 +210,7 @@ impl Stripe {
 
     /// Whether pieces keep its rate up to date.
     pub fn is_in_use(&self, rail: RailId, now: Duration) -> bool {
-        self.gauges[rail].posted > 0 && !self.gauges[rail].is_due_a_retry(now)
+        self.gauges[rail].posted > 0 && !self.gauges[rail].has_rested(now)
     }
 
     /// In bytes a second, if it rests on enough to judge the rail by.

@@ -179,6 +179,22 @@ fn a_cold_first_piece_does_not_cost_a_rail_its_share() {
     }
 }
 
+/// As when a rail is admitted beside one that is warm, and has yet to open its streams.
+#[test]
+fn a_rail_that_joins_cold_has_its_share_within_milliseconds() {
+    for cold_pieces in 1..6 {
+        let mut link = PingPong::new(PingPong::SPEEDS_MBPS);
+        link.send(100, [0; 4]);
+        link.stripe.handle_admitted(id(1), None);
+        let mut carried = 0;
+        while carried < cold_pieces {
+            carried += link.send(1, [0, 150, 0, 0])[1];
+        }
+        link.send(300, [0; 4]);
+        link.assert_uses_just_the_fast_rails();
+    }
+}
+
 #[test]
 fn a_stall_of_the_host_does_not_cost_a_rail_its_share() {
     let mut link = PingPong::new(PingPong::SPEEDS_MBPS);
@@ -221,10 +237,11 @@ fn pauses_do_not_bring_the_advertised_speeds_back() {
         let (mut link, mut carried) = (PingPong::new(advertised), [0; 4]);
         link.send(1000, [0; 4]);
         let mut steps_on_slow = 0;
-        for _ in 0..20 {
+        // It takes a dozen pieces to trust the slow rail's rate.
+        for step in 0..40 {
             link.now += 2 * RETRY_AFTER;
             carried = link.send(5, [0; 4]);
-            steps_on_slow += carried[3];
+            steps_on_slow += if step < 20 { 0 } else { carried[3] };
         }
         let [fast @ .., _] = carried;
         assert!((1..10).contains(&steps_on_slow), "{advertised:?}: {steps_on_slow}");
