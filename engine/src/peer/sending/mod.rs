@@ -66,6 +66,8 @@ pub struct Sending<F: Fabric> {
     /// The one of those that takes the notes, and for how many ticks another has been far better.
     control: Option<RailId>,
     ticks_outpaced: u32,
+    /// That of the control link at the last tick, if its path is long.
+    long_round_trip: Option<Duration>,
     /// Since when some rail other than a fallback has been admitted, or none has.
     served_since: Option<Duration>,
     unserved_since: Option<Duration>,
@@ -102,6 +104,7 @@ impl<F: Fabric> Sending<F> {
             carrying: RailSet::EMPTY,
             control: None,
             ticks_outpaced: 0,
+            long_round_trip: None,
             served_since: None,
             unserved_since: None,
             running_since: None,
@@ -179,7 +182,8 @@ impl<F: Fabric> Sending<F> {
 
     #[inline]
     fn admit(&mut self, key: FlowKey, message: &UserBuffer, tag: i32) -> Result<Option<Request>> {
-        let long_path = self.long_round_trip();
+        // Notes that wait show that the control link is not keeping up.
+        let long_path = self.long_round_trip.filter(|_| self.protocol.has_no_notes());
         let entry = &mut self.protocol.flows[key];
         self.common.check(&entry.failure)?;
         if !entry.flow.is_running() {
@@ -212,12 +216,10 @@ impl<F: Fabric> Sending<F> {
         &mut self.rails[rail.index()]
     }
 
-    /// That of the control link, if its path is long and it has taken every note so far.
-    #[inline(always)]
-    fn long_round_trip(&self) -> Option<Duration> {
-        let round_trip =
-            self.rails.get(self.control?.index())?.link.as_ref()?.least_round_trip()?;
-        (Allowance::is_worthwhile(round_trip) && self.protocol.has_no_notes()).then_some(round_trip)
+    fn update_long_round_trip(&mut self) {
+        let link = self.control.and_then(|rail| self.rails[rail.index()].link.as_ref());
+        let round_trip = link.and_then(Link::least_round_trip);
+        self.long_round_trip = round_trip.filter(|&it| Allowance::is_worthwhile(it));
     }
 
     /// Whether the peer's host holds every note that the control link has taken.
@@ -287,6 +289,7 @@ impl<F: Fabric> Peer for Sending<F> {
         }
         self.redial(now);
         self.judge_rails(now, is_periodic);
+        self.update_long_round_trip();
         self.transmit();
     }
 
