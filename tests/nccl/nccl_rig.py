@@ -106,6 +106,11 @@ def start(command: Sequence[str | Path], settings: Environment) -> Iterator[Star
             process.communicate()
 
 
+def run(command: Sequence[str | Path], settings: Environment, timeout: float) -> Outcome:
+    with start(command, settings) as started:
+        return started.finish(timeout)
+
+
 def tool(*command: str | Path) -> str:
     """The output of a helper program, which must work."""
     if not shutil.which(command[0]):
