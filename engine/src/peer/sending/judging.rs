@@ -23,6 +23,8 @@ const LOSS_RATIO: f64 = 8.0;
 const TRIAL_LOSS: f64 = 0.003;
 /// A rail is clearly better than another if it has this many times its rate.
 pub const CLEARLY_FASTER: f64 = 4.0;
+/// A rail with this many times the best rate gains the job more than a relapse would cost it.
+const NEEDED_RATIO: f64 = 8.0;
 /// A rail that seems slow after it has carried this much was probably held up by a host.
 const PROOF_BYTES: u64 = 2 << 20;
 
@@ -223,6 +225,7 @@ impl<F: Fabric> Sending<F> {
                     self.common.host.device_name(self.rails[other.index()].dialer.route.device);
                 let cause = error!(Remote, "its data is stuck, while {other} answers");
                 self.lose(rail, Loss::Failed(cause));
+                self.rail(rail).standing.handle_stopped();
             }
         } else if is_admitted && self.is_lossy(rail) {
             self.demote(rail, Setback::Counted(Symptom::Lossy), now);
@@ -334,7 +337,7 @@ impl<F: Fabric> Sending<F> {
                 return self.fail_trial(rail, symptom, now);
             }
         }
-        let is_needed = measured.least_rate > CLEARLY_FASTER * bar.best_rate;
+        let is_needed = measured.least_rate > NEEDED_RATIO * bar.best_rate;
         let is_needed = if has_rivals { is_needed } else { self.admitted().is_empty() };
         self.rail(rail).standing.handle_trial_passed(is_needed, now);
         if !was_admitted && self.rail(rail).standing.is_admitted() {

@@ -131,6 +131,11 @@ impl Standing {
         (self.setbacks >= CONCLUSIVE).then_some(symptom)
     }
 
+    /// The job has had to wait for pieces that were stuck on it, whatever it was demoted for.
+    pub fn handle_stopped(&mut self) {
+        self.last_setback = Some(Symptom::Down);
+    }
+
     /// Admits the rail, unless it is held down. With `is_needed`, no record holds it down.
     pub fn handle_trial_passed(&mut self, is_needed: bool, now: Duration) {
         self.has_passed = true;
