@@ -150,6 +150,8 @@ fn both_rails_lossy(subject: &Subject) -> Outcome {
 fn equally_lossy_rails_both_carry(subject: &Subject) -> Outcome {
     Sickness::Lossy.check_runnable(subject)?;
     let mut job = Job::new(subject, 2);
+    // A veth passes dozens of packets on as one, and a handful of such losses is seldom shared equally.
+    job.network.sites[SENDER].host.sh("for n in 0 1; do ip link set rail$n gso_max_segs 1; done");
     let connection = job.start_traffic();
     (0..2).for_each(|rail| job.network.begin(RECEIVER, rail, Fault::RandomLoss(1)));
     job.run_for(5.0);
