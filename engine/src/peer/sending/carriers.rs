@@ -34,7 +34,7 @@ impl<F: Fabric> Rail<F> {
 }
 
 impl<F: Fabric> Sending<F> {
-    fn tier(&self, rail: RailId) -> Tier {
+    pub(super) fn tier(&self, rail: RailId) -> Tier {
         self.rails[rail.index()].tier()
     }
 

@@ -1,6 +1,7 @@
 //! Compares a peer's rails, and admits or demotes each by its [quality](crate::rails::quality).
 
 use super::Sending;
+use super::carriers::Tier;
 use super::events::Phase;
 use crate::ids::{RailId, RailSet};
 use crate::peer::health::Loss;
@@ -76,7 +77,7 @@ impl<F: Fabric> Sending<F> {
         }
     }
 
-    fn has_open_flows(&self) -> bool {
+    pub(super) fn has_open_flows(&self) -> bool {
         let summary = self.protocol.flows.summary();
         summary.live > summary.closing
     }
@@ -109,15 +110,14 @@ impl<F: Fabric> Sending<F> {
     /// The admitted rails that could take the place of `rail`. A fallback is no measure of the
     /// fabric that it stands in for.
     fn rivals(&self, rail: RailId) -> RailSet {
-        let is_fallback = |rail: RailId| self.rails[rail.index()].dialer.route.is_fallback;
+        let is_fallback = |rail: RailId| self.tier(rail) == Tier::Fallback;
         let is_rival = |&other: &RailId| other != rail && is_fallback(other) <= is_fallback(rail);
         self.admitted().filter(is_rival).collect()
     }
 
     fn unlinked_spares(&self) -> impl Iterator<Item = RailId> {
         let rails = RailSet::ALL.zip(&self.rails).filter(|(_, rail)| rail.link.is_none());
-        let spares = rails.filter(|(_, it)| !it.dialer.route.near && !it.dialer.route.is_fallback);
-        spares.map(|(id, _)| id)
+        rails.filter(|(_, rail)| rail.tier() == Tier::Spare).map(|(id, _)| id)
     }
 
     /// The latest time at which the receiver is known, through `rails`, to have been polling.
@@ -246,8 +246,13 @@ impl<F: Fabric> Sending<F> {
     fn could_replace(&self, other: RailId, rail: RailId) -> bool {
         match (self.protocol.stripe.proven_rate(rail), self.timed_rate(other)) {
             (Some(own), Some(theirs)) => 2.0 * theirs >= own,
-            _ => 2.0 * self.advertised_rate(other) >= self.advertised_rate(rail),
+            _ => self.is_advertised_alike(other, rail),
         }
+    }
+
+    /// Whether the NIC of `other` claims at least half the speed of that of `rail`.
+    fn is_advertised_alike(&self, other: RailId, rail: RailId) -> bool {
+        2.0 * self.advertised_rate(other) >= self.advertised_rate(rail)
     }
 
     /// Whether `rail` keeps losing packets, and `other` has lost far fewer, if only for want of traffic.
@@ -291,8 +296,7 @@ impl<F: Fabric> Sending<F> {
 
     fn bar(&self, rail: RailId) -> Bar {
         let rivals = self.rivals(rail);
-        let comparable =
-            rivals.filter(|&it| 2.0 * self.advertised_rate(it) >= self.advertised_rate(rail));
+        let comparable = rivals.filter(|&it| self.is_advertised_alike(it, rail));
         let loss = |rail: RailId| {
             let tried = self.rails[rail.index()].last_trial.map_or(0.0, |trial| trial.loss);
             let meter = &self.protocol.watches[rail].loss;

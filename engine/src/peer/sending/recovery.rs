@@ -245,7 +245,7 @@ impl<F: Fabric> Sending<F> {
 
     /// `outage` is how long the peer has had no link.
     fn should_dial(&self, rail: RailId, outage: Duration, now: Duration) -> bool {
-        let tier = self.rails[rail.index()].tier();
+        let tier = self.tier(rail);
         if self.common.remote.is_established() {
             let unfit =
                 self.unserved_since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
@@ -270,8 +270,7 @@ impl<F: Fabric> Sending<F> {
 
     /// Whether a rail of a better tier carries.
     fn is_outranked(&self, rail: RailId) -> bool {
-        let tier = |rail: RailId| self.rails[rail.index()].tier();
-        self.admitted().any(|other| tier(other) < tier(rail))
+        self.admitted().any(|other| self.tier(other) < self.tier(rail))
     }
 
     fn join(&mut self, rail: RailId, welcomed: Welcomed<F::Link>) {

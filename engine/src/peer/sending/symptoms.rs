@@ -76,8 +76,7 @@ impl<F: Fabric> Sending<F> {
 
     /// Runs at each tick.
     pub(super) fn review_symptoms(&mut self, now: Duration) {
-        let summary = self.protocol.flows.summary();
-        if self.protocol.phase != Phase::Running || summary.live == summary.closing {
+        if self.protocol.phase != Phase::Running || !self.has_open_flows() {
             return;
         }
         let has_had_time = now > *self.running_since.get_or_insert(now) + LINK_TIME;
@@ -98,7 +97,7 @@ impl<F: Fabric> Sending<F> {
 
     fn review_transport(&mut self) {
         let Some(control) = self.control else { return };
-        let is_on_fallback = self.rails[control.index()].tier() == Tier::Fallback;
+        let is_on_fallback = self.tier(control) == Tier::Fallback;
         if std::mem::replace(&mut self.is_on_fallback, is_on_fallback) == is_on_fallback {
             return;
         }
