@@ -20,7 +20,7 @@ fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
         report.add(Verdict::Note, "RCCL", "it is offered host memory only, and no tuner");
     }
     let has_tuner = *tuner::IS_OFFERED.get_or_init(|| !is_rccl && weft_bundle::offers_tuner(env));
-    if has_tuner && weft_bundle::wants_tuning(env, &*transport) {
+    if has_tuner && weft_bundle::wants_scaled_speeds(&*transport) {
         let speeds = transport.devices().into_iter().map(|device| device.speed_mbps);
         weft_export::scale_speeds(tuner::speed_scale(speeds));
     }

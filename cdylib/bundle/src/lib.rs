@@ -121,10 +121,10 @@ pub fn offers_tuner(env: &Env) -> bool {
     may_want_tuning(env) && !has_other_tuner()
 }
 
-/// Whether the speeds of `transport` should be corrected for NCCL's cost model. Ranks may differ in
-/// this, so nothing that they must agree on may depend on it.
-pub fn wants_tuning(env: &Env, transport: &dyn Transport) -> bool {
-    transport.name() == TCP && offers_tuner(env)
+/// Whether the speeds of `transport` should be corrected for NCCL's cost model, where the tuner is
+/// offered. Ranks may differ in this, so nothing that they must agree on may depend on it.
+pub fn wants_scaled_speeds(transport: &dyn Transport) -> bool {
+    transport.name() == TCP
 }
 
 /// Whether a job here would try libfabric, the one transport that has [`JobDefault`]s.
