@@ -34,12 +34,16 @@ fn longest_pause(traffic: &mut Traffic) -> Duration {
     longest
 }
 
+/// Probes cross a rail that is held down, so only a rate far above theirs shows that it carries.
 fn time_until_used(traffic: &mut Traffic, host: &Host, rail: &str) -> Duration {
-    let (start, before) = (Instant::now(), host.sent_bytes(rail));
-    while host.sent_bytes(rail) < before + (4 << 20) {
-        traffic.run_for(STEP).unwrap();
+    let start = Instant::now();
+    loop {
+        let (waited, before) = (start.elapsed(), host.sent_bytes(rail));
+        traffic.run_for(10 * STEP).unwrap();
+        if host.sent_bytes(rail) > before + (4 << 20) {
+            return waited;
+        }
     }
-    start.elapsed()
 }
 
 fn time_to_report_a_kill(hosts: &[Host; 2], plugin: &dyn Transport) -> Duration {
@@ -92,6 +96,8 @@ fn main() {
             share * 100.0
         );
 
+        drop(traffic);
+
         for (kind, silent) in [("a link going down", false), ("a silent loss", true)] {
             let set_dead = |dead| match silent {
                 true => hosts[1].set_deaf("rail0", dead),
@@ -103,6 +109,11 @@ fn main() {
             };
             let mut returns = Vec::new();
             report(&format!("traffic resumes after {kind}"), || {
+                // A rail that keeps failing is held down ever longer, so each round has a new peer.
+                let plugins = hosts.each_ref().map(Host::plugin);
+                let [a, b] = [0, 1].map(|side| Place(&hosts[side], &plugins[side], 0));
+                let mut traffic = Traffic::new(a, b, &[1 << 20]).unwrap();
+                traffic.run_for(Duration::from_secs(1)).unwrap();
                 set_dead(true);
                 let pause = longest_pause(&mut traffic);
                 set_dead(false);
@@ -111,7 +122,6 @@ fn main() {
             });
             report("  and the rail is used again after", || returns.pop().unwrap());
         }
-        drop(traffic);
         report("a killed peer is reported after", || time_to_report_a_kill(&hosts, &plugins[1]));
     });
 }

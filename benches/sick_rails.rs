@@ -4,6 +4,7 @@
 //! cells whose names hold them all.
 #![allow(clippy::print_stdout)]
 
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 use weft_testing::hosts::{Host, isolated, isolated_with};
@@ -17,12 +18,17 @@ const MEASURED: Duration = Duration::from_secs(8);
 const BURST_BYTES: usize = 1 << 20;
 const BURST_PAUSE: Duration = Duration::from_millis(300);
 const HALF_A_FLAP: Duration = Duration::from_millis(1500);
+/// Of two hosts, in one process. A process has one cell of six hosts.
 const CELLS_AT_ONCE: usize = 4;
+/// A process is started for each such share of the machine.
+const CORES_FOR_A_BATCH: usize = 2;
 /// The variable that names a process's cells.
 const BATCH: &str = "BENCH_CELLS";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
+    /// Two healthy rails, which should give twice the rate.
+    None,
     /// In percent, each way.
     Loss(u32),
     /// By this factor.
@@ -45,6 +51,7 @@ struct Cell {
 impl Cell {
     fn name(&self) -> String {
         let fault = match self.fault {
+            Fault::None => "none".into(),
             Fault::Loss(percent) => format!("loss-{percent}%"),
             Fault::Slow(factor) => format!("1/{factor}x"),
             Fault::Mtu => "mtu".into(),
@@ -94,8 +101,10 @@ impl Cluster {
         if self.hosts.len() == 2 { 200_000 } else { 60_000 }
     }
 
+    /// As when a link changes its speed, what was queued is lost: a new handle makes a new queue.
     fn shape(&self, host: usize, rail: usize, kbit: u64) {
-        let queue = format!("root tbf rate {kbit}kbit burst 32kb latency 50ms");
+        let handle = 1 + u8::from(kbit < self.rate_kbit());
+        let queue = format!("root handle {handle}: tbf rate {kbit}kbit burst 32kb latency 50ms");
         self.hosts[host].sh(&format!("tc qdisc replace dev rail{rail} {queue}"));
         self.switch.sh(&format!("tc qdisc replace dev port{host}{rail} {queue}"));
     }
@@ -111,6 +120,7 @@ impl Cluster {
     /// Returns at once, but for flaps, which go on `until` then.
     fn suffer(&self, fault: Fault, rail: usize, until: Instant) {
         match fault {
+            Fault::None => {}
             Fault::Loss(percent) => {
                 self.drop_packets(rail, &format!("numgen random mod 100 < {percent}"));
             }
@@ -202,7 +212,8 @@ fn measure(cell: Cell, is_sick: bool) -> Outcome {
 
 fn cells() -> Vec<Cell> {
     let faults = [1, 5, 20, 50].map(Fault::Loss).into_iter();
-    let faults = faults.chain([Fault::Slow(100), Fault::Slow(1000), Fault::Mtu, Fault::Flaps]);
+    let faults =
+        faults.chain([Fault::Slow(100), Fault::Slow(1000), Fault::Mtu, Fault::Flaps, Fault::None]);
     let mut cells = Vec::new();
     for (hosts, fault) in
         [2, 6].into_iter().flat_map(|hosts| faults.clone().map(move |it| (hosts, it)))
@@ -217,7 +228,12 @@ fn cells() -> Vec<Cell> {
                 sick_rail: is(2).into(),
                 is_from_the_start: is(3),
             };
-            cells.extend(Some(cell).filter(|it| !(it.is_from_the_start && fault == Fault::Flaps)));
+            let differs = match fault {
+                Fault::None => cell.sick_rail == 0 && !cell.is_from_the_start,
+                Fault::Flaps => !cell.is_from_the_start,
+                _ => true,
+            };
+            cells.extend(differs.then_some(cell));
         }
     }
     cells
@@ -230,11 +246,12 @@ fn run_side_by_side(cells: &[Cell]) {
         for (cell, runs) in cells.iter().zip(cells.iter().map(start).collect::<Vec<_>>()) {
             let [sick, healthy] = runs.map(|run| run.join().unwrap());
             println!(
-                "{}  {:4.0}% of {:5.1} MB/s, longest stall {:.2} s",
+                "{}  {:4.0}% of {:5.1} MB/s, longest stall {:.2} s beside {:.2} s",
                 cell.name(),
                 100.0 * sick.bytes_per_second / healthy.bytes_per_second,
                 healthy.bytes_per_second / 1e6,
-                sick.longest_stall.as_secs_f64()
+                sick.longest_stall.as_secs_f64(),
+                healthy.longest_stall.as_secs_f64()
             );
         }
     });
@@ -249,11 +266,22 @@ fn main() {
     let words: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
     let is_chosen = |cell: &Cell| words.iter().all(|word| cell.name().contains(word));
     let chosen: Vec<_> = cells().into_iter().filter(is_chosen).collect();
-    for alike in chosen.chunk_by(|left, right| left.hosts == right.hosts) {
-        // A loaded plugin is never unloaded, so each batch has a process of its own.
-        for batch in alike.chunks(if alike[0].hosts == 2 { CELLS_AT_ONCE } else { 1 }) {
+    // A loaded plugin is never unloaded, so each batch has a process of its own.
+    let batches = chosen
+        .chunk_by(|left, right| left.hosts == right.hosts)
+        .flat_map(|alike| alike.chunks(if alike[0].hosts == 2 { CELLS_AT_ONCE } else { 1 }));
+    let batches = Mutex::new(batches);
+    let next = || batches.lock().unwrap().next();
+    let work = || {
+        while let Some(batch) = next() {
             let names: String = batch.iter().map(Cell::name).collect();
             isolated_with(|command| _ = command.env(BATCH, names), || {});
         }
-    }
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().unwrap().get().div_ceil(CORES_FOR_A_BATCH) {
+            // The name tells `isolated_with` that this is no test.
+            thread::Builder::new().name("main".into()).spawn_scoped(scope, work).unwrap();
+        }
+    });
 }

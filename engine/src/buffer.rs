@@ -6,6 +6,28 @@ use weft_core::{MemoryKind, copy_in_order};
 /// The longest message: NCCL's `test` reports sizes as `int`.
 pub const MAX_MESSAGE: usize = i32::MAX as usize;
 
+/// A message of the engine's own, which stands in for a caller's whose send has completed.
+pub struct MessageCopy(Box<[u8]>);
+
+impl MessageCopy {
+    /// `None` if `message` is in GPU memory.
+    pub fn of(message: &UserBuffer) -> Option<Self> {
+        message.host_bytes().map(|bytes| Self(bytes.into()))
+    }
+
+    /// # Safety
+    /// The copy must live until no flow holds the result and no link reads it, and the result may
+    /// only be sent, on a fabric that needs no registration.
+    pub unsafe fn lend(&self) -> UserBuffer {
+        let (address, len) = (self.0.as_ptr().expose_provenance(), self.0.len() as u32);
+        UserBuffer { address, len, ..UserBuffer::EMPTY }
+    }
+
+    pub fn is(&self, message: &UserBuffer) -> bool {
+        self.0.as_ptr().addr() == message.address
+    }
+}
+
 /// A caller's buffer, for as long as a request holds it.
 #[derive(Clone, Copy, Debug)]
 pub struct UserBuffer {

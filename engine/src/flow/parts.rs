@@ -1,8 +1,7 @@
 //! Eager messages in several parts, for long paths.
 //!
-//! A put waits for its credit and then for its `Done`, and NCCL begins an operation only when the
-//! last has ended. Where a round trip takes far longer than a copy, longer messages are therefore
-//! sent eagerly too. Each part is an eager record, which fits any link and is replayed like any
+//! Where a round trip takes far longer than a copy, longer messages are sent eagerly too, and so
+//! need not wait for their credits. Each part is an eager record, which fits any link and is replayed like any
 //! other. Only the last is paired with a buffer, so to the rules of pairing it is the whole message.
 
 use super::end::violation;
@@ -20,9 +19,12 @@ pub const LAST: u64 = 1 << 63;
 const LONG_PATH: Duration = Duration::from_millis(2);
 /// Each such share of the round trip pays for one part.
 const TIME_FOR_A_PART: Duration = Duration::from_micros(125);
-/// With TCP's usual limit that is 512 KiB. NCCL's longer messages come in bursts that need more than
-/// one socket: twice this slowed large all-reduces by up to 30% at 8 Gbit/s.
-const MOST_PARTS: usize = 32;
+/// With TCP's usual limit that is 1 MiB, which is NCCL's longest message.
+const MOST_PARTS: usize = 64;
+/// All eager messages of a peer share one socket, which has about 3 MB in flight. Past these bytes
+/// at once, and these in each round trip, a put on several streams arrives sooner.
+const BURST_BYTES: usize = 2 << 20;
+const BYTES_A_ROUND_TRIP: usize = 3 << 20;
 
 /// What a flow may send eagerly over a long path.
 #[derive(Clone, Copy)]
@@ -47,6 +49,19 @@ impl Allowance {
     /// The sender alone measures the path, so this is what a receiver must allow.
     pub fn largest(eager_limit: usize) -> Self {
         Self::new(eager_limit, Duration::MAX)
+    }
+}
+
+/// The eager messages that a peer has lately sent, as the time by which they will have left.
+#[derive(Clone, Copy, Default)]
+pub struct Burst(Duration);
+
+impl Burst {
+    /// With `len` more bytes, unless they are too many.
+    pub fn with(self, len: usize, round_trip: Duration, now: Duration) -> Option<Self> {
+        let time = |bytes: usize| round_trip.mul_f64(bytes as f64 / BYTES_A_ROUND_TRIP as f64);
+        let (start, room) = (self.0.max(now), BURST_BYTES.checked_sub(len)?);
+        (start <= now + time(room)).then(|| Self(start + time(len)))
     }
 }
 
@@ -96,9 +111,21 @@ mod tests {
     }
 
     #[test]
+    fn a_burst_ends_at_its_limit_and_may_begin_again_within_a_round_trip() {
+        let (round_trip, mut burst) = (Duration::from_millis(24), Burst::default());
+        let mut taken_at = |millis| {
+            let now = Duration::from_millis(millis);
+            let take =
+                |_: &u8| burst.with(512 << 10, round_trip, now).map(|it| burst = it).is_some();
+            (0..100).take_while(take).count()
+        };
+        assert_eq!([0, 0, 9, 17, 1000].map(&mut taken_at), [4, 0, 2, 2, 4]);
+    }
+
+    #[test]
     fn a_receiver_holds_no_more_than_the_largest_allowance() {
         assert_eq!(parts_taken(MOST_PARTS + 1), MOST_PARTS);
-        // The window has room for four, so the last part of the fifth is refused.
-        assert_eq!(parts_taken(MOST_PARTS), 5 * MOST_PARTS - 1);
+        // The window has room for three, so the last part of the fourth is refused.
+        assert_eq!(parts_taken(MOST_PARTS), 4 * MOST_PARTS - 1);
     }
 }

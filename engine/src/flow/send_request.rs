@@ -27,6 +27,8 @@ pub struct SendRequest {
     pub stage: SendStage,
     /// Unless it is eager.
     pub message: UserBuffer,
+    /// The caller has been told that it is done, and `message` is a copy.
+    pub is_detached: bool,
     /// Its buffer has no slot, and the receiver has not been asked for one in this epoch.
     pub needs_slot: bool,
     pub pieces: u8,
@@ -44,6 +46,7 @@ impl SendRequest {
     pub const FREE: Self = Self {
         stage: SendStage::Free,
         message: UserBuffer::EMPTY,
+        is_detached: false,
         needs_slot: false,
         pieces: 0,
         piece_len: 0,
@@ -60,6 +63,12 @@ impl SendRequest {
             SendStage::Putting { buffer } => Some(buffer),
             _ => None,
         }
+    }
+
+    /// Whether a link reads its message, or may yet.
+    pub fn is_held(&self) -> bool {
+        matches!(self.stage, SendStage::Deferred | SendStage::Putting { .. })
+            || self.being_read != 0
     }
 
     pub fn carriers(&self) -> RailSet {

@@ -193,10 +193,18 @@ impl SendFlow {
                     || self.credit_request == SendState::Due
                     || self.messages.needs_slots()
                     || self.is_settled_due
-                    || self.close == SendState::Due
+                    || self.is_close_due()
             }
             Phase::OpenSent | Phase::Released => false,
         }
+    }
+
+    /// The receiver would fail what it has not received, and forget the flow while a link reads for it.
+    #[inline]
+    fn is_close_due(&self) -> bool {
+        self.close == SendState::Due
+            && (self.is_stopped || self.messages.detached_in_flight() == 0)
+            && !self.messages.is_copy_being_read()
     }
 
     /// The next record to send, for a flow that [has notes](Self::has_notes) and has told all of its
@@ -214,7 +222,7 @@ impl SendFlow {
             self.settled_told = self.messages.settled();
             Some(FlowRecord::Settled { buffer: self.settled_told })
         } else {
-            self.close.take().then_some(FlowRecord::Close(self.oversize))
+            (self.is_close_due() && self.close.take()).then_some(FlowRecord::Close(self.oversize))
         }
     }
 
@@ -238,6 +246,7 @@ impl SendFlow {
     /// Whether the receiver has yet to acknowledge some of that.
     pub fn owes_messages(&self) -> bool {
         self.messages.unacknowledged().start < self.owed_before
+            || self.messages.detached_in_flight() > 0
     }
 
     /// Whether the control link of this epoch has taken every eager message.
@@ -249,6 +258,7 @@ impl SendFlow {
     pub fn doubtful_sends(&self) -> u64 {
         let unacknowledged = self.messages.unacknowledged();
         unacknowledged.end.saturating_sub(unacknowledged.start.max(self.arrived_before))
+            + self.messages.detached_in_flight() as u64
     }
 }
 
@@ -348,6 +358,48 @@ mod tests {
         deliver(&mut flow, 0, 1);
         assert_eq!(next_settled(&mut flow), Some(3));
         assert_eq!(next_settled(&mut flow), None);
+    }
+
+    /// A closed flow with one detached send.
+    fn detached() -> SendFlow {
+        let (mut flow, message) = (credited(&[0]), UserBuffer::on_gpu(8));
+        let Ok(Admission::Taken(request)) = flow.messages.admit(&message, 0, &sizes()) else {
+            panic!("it has a credit");
+        };
+        let put = flow.next_piece().unwrap().id;
+        flow.messages.mark_posted(put, RailId::FIRST);
+        assert!(flow.messages.detachable(request).is_none());
+        assert!(flow.messages.handle_sent(put) && flow.messages.detachable(request).is_some());
+        flow.messages.detach(request, message);
+        flow.close();
+        flow
+    }
+
+    #[test]
+    fn a_detached_send_holds_back_the_close_and_the_exit_until_it_is_done() {
+        let mut flow = detached();
+        assert_eq!((flow.buffers().count(), flow.doubtful_sends()), (0, 1));
+        assert!(flow.owes_messages() && !flow.has_notes());
+        hear(&mut flow, FlowRecord::Done { buffer: 0 });
+        assert!(!flow.owes_messages() && matches!(flow.poll_record(), Some(FlowRecord::Close(_))));
+        flow.messages.free_detached();
+        assert!(flow.messages.is_empty());
+    }
+
+    /// The flow would be forgotten, and its copy freed.
+    #[test]
+    fn a_flow_does_not_close_while_a_link_reads_a_copy() {
+        let mut flow = detached();
+        flow.messages.handle_link_lost(RailId::FIRST);
+        let (slot, rails) = (SlotId::default(), RailSet::only(RailId::FIRST));
+        let again =
+            Credit { buffer: 0, tag: 0, room: 8, landed: 0, slot, rails, targets: &[0; 16] };
+        hear(&mut flow, FlowRecord::Credit(again));
+        let put = flow.next_piece().unwrap().id;
+        flow.messages.mark_posted(put, RailId::FIRST);
+        hear(&mut flow, FlowRecord::Done { buffer: 0 });
+        assert!(!flow.has_notes());
+        assert!(flow.messages.handle_sent(put) && flow.has_notes());
     }
 
     #[test]

@@ -1,8 +1,9 @@
-//! Links that report a long round trip, over which messages are sent eagerly in parts.
+//! Links that report a long round trip, over which messages are sent eagerly in parts, and puts
+//! complete before they are acknowledged.
 
 use std::time::Duration;
 use weft_core::fabric::Tuning;
-use weft_core::transport::Buffer;
+use weft_core::transport::{Buffer, Receiver, Request, Sender};
 use weft_sim::{Network, Rng, Sim};
 use weft_testing::simulation::{Clock, World, devices, run, seeds};
 
@@ -54,9 +55,69 @@ fn sent_ahead(round_trip: Duration, len: usize) -> usize {
 
 #[test]
 fn the_window_and_the_longest_eager_message_grow_with_the_round_trip() {
-    let sizes = [15 << 10, 256 << 10, 512 << 10, (512 << 10) + 1];
+    let sizes = [15 << 10, 256 << 10, 1 << 20, (1 << 20) + 1];
     let counts = |micros| sizes.map(|len| sent_ahead(Duration::from_micros(micros), len));
     assert_eq!(counts(1900), [3, 0, 0, 0]);
     assert_eq!(counts(2000), [54, 3, 0, 0]);
-    assert_eq!(counts(20_000), [105, 6, 3, 0]);
+    assert_eq!(counts(20_000), [207, 12, 3, 0]);
+}
+
+/// A put whose send has completed, and whose receiver has yet to take a turn.
+struct Detached {
+    world: World<Sim>,
+    sender: Box<dyn Sender>,
+    receiver: Box<dyn Receiver>,
+    request: Request,
+    received: Vec<u8>,
+}
+
+impl Detached {
+    const LEN: usize = 100 << 10;
+
+    /// `None` if the send waits for the receiver.
+    fn new(round_trip: Duration) -> Option<Self> {
+        let world = world(0, 16 << 10, 2, round_trip);
+        let (sender, receiver) = world.connect_from(0, || ()).unwrap();
+        let buffer = |bytes: &mut [u8]| Buffer {
+            address: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            tag: 0,
+            region: None,
+        };
+        // The first is too long for parts, and keeps the flow putting while the second is taken.
+        let mut sent = [vec![1; 2 << 20], vec![2; Self::LEN]];
+        let [mut first, mut received] = [vec![0; 2 << 20], vec![0; Self::LEN]];
+        // SAFETY: each buffer outlives its request, or else the ends are dropped first.
+        let (earlier, request, sends) = unsafe {
+            let receive = |bytes| receiver.receive(&[buffer(bytes)]).unwrap().unwrap();
+            let (earlier, request) = (receive(&mut first), receive(&mut received));
+            let send = |bytes: &mut Vec<u8>| world.until(|| sender.send(&buffer(bytes))).unwrap();
+            (earlier, request, sent.each_mut().map(send))
+        };
+        // Only the network and the sender run, so no `Done` is written.
+        let is_done = |_| {
+            world.step();
+            sender.test(sends[1], &mut [0; _]).unwrap().is_some()
+        };
+        if !(0..5000).any(is_done) {
+            drop((sender, receiver));
+            return None;
+        }
+        sent[1].fill(9);
+        // Whatever has not landed must now be sent again, from the copy.
+        (0..8).for_each(|_| world.network.reset_one());
+        world.finish(&*sender, sends[0]).unwrap();
+        world.finish(&*receiver, earlier).unwrap();
+        Some(Self { world, sender, receiver, request, received })
+    }
+}
+
+#[test]
+fn a_put_completes_ahead_of_its_acknowledgement_only_on_a_long_path() {
+    assert!(Detached::new(Duration::from_micros(1900)).is_none());
+    let Detached { world, sender, receiver, request, received } =
+        Detached::new(Duration::from_millis(20)).unwrap();
+    drop(sender);
+    assert_eq!(world.finish(&*receiver, request).unwrap(), Detached::LEN);
+    assert!(received.iter().all(|&byte| byte == 2));
 }

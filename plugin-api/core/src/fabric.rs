@@ -413,6 +413,12 @@ pub unsafe trait Link: Send + 'static {
         None
     }
 
+    /// How many bytes the peer's host has acknowledged, if the link knows. Where several puts share
+    /// the wire they land in bunches, and this tells a slow link from a stuck one in between.
+    fn acknowledged_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// How many packets the link has sent again, if it knows.
     fn retransmits(&self) -> u64 {
         0

@@ -140,6 +140,10 @@ unsafe impl<L: Stageable> Link for StagedLink<L> {
         self.inner.least_round_trip()
     }
 
+    fn acknowledged_bytes(&self) -> Option<u64> {
+        self.inner.acknowledged_bytes()
+    }
+
     fn retransmits(&self) -> u64 {
         self.inner.retransmits()
     }

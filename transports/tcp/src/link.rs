@@ -11,7 +11,7 @@ use crate::listener::Accepted;
 use crate::path_watch::PathWatch;
 use crate::pool::Pools;
 use crate::preamble::LinkId;
-use crate::settings::LONG_PATH;
+use crate::settings::{LONG_PATH, Settings};
 use crate::socket::{self, Connected, SendStatus};
 use crate::streams::{InboundStreams, OutboundStreams, StreamShared, log_failure_to_open};
 use rustix::io::ioctl_fionread;
@@ -66,6 +66,7 @@ pub struct TcpLink {
     has_unacknowledged: bool,
     path: PathWatch,
     least_round_trip: Duration,
+    settings: Arc<Settings>,
     /// It only accompanies another transport's link, whose traffic it cannot see. So each `tend`
     /// watches the path, even while this link is quiet.
     is_control_only: bool,
@@ -80,6 +81,7 @@ pub struct TcpLink {
     /// Empty between polls, each of which swaps it with the list that the streams fill.
     stream_events: Vec<Event<'static>>,
     /// Those of the streams that have ended.
+    past_bytes: u64,
     past_retransmits: u64,
 }
 
@@ -108,8 +110,8 @@ impl TcpLink {
 
     fn new(control: Connected, origin: Option<Box<Origin>>, tcp: &Tcp) -> Result<Self> {
         let (settings, receives) = (&tcp.settings, origin.is_none());
-        settings.suit_path(&control);
         let least_round_trip = socket::least_round_trip(&control);
+        settings.suit_path(&control, least_round_trip);
         let patience = settings.patience_for(least_round_trip);
         socket::keep_alive(&control, CONTROL_KEEPALIVE, patience)?;
         let short = HEADER + NOTE_BYTES + SLACK;
@@ -134,6 +136,7 @@ impl TcpLink {
             has_unacknowledged: false,
             path: PathWatch::new(patience),
             least_round_trip,
+            settings: Arc::clone(settings),
             is_control_only: tcp.is_control_only(),
             exposed: 0,
             polled_bytes: tcp.polled_bytes,
@@ -141,6 +144,7 @@ impl TcpLink {
             sent_inline: Vec::with_capacity(2 * inline_puts),
             shared: Arc::new(StreamShared::new(receives)),
             stream_events: Vec::new(),
+            past_bytes: 0,
             past_retransmits: 0,
         })
     }
@@ -235,6 +239,17 @@ impl TcpLink {
         }
     }
 
+    /// The first round trips may have met a queue, and made a short path seem long.
+    fn measure_path(&mut self) {
+        self.least_round_trip = socket::least_round_trip(&self.control);
+        if self.least_round_trip < LONG_PATH {
+            self.settings.suit_path(&self.control, self.least_round_trip);
+            if let Some(streams) = &mut self.outbound {
+                streams.handle_short_path(self.least_round_trip);
+            }
+        }
+    }
+
     fn tend_streams(&mut self, now: Duration) -> Result<()> {
         self.shared.check_unexpected_close()?;
         if let Some(streams) = &mut self.inbound {
@@ -245,6 +260,7 @@ impl TcpLink {
                 origin.next_stream_attempt = Instant::now() + STREAM_RETRY;
                 self.outbound = None;
             } else if streams.tend(now)? {
+                self.past_bytes += streams.acknowledged_bytes();
                 self.past_retransmits += streams.retransmits();
                 self.outbound = None;
             }
@@ -356,8 +372,9 @@ unsafe impl Link for TcpLink {
 
     #[inline]
     unsafe fn put(&mut self, put: Put<'_, ()>) -> Result<Posted> {
+        // Lent pages come back a round trip later, which on a long path costs more than a copy.
         // SAFETY: this function requires the same.
-        unsafe { self.add_put(put, true) }
+        unsafe { self.add_put(put, self.least_round_trip < LONG_PATH) }
     }
 
     #[inline]
@@ -391,9 +408,8 @@ unsafe impl Link for TcpLink {
     }
 
     fn tend(&mut self, now: Duration) -> Result<()> {
-        // The first measurements may have met a queue.
         if self.least_round_trip >= LONG_PATH {
-            self.least_round_trip = socket::least_round_trip(&self.control);
+            self.measure_path();
         }
         self.tend_streams(now)?;
         self.tend_path(now)
@@ -426,6 +442,11 @@ unsafe impl Link for TcpLink {
     #[inline]
     fn least_round_trip(&self) -> Option<Duration> {
         Some(self.least_round_trip)
+    }
+
+    fn acknowledged_bytes(&self) -> Option<u64> {
+        let of_streams = self.outbound.as_ref().map_or(0, |streams| streams.acknowledged_bytes());
+        Some(socket::acknowledged_bytes(&self.control) + of_streams + self.past_bytes)
     }
 
     fn retransmits(&self) -> u64 {

@@ -1,5 +1,4 @@
 use crate::preamble::MAX_STREAMS;
-use crate::socket::least_round_trip;
 use socket2::{Domain, Socket, Type};
 use std::fs;
 use std::net::IpAddr;
@@ -104,13 +103,18 @@ impl Settings {
         self.patience + ROUND_TRIPS_TO_RECOVER * round_trip
     }
 
-    /// Gives a connected socket the system's algorithm back if its path is long, where BBR's
-    /// tolerance of loss matters more than its pacing.
-    pub fn suit_path(&self, socket: &Socket) {
-        if self.congestion.is_none()
-            && least_round_trip(socket) >= LONG_PATH
-            && let Ok(system) =
-                Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|new| new.tcp_congestion())
+    /// Gives a connected socket the algorithm for its link's least `round_trip`. That is the system's
+    /// on a long path, where BBR's tolerance of loss matters more than its pacing.
+    ///
+    /// A socket's own first round trips may have met a queue, so they do not tell.
+    pub fn suit_path(&self, socket: &Socket, round_trip: Duration) {
+        if self.congestion.is_some() {
+            return;
+        }
+        if round_trip < LONG_PATH {
+            replace_bbr(socket);
+        } else if let Ok(system) =
+            Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|new| new.tcp_congestion())
         {
             // A socket that cannot change still works.
             let _ = socket.set_tcp_congestion(&system);
@@ -123,13 +127,16 @@ impl Settings {
         socket.set_tcp_nodelay(true)?;
         match &self.congestion {
             Some(name) => socket.set_tcp_congestion(name.to_ascii_lowercase().as_bytes())?,
-            None if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) => {
-                // Where it is not allowed, BBR stays.
-                let _ = socket.set_tcp_congestion(b"cubic");
-            }
-            None => {}
+            None => replace_bbr(socket),
         }
         self.send_buffer.0.map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes))?;
         self.receive_buffer.0.map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))
+    }
+}
+
+fn replace_bbr(socket: &Socket) {
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        // Where it is not allowed, BBR stays.
+        let _ = socket.set_tcp_congestion(b"cubic");
     }
 }

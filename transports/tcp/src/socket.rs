@@ -134,7 +134,6 @@ pub fn least_round_trip(socket: &Socket) -> Duration {
 /// What a socket has lately got from its path.
 pub struct Pace {
     pub round_trip: Duration,
-    pub bytes_a_second: u64,
     /// Bytes are waiting that it has not yet sent once.
     pub has_backlog: bool,
 }
@@ -144,10 +143,13 @@ impl Pace {
         let (info, _) = info(socket.as_raw_fd());
         Self {
             round_trip: Duration::from_micros(info.tcpi_rtt.into()),
-            bytes_a_second: info.tcpi_delivery_rate,
             has_backlog: info.tcpi_notsent_bytes > 0,
         }
     }
+}
+
+pub fn acknowledged_bytes(socket: &Socket) -> u64 {
+    info(socket.as_raw_fd()).0.tcpi_bytes_acked
 }
 
 pub fn retransmits(socket: RawFd) -> u64 {

@@ -63,7 +63,7 @@ impl<F: Fabric> Sending<F> {
             || (tier.is_some() && !host.fabric.devices()[endpoints.chosen()].reaches_gpu());
         self.carrying = if is_striped { best } else { self.control.into_iter().collect() };
         self.protocol.sizes.rails = self.carrying.len();
-        self.update_long_round_trip();
+        self.measure_long_path();
         if tier.is_some_and(|tier| tier < Tier::Fallback) {
             self.served_since.get_or_insert(now);
             self.unserved_since = None;

@@ -1,16 +1,16 @@
 //! Compares a peer's rails, and admits or demotes each by its [quality](crate::rails::quality).
 
-use super::Sending;
 use super::carriers::Tier;
 use super::events::Phase;
+use super::{Rail, Sending};
 use crate::ids::{RailId, RailSet};
 use crate::peer::health::Loss;
 use crate::rails::quality::{
-    Bar, HEAVY_LOSS, Measurement, PACKET_BYTES, PauseMeter, SLOW_RATIO, Setback, Symptom, Trial,
-    Witness,
+    Bar, Deliveries, HEAVY_LOSS, Measurement, PACKET_BYTES, PauseMeter, SLOW_RATIO, Setback,
+    Symptom, Trial, Witness,
 };
 use std::time::Duration;
-use weft_core::fabric::Fabric;
+use weft_core::fabric::{Fabric, Link};
 use weft_core::{error, info};
 
 /// A receiver that polls has answered a probe that is this old, give or take two round trips.
@@ -147,6 +147,11 @@ impl<F: Fabric> Sending<F> {
         rails.filter_map(|rail| self.rate(rail)).fold(0.0, f64::max)
     }
 
+    /// What one of `rails` is sure to reach.
+    fn surest_rate(&self, rails: RailSet) -> f64 {
+        rails.map(|rail| self.least_rate(rail)).fold(0.0, f64::max)
+    }
+
     pub(super) fn advertised_rate(&self, rail: RailId) -> f64 {
         let device = self.rails[rail.index()].dialer.route.device;
         f64::from(self.common.host.fabric.devices()[device].speed_mbps) * 1e6 / 8.0
@@ -174,8 +179,12 @@ impl<F: Fabric> Sending<F> {
             let is_control = Some(rail) == self.control;
             let (counts, (posted, landed)) =
                 (self.counts(rail, now), self.protocol.stripe.bytes(rail));
+            let rival_rate = self.surest_rate(self.sound_others(rail));
+            let Rail { link, standing, .. } = &self.rails[rail.index()];
+            let acknowledged = link.as_ref().and_then(Link::acknowledged_bytes);
             let watch = &mut self.protocol.watches[rail];
-            watch.sample_pieces(posted, landed, now);
+            let deliveries = Deliveries { posted, landed, acknowledged };
+            watch.sample(deliveries, rival_rate, standing.is_admitted(), now);
             if self.protocol.phase != Phase::Running {
                 watch.forget_backlog();
             }
@@ -199,11 +208,14 @@ impl<F: Fabric> Sending<F> {
         self.judge.compared_at.saturating_sub(self.judge.eager_progressed_at)
     }
 
+    fn sound_others(&self, rail: RailId) -> RailSet {
+        let is_sound = |other: RailId| self.rails[other.index()].standing.is_sound();
+        self.live.filter(|&other| other != rail && is_sound(other)).collect()
+    }
+
     /// The sound rail that vouches best for the receiver, other than `rail`.
     fn witness(&self, rail: RailId) -> Option<(RailId, Witness)> {
-        let is_sound =
-            |&other: &RailId| other != rail && self.rails[other.index()].standing.is_sound();
-        let sound: RailSet = self.live.filter(is_sound).collect();
+        let sound = self.sound_others(rail);
         let other = sound.max_by_key(|&other| self.protocol.watches[other].vouched)?;
         // Landings are reported on the control link, so they are known only as far as it has answered.
         let control = self.control.filter(|&control| control != rail).unwrap_or(other);
@@ -238,7 +250,7 @@ impl<F: Fabric> Sending<F> {
     }
 
     fn is_slow(&self, rail: RailId) -> bool {
-        let best = self.best_rate(self.rivals(rail));
+        let best = self.surest_rate(self.rivals(rail));
         self.protocol.stripe.proven_rate(rail).is_some_and(|rate| rate * SLOW_RATIO < best)
     }
 
@@ -259,7 +271,7 @@ impl<F: Fabric> Sending<F> {
     pub(super) fn seems_cleaner(&self, other: RailId, rail: RailId) -> bool {
         let [own, theirs] = [rail, other].map(|rail| &self.protocol.watches[rail].loss);
         own.is_persistent()
-            && theirs.share() * LOSS_RATIO <= own.share()
+            && theirs.usual_share() * LOSS_RATIO <= own.share()
             && (own.share() >= HEAVY_LOSS || self.could_replace(other, rail))
     }
 
@@ -301,9 +313,9 @@ impl<F: Fabric> Sending<F> {
             let tried = self.rails[rail.index()].last_trial.map_or(0.0, |trial| trial.loss);
             let meter = &self.protocol.watches[rail].loss;
             if meter.would_have_shown(TRIAL_LOSS) {
-                meter.share()
+                meter.usual_share()
             } else {
-                meter.share().max(tried)
+                meter.usual_share().max(tried)
             }
         };
         let least_loss = comparable.map(loss).reduce(f64::min);
@@ -345,7 +357,7 @@ impl<F: Fabric> Sending<F> {
         let is_needed = if has_rivals { is_needed } else { self.admitted().is_empty() };
         self.rail(rail).standing.handle_trial_passed(is_needed, now);
         if !was_admitted && self.rail(rail).standing.is_admitted() {
-            self.protocol.watches[rail].loss = Default::default();
+            self.protocol.watches[rail].loss = self.protocol.watches[rail].loss.afresh();
             self.protocol.stripe.handle_admitted(rail, measured.is_timed.then_some(measured.rate));
             self.update_carriers();
         }

@@ -4,6 +4,7 @@ mod carriers;
 mod events;
 mod flows;
 mod judging;
+mod long_path;
 mod probing;
 mod recovery;
 mod symptoms;
@@ -21,7 +22,7 @@ use super::remote::{Remote, Role};
 use super::tally::RailTally;
 use crate::buffer::UserBuffer;
 use crate::endpoints::LocalEndpoints;
-use crate::flow::{Activity, Admission, Allowance, Fault, FlowEnd, SendFlow};
+use crate::flow::{Activity, Admission, Fault, FlowEnd, SendFlow};
 use crate::host::Host;
 use crate::ids::{FlowKey, PeerId, RailId, RailSet, Token};
 use crate::rails::dialer::Dialer;
@@ -31,6 +32,7 @@ use crate::wire::handle::HandleInfo;
 use crate::wire::record::Oversize;
 use events::{Phase, Protocol};
 use judging::Judge;
+use long_path::LongPath;
 use std::sync::Arc;
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link};
@@ -66,8 +68,6 @@ pub struct Sending<F: Fabric> {
     /// The one of those that takes the notes, and for how many ticks another has been far better.
     control: Option<RailId>,
     ticks_outpaced: u32,
-    /// That of the control link at the last tick, if its path is long.
-    long_round_trip: Option<Duration>,
     /// Since when some rail other than a fallback has been admitted, or none has.
     served_since: Option<Duration>,
     unserved_since: Option<Duration>,
@@ -85,6 +85,8 @@ pub struct Sending<F: Fabric> {
     /// What the two ends have agreed on, once the receiver has answered.
     eager_limit: usize,
     common: Common<F>,
+    /// It comes last, so that its copies outlive every link.
+    long_path: LongPath,
 }
 
 impl<F: Fabric> Sending<F> {
@@ -104,7 +106,6 @@ impl<F: Fabric> Sending<F> {
             carrying: RailSet::EMPTY,
             control: None,
             ticks_outpaced: 0,
-            long_round_trip: None,
             served_since: None,
             unserved_since: None,
             running_since: None,
@@ -116,6 +117,7 @@ impl<F: Fabric> Sending<F> {
             qos,
             eager_limit: info.eager_limit,
             common: Common::new(host, remote, endpoints, info),
+            long_path: LongPath::default(),
         };
         peer.plan_rails(&handle.addresses);
         if peer.rails.is_empty() {
@@ -182,15 +184,15 @@ impl<F: Fabric> Sending<F> {
 
     #[inline]
     fn admit(&mut self, key: FlowKey, message: &UserBuffer, tag: i32) -> Result<Option<Request>> {
-        // Notes that wait show that the control link is not keeping up.
-        let long_path = self.long_round_trip.filter(|_| self.protocol.has_no_notes());
         let entry = &mut self.protocol.flows[key];
         self.common.check(&entry.failure)?;
         if !entry.flow.is_running() {
             return Ok(None);
         }
+        let in_parts = self.long_path.is_long().then(|| self.admit_in_parts(key, message, tag));
+        let entry = &mut self.protocol.flows[key];
         let messages = &mut entry.flow.messages;
-        let admission = match long_path.map(|it| messages.admit_in_parts(message, tag, it)) {
+        let admission = match in_parts {
             Some(Ok(Some(request))) => Ok(Admission::Taken(request)),
             Some(Err(oversize)) => Err(oversize),
             Some(Ok(None)) | None => messages.admit(message, tag, &self.protocol.sizes),
@@ -214,12 +216,6 @@ impl<F: Fabric> Sending<F> {
     #[inline(always)]
     fn rail(&mut self, rail: RailId) -> &mut Rail<F> {
         &mut self.rails[rail.index()]
-    }
-
-    fn update_long_round_trip(&mut self) {
-        let link = self.control.and_then(|rail| self.rails[rail.index()].link.as_ref());
-        let round_trip = link.and_then(Link::least_round_trip);
-        self.long_round_trip = round_trip.filter(|&it| Allowance::is_worthwhile(it));
     }
 
     /// Whether the peer's host holds every note that the control link has taken.
@@ -289,7 +285,7 @@ impl<F: Fabric> Peer for Sending<F> {
         }
         self.redial(now);
         self.judge_rails(now, is_periodic);
-        self.update_long_round_trip();
+        self.review_long_path();
         self.transmit();
     }
 
@@ -304,6 +300,9 @@ impl<F: Fabric> Peer for Sending<F> {
         if len.is_none() {
             self.progress(false);
             len = self.finish(key, request)?;
+            if len.is_none() && self.long_path.is_long() {
+                len = self.detach(key, request);
+            }
         }
         let Some(len) = len else { return self.check_pending(key, request).map(|()| None) };
         sizes[0] = len;
@@ -333,7 +332,10 @@ impl<F: Fabric> Peer for Sending<F> {
         let flow = &self.protocol.flows[key].flow;
         if !flow.owes_messages() {
             Undelivered::Nothing
-        } else if flow.has_told_all() && self.has_delivered_notes() {
+        } else if flow.has_told_all()
+            && flow.messages.detached_in_flight() == 0
+            && self.has_delivered_notes()
+        {
             Undelivered::on_host(self.protocol.flows.has_several())
         } else {
             Undelivered::Data

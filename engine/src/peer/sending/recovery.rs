@@ -11,7 +11,7 @@ use crate::peer::health::{Loss, Traffic, describe_loss};
 use crate::peer::tally::RailTally;
 use crate::rails::dialer::{Dialer, Welcomed};
 use crate::rails::pairing;
-use crate::rails::quality::{LinkWatch, Standing};
+use crate::rails::quality::Standing;
 use crate::wire::handshake::{Handshake, Hello, ListenAddress, PeerInfo};
 use crate::wire::record::Generations;
 use std::time::Duration;
@@ -280,7 +280,7 @@ impl<F: Fabric> Sending<F> {
         state.standing.handle_link_joined(host.now());
         (state.link, state.last_trial) = (Some(welcomed.link), None);
         (state.is_unverified, state.is_dismissed) = (false, false);
-        self.protocol.watches[rail] = LinkWatch::default();
+        self.protocol.watches[rail].handle_link_joined();
         self.live.insert(rail);
         self.protocol.targets[rail].get_or_insert_with(|| Box::new([Target::default(); _]));
         let speed = host.fabric.devices()[state.dialer.route.device].speed_mbps;

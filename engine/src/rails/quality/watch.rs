@@ -10,8 +10,13 @@ use std::time::Duration;
 
 /// Longer than one retransmission timeout of TCP.
 const STUCK: Duration = Duration::from_millis(300);
-/// A link that works has landed a piece by then, since none is given more than half a second of work.
+/// Longer than two in a row. No link is given more than half a second of work.
 const CRAWLING: Duration = Duration::from_millis(800);
+/// A link that has more work than it can finish in a second must have this share of another's rate.
+/// Where many peers share the rails, TCP gives some of them a quarter of what others get.
+const OVERLOADED_SHARE: f64 = 1.0 / 8.0;
+/// A rail that gets no more work is left to finish what it has at this share.
+const DEMOTED_SHARE: f64 = 1.0 / 2.0;
 
 /// Another rail, sound and answering.
 #[derive(Clone, Copy)]
@@ -33,12 +38,38 @@ impl Witness {
     }
 }
 
-/// Pieces that were all outstanding at one time, in the link's counts of bytes.
-#[derive(Clone, Copy)]
-struct Backlog {
-    since: Duration,
-    landed: u64,
-    posted: u64,
+/// A link's counts of bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Deliveries {
+    /// Of pieces.
+    pub posted: u64,
+    pub landed: u64,
+    /// Of everything, if the link [knows](weft_core::fabric::Link::acknowledged_bytes).
+    pub acknowledged: Option<u64>,
+}
+
+impl Deliveries {
+    fn remaining(&self) -> u64 {
+        self.posted.saturating_sub(self.landed)
+    }
+
+    fn moved_since(&self, earlier: &Self) -> u64 {
+        let acknowledged = self.acknowledged.zip(earlier.acknowledged);
+        match acknowledged.map_or(0, |(now, then)| now.saturating_sub(then)) {
+            // The receiver may still be reading what its host has taken.
+            0 => self.landed.saturating_sub(earlier.landed),
+            bytes => bytes,
+        }
+    }
+
+    /// The least rate at which the pieces that remain are better left where they are.
+    fn least_rate(&self, rival_rate: f64, is_admitted: bool) -> f64 {
+        if !is_admitted {
+            return rival_rate * DEMOTED_SHARE;
+        }
+        let (least, most) = (rival_rate / SLOW_RATIO, rival_rate * OVERLOADED_SHARE);
+        (self.remaining() as f64).clamp(least, most).min(TIMEABLE_RATE)
+    }
 }
 
 #[derive(Default)]
@@ -53,13 +84,19 @@ pub struct LinkWatch {
     round_trip: Option<Duration>,
     /// When anything was last known to have crossed the link, or it was last given work while idle.
     heard_at: Duration,
-    landed: u64,
-    backlog: Option<Backlog>,
+    deliveries: Deliveries,
+    /// While it has pieces: when a link of the least rate would have delivered as much as it has.
+    /// It never runs ahead of the clock, so a good past excuses nothing.
+    behind_since: Option<Duration>,
     pub remote_retransmits: u64,
     pub loss: LossMeter,
 }
 
 impl LinkWatch {
+    pub fn handle_link_joined(&mut self) {
+        *self = Self { loss: self.loss.afresh(), ..Self::default() };
+    }
+
     pub fn unanswered(&self) -> u64 {
         self.sent - self.answered
     }
@@ -100,39 +137,43 @@ impl LinkWatch {
         self.heard_at = now;
     }
 
-    /// Takes the link's counts of the bytes of pieces.
-    pub fn sample_pieces(&mut self, posted: u64, landed: u64, now: Duration) {
-        if std::mem::replace(&mut self.landed, landed) != landed {
+    /// `rival_rate` is what the best other rail is sure to reach.
+    pub fn sample(&mut self, new: Deliveries, rival_rate: f64, is_admitted: bool, now: Duration) {
+        let moved = new.moved_since(&std::mem::replace(&mut self.deliveries, new));
+        if moved > 0 {
             self.heard_at = now;
         }
-        self.backlog.take_if(|backlog| landed >= backlog.posted);
-        if posted > landed {
-            self.backlog.get_or_insert(Backlog { since: now, landed, posted });
-        }
+        let earned = moved as f64 / new.least_rate(rival_rate, is_admitted).max(1.0);
+        let earned = Duration::try_from_secs_f64(earned).unwrap_or(Duration::MAX);
+        let since = self.behind_since.map_or(now, |since| since.saturating_add(earned).min(now));
+        self.behind_since = (new.remaining() > 0).then_some(since);
     }
 
     /// No landing is reported between two epochs.
     pub fn forget_backlog(&mut self) {
-        self.backlog = None;
+        self.behind_since = None;
     }
 
-    /// Whether its work would be better off on `witness`, and why. A rail that is not `admitted`
-    /// gets no more, so any wait for what it has left is too long.
+    /// Whether its work would be better off on `witness`, and why.
     pub fn stall(&self, witness: &Witness, is_admitted: bool) -> Option<Symptom> {
-        let remaining = self.backlog.map_or(0, |it| it.posted.saturating_sub(self.landed));
-        let needed = witness.time_to_move(remaining);
+        // A link that shows only whole pieces may be at work on all of them at once.
+        let needed = witness.time_to_move(self.deliveries.remaining());
+        let shows_bytes = self.deliveries.acknowledged.is_some();
         let is_overdue = |time: Duration, times_needed: f64| {
-            time > STUCK + 2 * self.round_trip() && time.as_secs_f64() > times_needed * needed
+            let time = time.saturating_sub(2 * self.round_trip());
+            (time > STUCK && time.as_secs_f64() > times_needed * needed)
+                || (time > CRAWLING && shows_bytes)
         };
         if self.unanswered() > 0 && is_overdue(witness.time_since(self.heard_at), 2.0) {
             return Some(Symptom::Down);
         }
-        let backlog = self.backlog?;
-        let (time, moved) =
-            (witness.time_since(backlog.since), self.landed.saturating_sub(backlog.landed));
-        let is_crawling = is_overdue(time, if time > CRAWLING { 4.0 } else { SLOW_RATIO })
-            && (moved as f64) < time.as_secs_f64() * (witness.rate / SLOW_RATIO).min(TIMEABLE_RATE);
-        (is_crawling || (!is_admitted && is_overdue(time, 2.0))).then_some(Symptom::Slow)
+        let behind = witness.time_since(self.behind_since?);
+        let times_needed = match is_admitted {
+            true if behind > CRAWLING => 4.0,
+            true => SLOW_RATIO,
+            false => 2.0,
+        };
+        is_overdue(behind, times_needed).then_some(Symptom::Slow)
     }
 }
 
@@ -146,42 +187,91 @@ mod tests {
         Duration::from_millis(count)
     }
 
-    /// When a link that is given 1 MiB is called stuck, in milliseconds, if within three seconds.
-    fn stuck_after(rate: f64, best_rate: f64, answers: bool) -> Option<u64> {
+    /// A link that has `MIB` bytes of pieces at the start.
+    #[derive(Clone, Copy)]
+    struct Case {
+        /// What it has delivered after so many seconds.
+        delivered: fn(f64) -> f64,
+        best_rate: f64,
+        answers: bool,
+        shows_bytes: bool,
+        is_admitted: bool,
+    }
+
+    const DEAD: Case = Case {
+        delivered: |_| 0.0,
+        best_rate: 25e6,
+        answers: true,
+        shows_bytes: false,
+        is_admitted: true,
+    };
+
+    /// When the link is called stuck, in milliseconds, if within three seconds.
+    fn stuck_after(case: Case) -> Option<u64> {
         let mut watch = LinkWatch::default();
         (0..3000).step_by(100).find(|&time| {
             let now = millis(time);
-            let landed = ((rate * now.as_secs_f64()) as u64 & !(MIB / 8 - 1)).min(MIB);
-            watch.sample_pieces(MIB, landed, now);
+            let bytes = ((case.delivered)(now.as_secs_f64()) as u64).min(MIB);
+            let (landed, acknowledged) =
+                (bytes & !(MIB / 8 - 1), case.shows_bytes.then_some(bytes));
+            let deliveries = Deliveries { posted: MIB, landed, acknowledged };
+            watch.sample(deliveries, case.best_rate, case.is_admitted, now);
             watch.handle_probe_sent(true, now);
-            if answers {
+            if case.answers {
                 let echo = Echo { sequence: watch.sent, retransmits: 0, paused_micros: 0 };
                 watch.handle_echo(&echo, now);
             }
-            let witness = Witness { since: Duration::ZERO, until: now, rate: best_rate };
-            watch.stall(&witness, true).is_some()
+            let witness = Witness { since: Duration::ZERO, until: now, rate: case.best_rate };
+            watch.stall(&witness, case.is_admitted).is_some()
         })
     }
 
     #[test]
     fn work_that_is_stuck_is_found_within_a_second() {
-        assert_eq!(stuck_after(0.0, 25e6, false), Some(400));
-        assert_eq!(stuck_after(0.0, 25e6, true), Some(900));
-        assert_eq!(stuck_after(250e3, 25e6, true), Some(900));
-        assert_eq!(stuck_after(1e6, 1e9, true), Some(400));
+        assert_eq!(stuck_after(Case { answers: false, ..DEAD }), Some(400));
+        assert_eq!(stuck_after(DEAD), Some(900));
+        assert_eq!(stuck_after(Case { delivered: |time| 250e3 * time, ..DEAD }), Some(1000));
+        let beside_fast = Case { delivered: |time| 1e6 * time, best_rate: 1e9, ..DEAD };
+        assert_eq!(stuck_after(beside_fast), Some(400));
+    }
+
+    /// Each peer of an all-to-all has a small part of the sound rail, and one may have all of the other.
+    #[test]
+    fn so_it_is_where_many_peers_share_the_rails() {
+        let shared = Case { best_rate: 700e3, shows_bytes: true, ..DEAD };
+        assert_eq!(stuck_after(shared), Some(900));
+        assert_eq!(stuck_after(Case { delivered: |time| 20e3 * time, ..shared }), Some(1100));
+        assert_eq!(stuck_after(Case { delivered: |time| 170e3 * time, ..shared }), None);
+    }
+
+    #[test]
+    fn what_a_link_delivered_before_it_fell_sick_gains_it_no_time() {
+        let falls_sick = |time: f64| 700e3 * time.min(1.0);
+        let case = Case { delivered: falls_sick, best_rate: 700e3, shows_bytes: true, ..DEAD };
+        assert_eq!(stuck_after(case), Some(1900));
     }
 
     #[test]
     fn a_rail_is_not_stuck_beside_one_that_is_little_better() {
-        assert_eq!(stuck_after(2.5e6, 25e6, true), None);
-        assert_eq!(stuck_after(250e3, 250e3, false), None);
+        assert_eq!(stuck_after(Case { delivered: |time| 2.5e6 * time, ..DEAD }), None);
+        let slow =
+            Case { delivered: |time| 250e3 * time, best_rate: 250e3, answers: false, ..DEAD };
+        assert_eq!(stuck_after(slow), None);
+        assert_eq!(stuck_after(Case { shows_bytes: true, ..slow }), None);
+    }
+
+    #[test]
+    fn a_demoted_rail_finishes_its_work_only_at_a_fair_rate() {
+        let demoted = Case { best_rate: 1e6, shows_bytes: true, is_admitted: false, ..DEAD };
+        assert_eq!(stuck_after(Case { delivered: |time| 600e3 * time, ..demoted }), None);
+        assert_eq!(stuck_after(Case { delivered: |time| 130e3 * time, ..demoted }), Some(1100));
     }
 
     #[test]
     fn time_without_a_witness_does_not_count() {
         let mut watch = LinkWatch::default();
         watch.handle_probe_sent(true, Duration::ZERO);
-        watch.sample_pieces(MIB, 0, Duration::ZERO);
+        watch.sample(Deliveries { posted: MIB, ..Default::default() }, 1e9, true, Duration::ZERO);
         let witness = |since| Witness { since: millis(since), until: millis(5000), rate: 1e9 };
         assert_eq!(watch.stall(&witness(4800), true), None);
         assert_eq!(watch.stall(&witness(4600), true), Some(Symptom::Down));

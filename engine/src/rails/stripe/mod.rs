@@ -2,6 +2,7 @@
 
 use super::quality::SLOW_RATIO;
 use crate::ids::{PerRail, RailId, RailSet};
+use std::ops::Range;
 use std::time::Duration;
 
 /// Older measurements fade over this much busy time.
@@ -29,6 +30,11 @@ const WORK_FOR_A_RETRY: f64 = 32.0;
 /// after this much less work until it has had this many reports.
 const WORK_FOR_AN_EARLY_RETRY: f64 = 2.0;
 const COLD_REPORTS: u32 = 8;
+/// Opening them may also stop the process, for 20 ms where its table of descriptors must grow. So
+/// this many stalls of this length among a link's first reports are not held against it.
+const OPENING_STALLS: u8 = 2;
+const OPENING_STALL_SECONDS: Range<f64> = 0.001..0.05;
+const OPENING_REPORTS: u32 = 32;
 /// A rate that rests on this much time, or on half of the bytes that are remembered, may demote a rail.
 const PROVEN_SECONDS: f64 = 0.04;
 /// Work beyond both of these stays unassigned, for whichever rail turns out to be faster.
@@ -65,6 +71,7 @@ struct Gauge {
     /// Of the last report alone, if that was of a piece on the idle rail, as a retry is.
     last_rate: f64,
     reports: u32,
+    opening_stalls: u8,
 }
 
 impl Gauge {
@@ -97,6 +104,11 @@ impl Gauge {
     fn measure(&mut self, bytes: f64, seconds: f64, was_idle: bool) {
         let expected = bytes / self.trusted_rate().unwrap_or(self.advertised_rate);
         if seconds > 2.0 * expected + JITTER_SECONDS + self.seconds {
+            let is_opening = self.reports < OPENING_REPORTS && self.opening_stalls < OPENING_STALLS;
+            if is_opening && OPENING_STALL_SECONDS.contains(&seconds) {
+                self.opening_stalls += 1;
+                return;
+            }
             let is_first = self.stalls == 0;
             let is_separate = std::mem::take(&mut self.reports_since_stall) > 0;
             self.stalls = self.stalls.saturating_add((is_first || is_separate).into());

@@ -195,6 +195,17 @@ fn a_rail_that_joins_cold_has_its_share_within_milliseconds() {
     }
 }
 
+/// The kernel may take that long to make room for the descriptors of new streams.
+#[test]
+fn a_long_stall_among_a_links_first_pieces_does_not_cost_it_its_share() {
+    for before in [1, 5, 10] {
+        let mut link = PingPong::new(PingPong::SPEEDS_MBPS);
+        link.send(before, [0; 4]);
+        link.send(1, [0, 20_000, 0, 0]);
+        link.assert_uses_just_the_fast_rails();
+    }
+}
+
 #[test]
 fn a_stall_of_the_host_does_not_cost_a_rail_its_share() {
     let mut link = PingPong::new(PingPong::SPEEDS_MBPS);

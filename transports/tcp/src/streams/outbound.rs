@@ -8,7 +8,7 @@ use crate::connector::Connector;
 use crate::frames::{END_OF_STREAM, Outgoing, bare_frame};
 use crate::lending::{Proof, Retraction};
 use crate::pool::{Driver, EventFlags, Pools};
-use crate::preamble::LinkId;
+use crate::preamble::{LinkId, MAX_STREAMS};
 use crate::settings::{LONG_PATH, Settings};
 use crate::socket::{self, Connected, ConnectionState, Pace, SendStatus};
 use crate::splice;
@@ -17,6 +17,10 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 use weft_core::{Result, error};
+
+/// On a long path, a stream takes no more puts while it has this many bytes unsent. Its buffer would
+/// take megabytes, which a stream that has yet to find its rate would hold up.
+const MOST_UNSENT: u32 = 128 << 10;
 
 /// A stream that the peer has accepted.
 struct Member {
@@ -55,6 +59,8 @@ pub struct OutboundStreams {
     driver: Driver,
     shared: Arc<StreamShared>,
     settings: Arc<Settings>,
+    /// The least of the link.
+    round_trip: Duration,
     patience: Duration,
 }
 
@@ -85,6 +91,7 @@ impl OutboundStreams {
             proof,
             shared: Arc::clone(shared),
             settings: Arc::clone(&connector.settings),
+            round_trip,
             patience,
         })
     }
@@ -154,7 +161,10 @@ impl OutboundStreams {
     }
 
     fn admit(&mut self, socket: Connected, acceptance: Acceptance) -> Result<()> {
-        self.settings.suit_path(&socket);
+        self.settings.suit_path(&socket, self.round_trip);
+        if self.width.is_some() {
+            socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
+        }
         let may_lend = self.proof.allows_lending(acceptance == Acceptance::WithPage);
         let (socket, position) = (Arc::new(socket), self.members.len());
         let shared = Arc::clone(&self.shared);
@@ -215,20 +225,26 @@ impl OutboundStreams {
         Ok(false)
     }
 
+    /// The path had seemed long.
+    pub fn handle_short_path(&mut self, round_trip: Duration) {
+        (self.round_trip, self.width) = (round_trip, None);
+        self.shared.use_streams(MAX_STREAMS);
+        for Member { socket, .. } in &self.members {
+            self.settings.suit_path(socket, round_trip);
+            // Zero is the system's default. A socket that cannot change still works.
+            let _ = socket.set_tcp_notsent_lowat(0);
+        }
+    }
+
     fn fit_width(&mut self, now: Duration) -> Result<()> {
-        let Some(width) = &mut self.width else { return Ok(()) };
+        let acknowledged = self.width.is_some().then(|| self.acknowledged_bytes());
+        let Some((width, acknowledged)) = self.width.as_mut().zip(acknowledged) else {
+            return Ok(());
+        };
         let (before, has_queued_puts) = (width.streams, self.shared.has_queued_puts());
-        let (mut rate, mut backlogged) = (0, None);
-        for pace in self.members.iter().take(before).map(|member| Pace::of(&member.socket)) {
-            rate += pace.bytes_a_second;
-            if pace.has_backlog || has_queued_puts {
-                backlogged = backlogged.max(Some(pace.round_trip));
-            }
-        }
-        if let Some(round_trip) = backlogged {
-            width.handle_backlog(now, round_trip);
-        }
-        width.handle_rate(rate);
+        let paces = self.members.iter().take(before).map(|member| Pace::of(&member.socket));
+        let backlogged = paces.filter(|pace| pace.has_backlog || has_queued_puts);
+        width.look(now, acknowledged, backlogged.map(|pace| pace.round_trip).max());
         if width.streams != before {
             self.shared.use_streams(width.streams);
             // Puts that are waiting can go to the streams that have come into use.
@@ -274,6 +290,10 @@ impl OutboundStreams {
             }
         }
         Ok(())
+    }
+
+    pub fn acknowledged_bytes(&self) -> u64 {
+        self.members.iter().map(|member| socket::acknowledged_bytes(&member.socket)).sum()
     }
 
     pub fn retransmits(&self) -> u64 {

@@ -1,6 +1,7 @@
 //! One link between two network namespaces, driven as the engine drives it.
 
 mod liveness;
+mod round_trip;
 mod streams;
 
 use crate::Tcp;
@@ -84,8 +85,11 @@ struct Rig {
 impl Rig {
     /// A quiet link, over which each end has sent one note.
     fn new(settings: &[(&str, &str)]) -> Self {
+        Self::between(Host::pair(1), settings)
+    }
+
+    fn between(hosts: [Host; 2], settings: &[(&str, &str)]) -> Self {
         let env = settings.iter().fold(Env::default(), |env, (name, value)| env.with(name, value));
-        let hosts = Host::pair(1);
         let fabrics = hosts.each_ref().map(|host| {
             host.enter();
             Tcp::open(&env, &mut Report::default()).unwrap()

@@ -1,9 +1,10 @@
 //! The messages of a flow's sending end.
 
+mod long_path;
+
 use super::backlog::Backlog;
 use super::credits::Credits;
 use super::end::{Activity, Unfinished, violation};
-use super::parts::{Allowance, LAST, UNFINISHED};
 use super::pieces::{Piece, PieceSizes, PutId};
 use super::send_request::{SendRequest, SendStage};
 use super::window::{cost, window};
@@ -13,7 +14,6 @@ use crate::wire::record::{Credit, Eager, Oversize};
 use crate::wire::stamp::{Stamp, all_pieces};
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::Duration;
 use weft_core::transport::Request;
 use weft_core::{Result, error};
 
@@ -184,52 +184,6 @@ impl Outbound {
         }
         self.free.pop();
         Ok(Admission::Taken(Request(request.into())))
-    }
-
-    /// Takes a message [in parts](super::parts), if a path of this `round_trip` allows it. `None`
-    /// leaves it to [`admit`](Self::admit).
-    #[inline(never)]
-    pub fn admit_in_parts(
-        &mut self,
-        message: &UserBuffer,
-        tag: i32,
-        round_trip: Duration,
-    ) -> Result<Option<Request>, Oversize> {
-        let (len, allowance) = (message.len(), Allowance::new(self.eager_limit, round_trip));
-        let is_allowed = (1..=allowance.longest).contains(&len)
-            && self.spent + cost(len) <= self.matched + allowance.window as u64;
-        // A flow that has begun to put is bound by the rate, and stays on the rails and streams.
-        if !is_allowed || self.buffers().next().is_some() {
-            return Ok(None);
-        }
-        let (Some(payload), Some(&request)) = (message.host_bytes(), self.free.last()) else {
-            return Ok(None);
-        };
-        let credit = self.take_credit(tag, len)?;
-        self.free.pop();
-        let (first, parts) = (self.next_sequence, payload.chunks(self.eager_limit));
-        self.next_sequence += parts.len() as u64;
-        self.spent += cost(len);
-        self.replay.reserve(len + parts.len() * Eager::HEADER);
-        let last = self.next_sequence - 1;
-        self.sends[usize::from(request)].stage =
-            SendStage::Eager { sequence: last, len: len as u32 };
-        let last_from = LAST | credit.unwrap_or(self.credits.horizon());
-        for (sequence, payload) in (first..).zip(parts) {
-            let (at, from) =
-                (self.replay.len(), if sequence == last { last_from } else { UNFINISHED });
-            self.replay.push(&Eager {
-                flow: self.id,
-                tag,
-                sequence: sequence as u32,
-                from,
-                payload,
-            });
-            if sequence != last || credit.is_some() {
-                self.replay.claim_at(at);
-            }
-        }
-        Ok(Some(Request(request.into())))
     }
 
     /// The oldest open buffer with `tag`, which must hold `len` bytes.
@@ -523,13 +477,13 @@ impl Outbound {
         being_read.map(SendRequest::carriers).fold(self.rails_writing(), RailSet::or)
     }
 
-    /// The messages that a link reads or may yet read.
+    /// The caller's messages that a link reads or may yet read.
     pub fn buffers(&self) -> impl Iterator<Item = &UserBuffer> {
-        let is_held = |send: &&SendRequest| {
-            matches!(send.stage, SendStage::Deferred | SendStage::Putting { .. })
-                || send.being_read != 0
-        };
-        self.pending().filter(is_held).map(|send| &send.message)
+        self.held().filter(|send| !send.is_detached).map(|send| &send.message)
+    }
+
+    fn held(&self) -> impl Iterator<Item = &SendRequest> {
+        self.pending().filter(|send| send.is_held())
     }
 
     fn pending(&self) -> impl Iterator<Item = &SendRequest> {
@@ -557,13 +511,13 @@ impl Outbound {
     pub fn unfinished(&self) -> Unfinished {
         let eager = (self.next_sequence - self.acknowledged) as usize;
         let eager_bytes = (self.replay.len() - eager * Eager::HEADER) as u64;
-        let put_bytes: u64 = self.buffers().map(|message| message.len() as u64).sum();
-        Unfinished { requests: eager + self.buffers().count(), bytes: eager_bytes + put_bytes }
+        let put_bytes: u64 = self.held().map(|send| send.message.len() as u64).sum();
+        Unfinished { requests: eager + self.held().count(), bytes: eager_bytes + put_bytes }
     }
 
     /// `is_declined` says that a send is waiting to be admitted.
     pub fn activity(&self, is_declined: bool) -> Activity {
-        if self.buffers().nth(self.has_deferred().into()).is_some() {
+        if self.held().nth(self.has_deferred().into()).is_some() {
             Activity::Moving
         } else if is_declined || self.has_deferred() {
             Activity::WaitingForPeer

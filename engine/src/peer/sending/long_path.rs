@@ -1,0 +1,105 @@
+//! What the flows of a peer share on a long path: the control link's room for eager messages, and
+//! the copies of detached sends. `flow/outbound/long_path.rs` says why.
+
+use super::Sending;
+use crate::buffer::{MessageCopy, UserBuffer};
+use crate::flow::{Allowance, Burst};
+use crate::ids::FlowKey;
+use crate::wire::record::Oversize;
+use std::time::Duration;
+use weft_core::fabric::{Fabric, Link};
+use weft_core::transport::Request;
+
+#[derive(Default)]
+pub struct LongPath {
+    /// That of the control link at the last tick, if it is long.
+    round_trip: Option<Duration>,
+    burst: Burst,
+    /// When a send was last detached.
+    detached_at: Option<Duration>,
+    copies: Vec<(FlowKey, MessageCopy)>,
+}
+
+impl LongPath {
+    #[inline(always)]
+    pub fn is_long(&self) -> bool {
+        self.round_trip.is_some()
+    }
+}
+
+impl<F: Fabric> Sending<F> {
+    pub(super) fn measure_long_path(&mut self) {
+        let link = self.control.and_then(|rail| self.rails[rail.index()].link.as_ref());
+        let round_trip = link.and_then(Link::least_round_trip);
+        self.long_path.round_trip = round_trip.filter(|&it| Allowance::is_worthwhile(it));
+    }
+
+    /// Runs at each tick.
+    pub(super) fn review_long_path(&mut self) {
+        self.measure_long_path();
+        self.free_copies();
+    }
+
+    #[inline(never)]
+    pub(super) fn admit_in_parts(
+        &mut self,
+        key: FlowKey,
+        message: &UserBuffer,
+        tag: i32,
+    ) -> Result<Option<Request>, Oversize> {
+        let LongPath { round_trip: Some(round_trip), burst, detached_at, .. } = &mut self.long_path
+        else {
+            return Ok(None);
+        };
+        let (now, is_large) = (self.common.host.now(), message.len() > self.eager_limit);
+        // In the middle of an operation, the control link would only take its rate from the streams.
+        let is_putting = detached_at.is_some_and(|at| now < at + *round_trip / 2);
+        let after = burst.with(message.len(), *round_trip, now).filter(|_| !is_putting);
+        // Notes that wait show that the control link is not keeping up.
+        if !self.protocol.has_no_notes() || (is_large && after.is_none()) {
+            return Ok(None);
+        }
+        let allowance = Allowance::new(self.eager_limit, *round_trip);
+        let request =
+            self.protocol.flows[key].flow.messages.admit_in_parts(message, tag, allowance)?;
+        *burst = request.and(after).unwrap_or(*burst);
+        Ok(request)
+    }
+
+    /// Completes the pending send `request` ahead of its `Done` if it can, and returns its length.
+    #[inline(never)]
+    pub(super) fn detach(&mut self, key: FlowKey, request: Request) -> Option<usize> {
+        let longest = Allowance::new(self.eager_limit, self.long_path.round_trip?).longest;
+        // A copy has no registration.
+        self.common.host.fabric.universal_key()?;
+        let entry = &self.protocol.flows[key];
+        let message = *entry.flow.messages.detachable(request)?;
+        if message.len() > longest || entry.failure.is_some() || !self.common.poll_closing_links() {
+            return None;
+        }
+        self.free_copies();
+        let (copy, entry) = (MessageCopy::of(&message)?, &mut self.protocol.flows[key]);
+        // SAFETY: the fabric needs no registration. The copy is freed only by `free_copies`, or
+        // after the links when the peer is dropped.
+        entry.flow.messages.detach(request, unsafe { copy.lend() });
+        entry.count_message(message.len());
+        self.long_path.detached_at = Some(self.common.host.now());
+        self.long_path.copies.push((key, copy));
+        Some(message.len())
+    }
+
+    /// A flow is not forgotten while an open link reads its copies, and a closing link may read any.
+    fn free_copies(&mut self) {
+        if self.long_path.copies.is_empty() || !self.common.poll_closing_links() {
+            return;
+        }
+        self.long_path.copies.retain(|(key, copy)| {
+            let Some(entry) = self.protocol.flows.get_mut(*key) else { return false };
+            let is_held = entry.flow.messages.copies().any(|message| copy.is(message));
+            if !is_held {
+                entry.flow.messages.free_detached();
+            }
+            is_held
+        });
+    }
+}
