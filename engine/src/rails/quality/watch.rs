@@ -85,7 +85,7 @@ pub struct LinkWatch {
     /// When anything was last known to have crossed the link, or it was last given work while idle.
     heard_at: Duration,
     deliveries: Deliveries,
-    /// While it has pieces: when a link of the least rate would have delivered as much as it has.
+    /// While it has work: when a link of the least rate would have delivered as much as it has.
     /// It never runs ahead of the clock, so a good past excuses nothing.
     behind_since: Option<Duration>,
     pub remote_retransmits: u64,
@@ -146,7 +146,9 @@ impl LinkWatch {
         let earned = moved as f64 / new.least_rate(rival_rate, is_admitted).max(1.0);
         let earned = Duration::try_from_secs_f64(earned).unwrap_or(Duration::MAX);
         let since = self.behind_since.map_or(now, |since| since.saturating_add(earned).min(now));
-        self.behind_since = (new.remaining() > 0).then_some(since);
+        // Small messages have no such count, but a probe waits behind them.
+        let probe = self.timed.filter(|_| is_admitted).map(|(_, sent_at, _)| since.max(sent_at));
+        self.behind_since = if new.remaining() > 0 { Some(since) } else { probe };
     }
 
     /// No landing is reported between two epochs.
@@ -265,6 +267,27 @@ mod tests {
         let demoted = Case { best_rate: 1e6, shows_bytes: true, is_admitted: false, ..DEAD };
         assert_eq!(stuck_after(Case { delivered: |time| 600e3 * time, ..demoted }), None);
         assert_eq!(stuck_after(Case { delivered: |time| 130e3 * time, ..demoted }), Some(1100));
+    }
+
+    #[test]
+    fn a_link_that_crawls_with_small_messages_is_stuck_too() {
+        let stuck_after = |rate: u64, echo_millis: u64| {
+            let mut watch = LinkWatch::default();
+            (0..3000).step_by(100).find(|&time| {
+                let now = millis(time);
+                if time % echo_millis == 0 {
+                    let echo = Echo { sequence: watch.sent, retransmits: 0, paused_micros: 0 };
+                    watch.handle_echo(&echo, now);
+                    watch.handle_probe_sent(false, now);
+                }
+                let acknowledged = Some(rate * time / 1000);
+                watch.sample(Deliveries { acknowledged, ..Default::default() }, 25e6, true, now);
+                let witness = Witness { since: Duration::ZERO, until: now, rate: 25e6 };
+                watch.stall(&witness, true).is_some()
+            })
+        };
+        assert_eq!(stuck_after(25_000, 2000), Some(400));
+        assert_eq!([stuck_after(25_000, 200), stuck_after(2_000_000, 2000)], [None; 2]);
     }
 
     #[test]
