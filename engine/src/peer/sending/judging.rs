@@ -6,8 +6,8 @@ use super::{Rail, Sending};
 use crate::ids::{RailId, RailSet};
 use crate::peer::health::Loss;
 use crate::rails::quality::{
-    Bar, Deliveries, HEAVY_LOSS, Measurement, PACKET_BYTES, PauseMeter, SLOW_RATIO, Setback,
-    Symptom, Trial, Witness,
+    Bar, Deliveries, HEAVY_LOSS, Measurement, PACKET_BYTES, PauseMeter, Rivals, SLOW_RATIO,
+    Setback, Symptom, Trial, Witness,
 };
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link};
@@ -179,12 +179,15 @@ impl<F: Fabric> Sending<F> {
             let is_control = Some(rail) == self.control;
             let (counts, (posted, landed)) =
                 (self.counts(rail, now), self.protocol.stripe.bytes(rail));
-            let rival_rate = self.surest_rate(self.sound_others(rail));
+            let mut others = self.sound_others(rail);
+            let rate = self.surest_rate(others);
+            let rivals =
+                Rivals { rate, are_idle: others.all(|it| self.protocol.stripe.queued(it) == 0) };
             let Rail { link, standing, .. } = &self.rails[rail.index()];
             let acknowledged = link.as_ref().and_then(Link::acknowledged_bytes);
             let watch = &mut self.protocol.watches[rail];
             let deliveries = Deliveries { posted, landed, acknowledged };
-            watch.sample(deliveries, rival_rate, standing.is_admitted(), now);
+            watch.sample(deliveries, rivals, standing.is_admitted(), now);
             if self.protocol.phase != Phase::Running {
                 watch.forget_backlog();
             }

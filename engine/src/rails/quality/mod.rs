@@ -12,7 +12,7 @@ mod watch;
 pub use loss::{HEAVY_LOSS, PACKET_BYTES};
 pub use standing::{Setback, Standing, Symptom};
 pub use trial::{Bar, Counts, Measurement, Trial};
-pub use watch::{Deliveries, LinkWatch, Witness};
+pub use watch::{Deliveries, LinkWatch, Rivals, Witness};
 
 use std::time::Duration;
 

@@ -15,6 +15,9 @@ const CRAWLING: Duration = Duration::from_millis(800);
 /// A link that has more work than it can finish in a second must have this share of another's rate.
 /// Where many peers share the rails, TCP gives some of them a quarter of what others get.
 const OVERLOADED_SHARE: f64 = 1.0 / 8.0;
+/// It must have this share once the other has run out of work. That one's rate is from when it had
+/// to share its path, and the job now waits for this link alone.
+const LAST_SHARE: f64 = 1.0 / 3.0;
 /// A rail that gets no more work is left to finish what it has at this share.
 const DEMOTED_SHARE: f64 = 1.0 / 2.0;
 
@@ -36,6 +39,14 @@ impl Witness {
     fn time_to_move(&self, bytes: u64) -> f64 {
         bytes as f64 / self.rate
     }
+}
+
+/// The other sound rails.
+#[derive(Clone, Copy)]
+pub struct Rivals {
+    /// What the best of them is sure to reach.
+    pub rate: f64,
+    pub are_idle: bool,
 }
 
 /// A link's counts of bytes.
@@ -63,11 +74,12 @@ impl Deliveries {
     }
 
     /// The least rate at which the pieces that remain are better left where they are.
-    fn least_rate(&self, rival_rate: f64, is_admitted: bool) -> f64 {
+    fn least_rate(&self, rivals: Rivals, is_admitted: bool) -> f64 {
         if !is_admitted {
-            return rival_rate * DEMOTED_SHARE;
+            return rivals.rate * DEMOTED_SHARE;
         }
-        let (least, most) = (rival_rate / SLOW_RATIO, rival_rate * OVERLOADED_SHARE);
+        let share = if rivals.are_idle { LAST_SHARE } else { OVERLOADED_SHARE };
+        let (least, most) = (rivals.rate / SLOW_RATIO, rivals.rate * share);
         (self.remaining() as f64).clamp(least, most).min(TIMEABLE_RATE)
     }
 }
@@ -137,13 +149,12 @@ impl LinkWatch {
         self.heard_at = now;
     }
 
-    /// `rival_rate` is what the best other rail is sure to reach.
-    pub fn sample(&mut self, new: Deliveries, rival_rate: f64, is_admitted: bool, now: Duration) {
+    pub fn sample(&mut self, new: Deliveries, rivals: Rivals, is_admitted: bool, now: Duration) {
         let moved = new.moved_since(&std::mem::replace(&mut self.deliveries, new));
         if moved > 0 {
             self.heard_at = now;
         }
-        let earned = moved as f64 / new.least_rate(rival_rate, is_admitted).max(1.0);
+        let earned = moved as f64 / new.least_rate(rivals, is_admitted).max(1.0);
         let earned = Duration::try_from_secs_f64(earned).unwrap_or(Duration::MAX);
         let since = self.behind_since.map_or(now, |since| since.saturating_add(earned).min(now));
         // Small messages have no such count, but a probe waits behind them.
@@ -184,6 +195,7 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
+    const BUSY: Rivals = Rivals { rate: 25e6, are_idle: false };
 
     fn millis(count: u64) -> Duration {
         Duration::from_millis(count)
@@ -195,6 +207,7 @@ mod tests {
         /// What it has delivered after so many seconds.
         delivered: fn(f64) -> f64,
         best_rate: f64,
+        is_last: bool,
         answers: bool,
         shows_bytes: bool,
         is_admitted: bool,
@@ -203,6 +216,7 @@ mod tests {
     const DEAD: Case = Case {
         delivered: |_| 0.0,
         best_rate: 25e6,
+        is_last: false,
         answers: true,
         shows_bytes: false,
         is_admitted: true,
@@ -217,7 +231,12 @@ mod tests {
             let (landed, acknowledged) =
                 (bytes & !(MIB / 8 - 1), case.shows_bytes.then_some(bytes));
             let deliveries = Deliveries { posted: MIB, landed, acknowledged };
-            watch.sample(deliveries, case.best_rate, case.is_admitted, now);
+            watch.sample(
+                deliveries,
+                Rivals { rate: case.best_rate, are_idle: case.is_last },
+                case.is_admitted,
+                now,
+            );
             watch.handle_probe_sent(true, now);
             if case.answers {
                 let echo = Echo { sequence: watch.sent, retransmits: 0, paused_micros: 0 };
@@ -244,6 +263,8 @@ mod tests {
         assert_eq!(stuck_after(shared), Some(900));
         assert_eq!(stuck_after(Case { delivered: |time| 20e3 * time, ..shared }), Some(1100));
         assert_eq!(stuck_after(Case { delivered: |time| 170e3 * time, ..shared }), None);
+        let last = Case { delivered: |time| 75e3 * time, is_last: true, ..shared };
+        assert_eq!(stuck_after(last), Some(1200));
     }
 
     #[test]
@@ -281,7 +302,7 @@ mod tests {
                     watch.handle_probe_sent(false, now);
                 }
                 let acknowledged = Some(rate * time / 1000);
-                watch.sample(Deliveries { acknowledged, ..Default::default() }, 25e6, true, now);
+                watch.sample(Deliveries { acknowledged, ..Default::default() }, BUSY, true, now);
                 let witness = Witness { since: Duration::ZERO, until: now, rate: 25e6 };
                 watch.stall(&witness, true).is_some()
             })
@@ -294,7 +315,7 @@ mod tests {
     fn time_without_a_witness_does_not_count() {
         let mut watch = LinkWatch::default();
         watch.handle_probe_sent(true, Duration::ZERO);
-        watch.sample(Deliveries { posted: MIB, ..Default::default() }, 1e9, true, Duration::ZERO);
+        watch.sample(Deliveries { posted: MIB, ..Default::default() }, BUSY, true, Duration::ZERO);
         let witness = |since| Witness { since: millis(since), until: millis(5000), rate: 1e9 };
         assert_eq!(watch.stall(&witness(4800), true), None);
         assert_eq!(watch.stall(&witness(4600), true), Some(Symptom::Down));
