@@ -12,6 +12,8 @@ const INTERVAL: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
     Trouble,
+    /// A link of this device was lost.
+    Loss(DeviceId),
     /// A rail of this device has got a symptom, or lost it.
     Rail(DeviceId, Option<Symptom>),
     Transport {

@@ -47,6 +47,15 @@ impl Backlog {
         Eager::read(&mut Reader::new(&self.0.bytes()[offset..])).expect("we wrote this record")
     }
 
+    pub fn records(&self) -> impl Iterator<Item = Eager<'_>> {
+        let mut offset = 0;
+        std::iter::from_fn(move || {
+            (offset < self.len())
+                .then(|| self.record_at(offset))
+                .inspect(|it| offset += it.encoded_len())
+        })
+    }
+
     /// The encoding of the record that starts at `offset`.
     #[inline(always)]
     pub fn encoded_at(&self, offset: usize) -> &[u8] {

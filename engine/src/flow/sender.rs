@@ -6,6 +6,7 @@ use super::pieces::{Piece, PieceSizes};
 use crate::buffer::UserBuffer;
 use crate::ids::{FlowId, Token};
 use crate::wire::record::{FlowRecord, Oversize};
+use std::ops::Range;
 use weft_core::Result;
 
 /// How far the flow has got in this epoch. The receiver answers each `Open` and each `Close` once,
@@ -255,10 +256,10 @@ impl SendFlow {
     }
 
     /// How many sends have completed that the peer's host is not known to have received.
-    pub fn doubtful_sends(&self) -> u64 {
-        let unacknowledged = self.messages.unacknowledged();
-        unacknowledged.end.saturating_sub(unacknowledged.start.max(self.arrived_before))
-            + self.messages.detached_in_flight() as u64
+    pub fn doubtful_sends(&self) -> usize {
+        let Range { start, end } = self.messages.unacknowledged();
+        self.messages.count_messages(start.max(self.arrived_before)..end)
+            + self.messages.detached_in_flight()
     }
 }
 

@@ -43,7 +43,7 @@ pub struct Health {
     outage: Option<Outage>,
     streak: Option<Streak>,
     /// Each rail's last loss of a link, oldest first, until the peer has recovered from them.
-    losses: Vec<(RailId, String)>,
+    losses: Vec<(RailId, DeviceId, String)>,
 }
 
 /// What the flows were doing when a link failed.
@@ -60,7 +60,7 @@ impl Health {
     pub fn handle_link_failed<F: Fabric>(
         &mut self,
         host: &Host<F>,
-        (rail, path): (RailId, &str),
+        (rail, device, path): (RailId, DeviceId, &str),
         cause: &Error,
         traffic: Traffic,
     ) -> Option<GiveUp> {
@@ -83,16 +83,16 @@ impl Health {
         self.streak = Some(Streak { since, last: now, messages: traffic.messages });
         // A peer that exits looks the same at first, so the warning waits for the recovery.
         if !traffic.is_expected {
-            self.note_loss(rail, loss);
+            self.note_loss(rail, device, loss);
         }
         None
     }
 
     /// Keeps `loss` for the warning of the next [recovery](Self::handle_recovered).
-    pub fn note_loss(&mut self, rail: RailId, loss: String) {
+    pub fn note_loss(&mut self, rail: RailId, device: DeviceId, loss: String) {
         info!("{loss}");
         self.forget_loss(rail);
-        self.losses.push((rail, loss));
+        self.losses.push((rail, device, loss));
     }
 
     /// A new epoch has begun, over `devices`.
@@ -102,7 +102,9 @@ impl Health {
         devices: impl Iterator<Item = DeviceId>,
     ) {
         let last = std::mem::take(&mut self.losses).pop();
-        if let Some((_, loss)) = last.filter(|_| host.may_warn(Topic::Trouble)) {
+        if let Some((_, device, loss)) = last
+            && host.may_warn(Topic::Loss(device))
+        {
             let names: Vec<_> = devices.map(|device| host.device_name(device)).collect();
             warn!("{loss}; no data was lost, and traffic goes on over {}", names.join(", "));
         }
@@ -125,7 +127,7 @@ impl Health {
 
     /// The other end had fenced the link that `rail` last lost.
     pub fn forget_loss(&mut self, rail: RailId) {
-        self.losses.retain(|&(lost, _)| lost != rail);
+        self.losses.retain(|&(lost, ..)| lost != rail);
     }
 
     /// Decides what it means that the peer has no link. `waiting` is what waits for one.

@@ -33,6 +33,12 @@ impl Remote {
         self.name.is_some()
     }
 
+    /// Names the path from the local `device` to its `address`.
+    pub fn describe_path(&self, device: &str, address: &str) -> String {
+        let name = self.name.as_deref().unwrap_or("the peer");
+        format!("the path from {device} to {name} at {address}")
+    }
+
     pub fn oversize(&self, Oversize { len, room }: Oversize) -> Error {
         error!(
             Usage,

@@ -121,3 +121,14 @@ fn a_put_completes_ahead_of_its_acknowledgement_only_on_a_long_path() {
     assert_eq!(world.finish(&*receiver, request).unwrap(), Detached::LEN);
     assert!(received.iter().all(|&byte| byte == 2));
 }
+
+#[test]
+fn a_message_in_parts_counts_as_one_while_it_is_outstanding() {
+    let world = world(0, 16 << 10, 1, Duration::from_millis(20));
+    let (sender, _receiver) = world.connect_from(0, || ()).unwrap();
+    let mut bytes = vec![0; 512 << 10];
+    let message = Buffer { address: bytes.as_mut_ptr(), len: bytes.len(), tag: 0, region: None };
+    // SAFETY: an eager message is read only during the call, and the bytes outlive it.
+    unsafe { sender.send(&message) }.unwrap().unwrap();
+    assert_eq!(world.hosts[0].status()[0].pending, 1);
+}

@@ -5,6 +5,7 @@ mod long_path;
 use super::backlog::Backlog;
 use super::credits::Credits;
 use super::end::{Activity, Unfinished, violation};
+use super::parts::UNFINISHED;
 use super::pieces::{Piece, PieceSizes, PutId};
 use super::send_request::{SendRequest, SendStage};
 use super::window::{cost, window};
@@ -507,12 +508,20 @@ impl Outbound {
         self.delivered_before
     }
 
+    /// How many eager messages end with one of these `records`, which are not acknowledged.
+    pub fn count_messages(&self, records: Range<u64>) -> usize {
+        let held = (self.acknowledged..records.end).zip(self.replay.records());
+        held.filter(|(sequence, part)| *sequence >= records.start && part.from != UNFINISHED)
+            .count()
+    }
+
     /// What the receiver is not known to have.
     pub fn unfinished(&self) -> Unfinished {
         let eager = (self.next_sequence - self.acknowledged) as usize;
         let eager_bytes = (self.replay.len() - eager * Eager::HEADER) as u64;
         let put_bytes: u64 = self.held().map(|send| send.message.len() as u64).sum();
-        Unfinished { requests: eager + self.held().count(), bytes: eager_bytes + put_bytes }
+        let messages = self.count_messages(self.acknowledged..self.next_sequence);
+        Unfinished { requests: messages + self.held().count(), bytes: eager_bytes + put_bytes }
     }
 
     /// `is_declined` says that a send is waiting to be admitted.

@@ -8,12 +8,12 @@ use crate::peer::health::{Loss, Traffic};
 use crate::peer::mailbox::Arrival;
 use crate::peer::tally::RailTally;
 use crate::rails::dialer::Dialer;
-use crate::rails::pairing;
+use crate::rails::pairing::{self, Route};
 use crate::wire::handshake::Handshake;
 use crate::wire::record::{Record, Recover, Recovered};
 use std::time::Duration;
-use weft_core::Qos;
 use weft_core::fabric::{Fabric, Link, Target};
+use weft_core::{DeviceId, Qos};
 
 /// A live sender redials within this time, so only then is it asked whether it still exists.
 const PROBE_AFTER: Duration = Duration::from_millis(250);
@@ -141,9 +141,11 @@ impl<F: Fabric> Receiving<F> {
                 has_pending: false,
                 is_expected: flows.live == flows.closing || is_reported_by_sender,
             };
-            let Common { host, remote, health, .. } = &mut self.common;
-            let path = format!("the path from {} to {remote}", host.device_name(device));
-            if let Some(verdict) = health.handle_link_failed(host, (rail, &path), &cause, traffic) {
+            let path = self.describe_path(device);
+            let Common { host, health, .. } = &mut self.common;
+            if let Some(verdict) =
+                health.handle_link_failed(host, (rail, device, &path), &cause, traffic)
+            {
                 self.give_up(verdict);
             }
         }
@@ -179,7 +181,8 @@ impl<F: Fabric> Receiving<F> {
         }
     }
 
-    fn plan_probes(&mut self) {
+    /// A device's best route comes first, and is the one that its link took.
+    fn routes(&self) -> Vec<Route> {
         let (Common { host, endpoints, .. }, mut routes) = (&self.common, Vec::new());
         let reach = |device, peer: &_| host.fabric.reach(device, peer);
         pairing::extend(
@@ -189,9 +192,20 @@ impl<F: Fabric> Receiving<F> {
             &self.sender_addresses,
             reach,
         );
+        routes
+    }
+
+    /// Names both ends of the link on `device`.
+    fn describe_path(&self, device: DeviceId) -> String {
+        let Common { host, remote, .. } = &self.common;
+        let route = self.routes().into_iter().find(|route| route.device == device);
+        let address = route.map(|route| host.fabric.describe_from(device, &route.peer));
+        remote.describe_path(host.device_name(device), address.as_ref().unwrap_or(&remote.address))
+    }
+
+    fn plan_probes(&mut self) {
         let mut working: Vec<_> = self.last_working.map(|rail| self.devices[rail]).collect();
-        for route in routes {
-            // A device's best route comes first, and is the one that its link took.
+        for route in self.routes() {
             let position = working.iter().position(|&device| device == Some(route.device));
             self.probes.push(match position.map(|position| working.swap_remove(position)) {
                 Some(_) => Dialer::proven(route),

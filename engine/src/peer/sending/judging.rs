@@ -353,6 +353,9 @@ impl<F: Fabric> Sending<F> {
                     info!("{} has failed a trial: {measured}", self.describe_rail(rail));
                 }
                 self.demote(rail, Setback::Excused, now);
+                if symptom == Symptom::Lossy && measured.has_met_queue {
+                    return self.rail(rail).standing.handle_trial_spoiled(now);
+                }
                 return self.fail_trial(rail, symptom, now);
             }
         }

@@ -128,13 +128,13 @@ impl<F: Fabric> Sending<F> {
         tally.suspect_loss(host.now(), !self.live.is_empty());
         let is_expected =
             traffic.is_expected || (standing.is_known_to_be_sick() && !self.live.is_empty());
-        let mut verdict = None;
+        let (device, mut verdict) = (dialer.route.device, None);
         // A rail that fails its trials says nothing of whether the job is making progress.
         if was_used || cause.kind() != ErrorKind::Remote {
             let traffic = Traffic { is_expected, ..traffic };
-            verdict = health.handle_link_failed(host, (rail, &path), &cause, traffic);
+            verdict = health.handle_link_failed(host, (rail, device, &path), &cause, traffic);
         } else if !is_expected {
-            health.note_loss(rail, describe_loss(&path, &cause));
+            health.note_loss(rail, device, describe_loss(&path, &cause));
         }
         dialer.handle_link_lost(cause, host.now());
         if let Some(verdict) = verdict {
@@ -238,7 +238,7 @@ impl<F: Fabric> Sending<F> {
         {
             tally.suspect_loss(now, true);
             tally.confirm_loss();
-            self.common.health.note_loss(rail, describe_loss(&path, cause));
+            self.common.health.note_loss(rail, dialer.route.device, describe_loss(&path, cause));
             self.warn_of_losses();
         }
     }

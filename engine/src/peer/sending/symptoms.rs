@@ -17,9 +17,8 @@ impl<F: Fabric> Sending<F> {
     /// Names both ends of `rail`.
     pub(super) fn describe_rail(&self, rail: RailId) -> String {
         let (host, route) = (&self.common.host, &self.rails[rail.index()].dialer.route);
-        let peer = self.common.remote.name.as_deref().unwrap_or("the peer");
         let address = host.fabric.describe_from(route.device, &route.peer);
-        format!("the path from {} to {peer} at {address}", host.device_name(route.device))
+        self.common.remote.describe_path(host.device_name(route.device), &address)
     }
 
     fn describe_carriers(&self) -> String {

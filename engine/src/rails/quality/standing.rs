@@ -167,6 +167,11 @@ impl Standing {
         (is_conclusive && is_repeated && may_rename).then_some(symptom)
     }
 
+    /// A trial has failed in a way that says nothing against the rail. It is demoted already.
+    pub fn handle_trial_spoiled(&mut self, now: Duration) {
+        self.next_trial = now + TRIAL_PAUSE;
+    }
+
     /// Whether a symptom is about to be withdrawn.
     pub fn is_recovering(&self) -> bool {
         self.is_admitted() && self.symptom.is_some()

@@ -5,6 +5,7 @@
 use super::loss::PACKET_BYTES;
 use super::{Symptom, TIMEABLE_RATE};
 use std::fmt;
+use std::ops::Range;
 use std::time::Duration;
 
 const BARE_PROBES: u64 = 2;
@@ -25,6 +26,9 @@ const LEAST_SHARE: f64 = 1.0 / 20.0;
 /// With this share of retransmits, a train that is late was held up by loss.
 const TELLING_LOSS: f64 = 0.02;
 
+/// A bare probe that takes this much longer than a round trip has met a queue. A lost one takes longer.
+const QUEUE_DELAY: Range<Duration> = Duration::from_millis(6)..Duration::from_millis(180);
+
 /// Totals of one link, which a trial reads at its start and its end.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
@@ -37,10 +41,20 @@ pub struct Counts {
     pub job_bytes: u64,
 }
 
+impl Counts {
+    /// Without the pauses.
+    fn time_since(&self, earlier: &Self) -> Duration {
+        let paused = self.paused.saturating_sub(earlier.paused);
+        self.now.saturating_sub(earlier.now).saturating_sub(paused)
+    }
+}
+
 pub struct Trial {
     pub began_at: Duration,
     /// The counts when the train started, but for the retransmits, which include the bare probes'.
     start: Counts,
+    /// What the second bare probe took.
+    delay: Duration,
     note_len: u64,
     /// These count probes, the bare ones included.
     total: u64,
@@ -55,6 +69,7 @@ impl Trial {
         Self {
             began_at: counts.now,
             start: counts,
+            delay: Duration::ZERO,
             note_len,
             total: BARE_PROBES + bytes.div_ceil(note_len),
             sent: 0,
@@ -84,9 +99,10 @@ impl Trial {
             return;
         }
         self.answered = answered;
-        if answered == BARE_PROBES {
-            self.start = Counts { retransmits: self.start.retransmits, ..counts() };
-        } else if answered > BARE_PROBES {
+        if answered <= BARE_PROBES {
+            let counts = Counts { retransmits: self.start.retransmits, ..counts() };
+            self.delay = counts.time_since(&std::mem::replace(&mut self.start, counts));
+        } else {
             self.window = (LEAST_WINDOW + 2 * confirmed * self.note_len).min(GREATEST_WINDOW);
         }
     }
@@ -105,10 +121,8 @@ impl Trial {
     pub fn measure(&self, end: Counts, round_trip: Duration) -> Option<Measurement> {
         let probe_bytes = self.answered.checked_sub(BARE_PROBES)? * self.note_len;
         let round_trips = GROWTH_ROUND_TRIPS + (probe_bytes / GREATEST_WINDOW) as u32;
-        let explained =
-            end.paused.saturating_sub(self.start.paused) + SLACK + round_trips * round_trip;
         let elapsed = end.now.saturating_sub(self.start.now);
-        let time = elapsed.saturating_sub(explained);
+        let time = end.time_since(&self.start).saturating_sub(SLACK + round_trips * round_trip);
         let bytes = probe_bytes + end.job_bytes.saturating_sub(self.start.job_bytes);
         let retransmits = end.retransmits.saturating_sub(self.start.retransmits);
         let packets = bytes.max(LEAST_WINDOW) / PACKET_BYTES;
@@ -120,6 +134,7 @@ impl Trial {
             loss: retransmits as f64 / packets.saturating_add(retransmits) as f64,
             retransmits,
             has_arrivals: probe_bytes > 0,
+            has_met_queue: QUEUE_DELAY.contains(&self.delay.saturating_sub(round_trip)),
         })
     }
 }
@@ -144,6 +159,8 @@ pub struct Measurement {
     pub loss: f64,
     retransmits: u64,
     has_arrivals: bool,
+    /// Other traffic was filling the path, and may have caused its losses.
+    pub has_met_queue: bool,
 }
 
 impl fmt::Display for Measurement {
@@ -225,6 +242,19 @@ mod tests {
         let late = |counts: &mut Counts| counts.now += 3 * TICK;
         assert!(!run(1e9, late).0.unwrap().is_timed);
         assert!(run(1e6, late).0.unwrap().is_timed);
+    }
+
+    #[test]
+    fn a_queue_is_told_from_a_lost_probe_and_from_a_pause() {
+        let has_met_queue = |delay: u32, paused: u32| {
+            let late = |counts: &mut Counts| {
+                counts.now += delay * TICK;
+                counts.paused += paused * TICK;
+            };
+            run(1e9, late).0.unwrap().has_met_queue
+        };
+        assert!(has_met_queue(10, 0));
+        assert!(!has_met_queue(0, 0) && !has_met_queue(100, 0) && !has_met_queue(10, 10));
     }
 
     #[test]

@@ -157,8 +157,11 @@ impl LinkWatch {
         let earned = moved as f64 / new.least_rate(rivals, is_admitted).max(1.0);
         let earned = Duration::try_from_secs_f64(earned).unwrap_or(Duration::MAX);
         let since = self.behind_since.map_or(now, |since| since.saturating_add(earned).min(now));
-        // Small messages have no such count, but a probe waits behind them.
-        let probe = self.timed.filter(|_| is_admitted).map(|(_, sent_at, _)| since.max(sent_at));
+        // A probe that waits stands for the small messages ahead of it, where their bytes show.
+        let probe = self
+            .timed
+            .filter(|_| is_admitted && new.acknowledged.is_some())
+            .map(|(_, sent_at, _)| since.max(sent_at));
         self.behind_since = if new.remaining() > 0 { Some(since) } else { probe };
     }
 
