@@ -17,7 +17,7 @@ const SLOWEST_DETECTION: Duration = Duration::from_secs(10);
 /// Why a link is given up.
 pub enum Loss {
     Failed(Error),
-    /// One end dropped it to end its access to an aborted flow's memory. Its path is sound.
+    /// One end dropped it on purpose, as to end its access to an aborted flow's memory. Its path works.
     Fenced,
 }
 

@@ -3,9 +3,6 @@
 use super::judging::CLEARLY_FASTER;
 use super::{Rail, Sending};
 use crate::ids::{RailId, RailSet};
-use crate::peer::common::send_best_effort;
-use crate::peer::health::Loss;
-use crate::wire::record::Record;
 use std::time::Duration;
 use weft_core::fabric::Fabric;
 
@@ -109,8 +106,7 @@ impl<F: Fabric> Sending<F> {
         if self.served_since.is_some_and(|since| now > since + FALLBACK_GRACE) {
             for rail in self.live {
                 if self.tier(rail) == Tier::Fallback && self.live.contains(rail) {
-                    send_best_effort(self.rail(rail).live_link(), [Record::Fence]);
-                    self.lose(rail, Loss::Fenced);
+                    self.fence(rail);
                     let rail = self.rail(rail);
                     (rail.is_unverified, rail.is_dismissed) = (false, true);
                 }

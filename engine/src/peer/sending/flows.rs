@@ -136,8 +136,7 @@ impl<F: Fabric> Sending<F> {
             return self.shut_down(key, oversize);
         }
         for rail in rails.and(self.live) {
-            send_best_effort(self.rail(rail).live_link(), [Record::Fence]);
-            self.lose(rail, Loss::Fenced);
+            self.fence(rail);
         }
         self.protocol.schedule(key);
         self.common.request_fast_poll();

@@ -149,7 +149,15 @@ impl<F: Fabric> Sending<F> {
 
     /// What one of `rails` is sure to reach.
     fn surest_rate(&self, rails: RailSet) -> f64 {
-        rails.map(|rail| self.least_rate(rail)).fold(0.0, f64::max)
+        let rate = |rail| self.rate_at_first_pieces(rail).unwrap_or(self.least_rate(rail));
+        rails.map(rate).fold(0.0, f64::max)
+    }
+
+    /// A trial may have had the path to itself, where the job's first pieces share it with those of
+    /// many peers. Until they have shown a rate, they are taken to need a second.
+    fn rate_at_first_pieces(&self, rail: RailId) -> Option<f64> {
+        let (stripe, queued) = (&self.protocol.stripe, self.protocol.stripe.queued(rail));
+        (queued > 0 && stripe.proven_rate(rail).is_none()).then_some(queued as f64)
     }
 
     pub(super) fn advertised_rate(&self, rail: RailId) -> f64 {
@@ -223,7 +231,8 @@ impl<F: Fabric> Sending<F> {
         // Landings are reported on the control link, so they are known only as far as it has answered.
         let control = self.control.filter(|&control| control != rail).unwrap_or(other);
         let until = self.vouched(sound).min(self.protocol.watches[control].vouched);
-        let rate = Some(self.best_rate(sound)).filter(|&rate| rate > 0.0);
+        let rates = sound.filter_map(|it| self.rate_at_first_pieces(it).or(self.rate(it)));
+        let rate = rates.reduce(f64::max).filter(|&rate| rate > 0.0);
         let rate = rate.unwrap_or(self.advertised_rate(other));
         Some((other, Witness { since: self.judge.answering_since, until, rate }))
     }
@@ -239,7 +248,12 @@ impl<F: Fabric> Sending<F> {
                 let other =
                     self.common.host.device_name(self.rails[other.index()].dialer.route.device);
                 let cause = error!(Remote, "its data is stuck, while {other} answers");
-                self.lose(rail, Loss::Failed(cause));
+                if is_admitted || symptom == Symptom::Down {
+                    self.lose(rail, Loss::Failed(cause));
+                } else {
+                    // It still works, and may only be congested. If not, its trials will mark it.
+                    self.fence(rail);
+                }
                 self.rail(rail).standing.handle_stopped();
             }
         } else if is_admitted && self.is_lossy(rail) {

@@ -5,7 +5,7 @@ use super::events::Phase;
 use super::{Rail, Sending};
 use crate::flow::{Activity, FlowEnd};
 use crate::ids::{Generation, RailId, RailSet, Token};
-use crate::peer::common::Common;
+use crate::peer::common::{Common, send_best_effort};
 use crate::peer::direction::Peer;
 use crate::peer::health::{Loss, Traffic, describe_loss};
 use crate::peer::tally::RailTally;
@@ -13,7 +13,7 @@ use crate::rails::dialer::{Dialer, Welcomed};
 use crate::rails::pairing;
 use crate::rails::quality::Standing;
 use crate::wire::handshake::{Handshake, Hello, ListenAddress, PeerInfo};
-use crate::wire::record::Generations;
+use crate::wire::record::{Generations, Record};
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link, Target};
 use weft_core::{Error, ErrorKind, error};
@@ -97,6 +97,12 @@ impl<F: Fabric> Sending<F> {
             }
             Loss::Failed(cause) => self.handle_link_failed(rail, cause, traffic, was_used),
         }
+    }
+
+    /// Drops the link of `rail`, and tells the receiver that its path has not failed.
+    pub(super) fn fence(&mut self, rail: RailId) {
+        send_best_effort(self.rail(rail).live_link(), [Record::Fence]);
+        self.lose(rail, Loss::Fenced);
     }
 
     fn traffic(&self) -> Traffic {
