@@ -318,6 +318,10 @@ unsafe impl<A: Link, B: Link> Link for Either<A, B> {
         on_either!(self, link => link.least_round_trip())
     }
 
+    fn has_copied_puts(&self) -> bool {
+        on_either!(self, link => link.has_copied_puts())
+    }
+
     fn acknowledged_bytes(&self) -> Option<u64> {
         on_either!(self, link => link.acknowledged_bytes())
     }

@@ -75,8 +75,14 @@ impl Detached {
     const LEN: usize = 100 << 10;
 
     /// `None` if the send waits for the receiver.
-    fn new(round_trip: Duration) -> Option<Self> {
-        let world = world(0, 16 << 10, 2, round_trip);
+    fn new(round_trip: Duration, copies_puts: bool) -> Option<Self> {
+        let (network, tuning) = (Network::seeded(0), Tuning::new(16 << 10, 8192));
+        let host = |()| {
+            Sim::new(&network, devices(2), tuning)
+                .with_round_trip(round_trip)
+                .copying_puts(copies_puts)
+        };
+        let world = World::of(network.clone(), [(); 2].map(host), Clock::default(), 0);
         let (sender, receiver) = world.connect_from(0, || ()).unwrap();
         let buffer = |bytes: &mut [u8]| Buffer {
             address: bytes.as_mut_ptr(),
@@ -114,12 +120,18 @@ impl Detached {
 
 #[test]
 fn a_put_completes_ahead_of_its_acknowledgement_only_on_a_long_path() {
-    assert!(Detached::new(Duration::from_micros(1900)).is_none());
+    assert!(Detached::new(Duration::from_micros(1900), true).is_none());
     let Detached { world, sender, receiver, request, received } =
-        Detached::new(Duration::from_millis(20)).unwrap();
+        Detached::new(Duration::from_millis(20), true).unwrap();
     drop(sender);
     assert_eq!(world.finish(&*receiver, request).unwrap(), Detached::LEN);
     assert!(received.iter().all(|&byte| byte == 2));
+}
+
+/// As a short rail's link does beside a long one, or one whose path had only seemed long.
+#[test]
+fn a_put_waits_for_its_acknowledgement_on_a_link_that_lends_its_source() {
+    assert!(Detached::new(Duration::from_millis(20), false).is_none());
 }
 
 #[test]

@@ -350,7 +350,8 @@ pub unsafe trait Link: Send + 'static {
     ///
     /// # Safety
     /// The source and its key must stay valid and unchanged until the put is both
-    /// [`Sent`](Event::Sent) and [`Landed`](Event::Landed), or until the link is dropped.
+    /// [`Sent`](Event::Sent) and [`Landed`](Event::Landed), or until the link is dropped. If the
+    /// link [has copied it](Self::has_copied_puts), `Sent` is enough.
     #[doc(alias = "RDMA write")]
     unsafe fn put(&mut self, put: Put<'_, Self::Key>) -> Result<Posted>;
 
@@ -411,6 +412,12 @@ pub unsafe trait Link: Send + 'static {
     /// messages are sent eagerly. The engine asks for each message, so it must cost no system call.
     fn least_round_trip(&self) -> Option<Duration> {
         None
+    }
+
+    /// Whether every put that the link has reported sent was copied, so that its source may change
+    /// before it has landed. Over a long path, the engine then completes such sends early.
+    fn has_copied_puts(&self) -> bool {
+        false
     }
 
     /// How many bytes the peer's host has acknowledged, if the link knows. Where several puts share

@@ -30,6 +30,7 @@ pub struct Sim {
     address_len: usize,
     universal_key: Option<Key>,
     round_trip: Option<Duration>,
+    copies_puts: bool,
 }
 
 impl Sim {
@@ -43,6 +44,7 @@ impl Sim {
             address_len: ADDRESS_LEN,
             universal_key: Some(Key::universal()),
             round_trip: None,
+            copies_puts: true,
         }
     }
 
@@ -62,6 +64,13 @@ impl Sim {
     #[must_use]
     pub fn with_round_trip(self, round_trip: Duration) -> Self {
         Self { round_trip: Some(round_trip), ..self }
+    }
+
+    /// Whether its links say that they [have copied](weft_core::fabric::Link::has_copied_puts) what
+    /// they have sent.
+    #[must_use]
+    pub fn copying_puts(self, copies_puts: bool) -> Self {
+        Self { copies_puts, ..self }
     }
 
     /// Like an RDMA card, it then takes only memory that is registered with the link's own device.
@@ -124,7 +133,7 @@ impl Fabric for Sim {
 
     fn poll_accept(&self, listener: &mut Listener) -> Result<Option<SimLink>> {
         let wire = self.network.state().accept(listener.cable, listener.port)?;
-        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 1, self.round_trip)))
+        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 1, self.round_trip, self.copies_puts)))
     }
 
     fn dial(&self, _: DeviceId, peer: &Address, _: Qos) -> Result<Self::Dial> {
@@ -133,7 +142,7 @@ impl Fabric for Sim {
 
     fn poll_dial(&self, &mut (cable, port): &mut Self::Dial) -> Result<Option<SimLink>> {
         let wire = self.network.state().connect(cable, port)?;
-        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 0, self.round_trip)))
+        Ok(wire.map(|wire| SimLink::new(&self.network, wire, 0, self.round_trip, self.copies_puts)))
     }
 
     unsafe fn register(&self, device: DeviceId, memory: Memory<'_>) -> Result<Key> {

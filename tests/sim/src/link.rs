@@ -23,6 +23,7 @@ pub struct SimLink {
     unpushed: Vec<Work>,
     cut_since: Option<Duration>,
     round_trip: Option<Duration>,
+    copies_puts: bool,
 }
 
 impl SimLink {
@@ -31,6 +32,7 @@ impl SimLink {
         wire: u64,
         end: usize,
         round_trip: Option<Duration>,
+        copies_puts: bool,
     ) -> Self {
         Self {
             network: network.clone(),
@@ -40,6 +42,7 @@ impl SimLink {
             unpushed: Vec::new(),
             cut_since: None,
             round_trip,
+            copies_puts,
         }
     }
 
@@ -155,6 +158,10 @@ unsafe impl Link for SimLink {
             Some(since) if now > since + PATIENCE => Err(error!(Remote, "cable {cable} is silent")),
             _ => Ok(()),
         }
+    }
+
+    fn has_copied_puts(&self) -> bool {
+        self.copies_puts
     }
 
     fn least_round_trip(&self) -> Option<Duration> {

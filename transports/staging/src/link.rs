@@ -140,6 +140,10 @@ unsafe impl<L: Stageable> Link for StagedLink<L> {
         self.inner.least_round_trip()
     }
 
+    fn has_copied_puts(&self) -> bool {
+        self.inner.has_copied_puts()
+    }
+
     fn acknowledged_bytes(&self) -> Option<u64> {
         self.inner.acknowledged_bytes()
     }

@@ -372,9 +372,8 @@ unsafe impl Link for TcpLink {
 
     #[inline]
     unsafe fn put(&mut self, put: Put<'_, ()>) -> Result<Posted> {
-        // Lent pages come back a round trip later, which on a long path costs more than a copy.
-        // SAFETY: this function requires the same.
-        unsafe { self.add_put(put, self.least_round_trip < LONG_PATH) }
+        // SAFETY: this function requires the same, but of a link that says that it copies.
+        unsafe { self.add_put(put, !self.has_copied_puts()) }
     }
 
     #[inline]
@@ -442,6 +441,13 @@ unsafe impl Link for TcpLink {
     #[inline]
     fn least_round_trip(&self) -> Option<Duration> {
         Some(self.least_round_trip)
+    }
+
+    /// Lent pages come back a round trip later, which on a long path costs more than a copy. A
+    /// path that has seemed short is not measured again, so a link that copies now always has.
+    #[inline]
+    fn has_copied_puts(&self) -> bool {
+        self.least_round_trip >= LONG_PATH
     }
 
     fn acknowledged_bytes(&self) -> Option<u64> {

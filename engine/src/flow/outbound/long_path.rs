@@ -9,6 +9,7 @@ use crate::buffer::UserBuffer;
 use crate::flow::parts::{Allowance, LAST, UNFINISHED};
 use crate::flow::send_request::{SendRequest, SendStage};
 use crate::flow::window::cost;
+use crate::ids::RailSet;
 use crate::wire::record::{Eager, Oversize};
 use weft_core::transport::Request;
 
@@ -62,12 +63,14 @@ impl Outbound {
         Ok(Some(Request(request.into())))
     }
 
-    /// The message of the pending send `request`, if that waits for nothing but its `Done`.
-    pub fn detachable(&self, request: Request) -> Option<&UserBuffer> {
+    /// The message of the pending send `request`, if that waits for nothing but its `Done`, and the
+    /// rails whose links took its pieces.
+    pub fn detachable(&self, request: Request) -> Option<(UserBuffer, RailSet)> {
         let send = &self.sends[usize::from(request.0)];
         let is_sent = send.unposted | send.being_read | send.in_doubt == 0;
         let is_ready = send.buffer().is_some() && is_sent && !send.is_detached;
-        (is_ready && self.detached().count() < MOST_DETACHED).then_some(&send.message)
+        (is_ready && self.detached().count() < MOST_DETACHED)
+            .then(|| (send.message, send.carriers()))
     }
 
     /// Completes the [`detachable`](Self::detachable) send `request`. Any repeat is made from `copy`.

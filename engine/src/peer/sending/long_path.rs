@@ -4,7 +4,7 @@
 use super::Sending;
 use crate::buffer::{MessageCopy, UserBuffer};
 use crate::flow::{Allowance, Burst};
-use crate::ids::FlowKey;
+use crate::ids::{FlowKey, RailId};
 use crate::wire::record::Oversize;
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link};
@@ -73,8 +73,16 @@ impl<F: Fabric> Sending<F> {
         // A copy has no registration.
         self.common.host.fabric.universal_key()?;
         let entry = &self.protocol.flows[key];
-        let message = *entry.flow.messages.detachable(request)?;
-        if message.len() > longest || entry.failure.is_some() || !self.common.poll_closing_links() {
+        let (message, mut carriers) = entry.flow.messages.detachable(request)?;
+        // A link that lends the source may read it until it has landed, whatever it has reported.
+        let has_copied = |rail: RailId| {
+            self.rails[rail.index()].link.as_ref().is_some_and(Link::has_copied_puts)
+        };
+        if message.len() > longest
+            || !carriers.all(has_copied)
+            || entry.failure.is_some()
+            || !self.common.poll_closing_links()
+        {
             return None;
         }
         self.free_copies();

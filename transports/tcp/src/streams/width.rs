@@ -10,8 +10,8 @@ use std::time::Duration;
 
 /// They have room for NCCL's bursts, and fill 3 Gbit/s at 20 ms.
 const FEWEST: usize = 3;
-/// About two thirds of what a socket can have in flight.
-const BYTES_FOR_A_STREAM: f64 = (2 << 20) as f64;
+/// About half of what a socket can have in flight, which leaves room for bursts.
+const BYTES_FOR_A_STREAM: f64 = 1.5e6;
 /// A stream takes several round trips to find its rate.
 const ROUND_TRIPS_A_LOOK: u32 = 4;
 /// More than BBR's periodic pause, or a slow start, would give.
@@ -60,7 +60,7 @@ impl Width {
         // A fast path needs many whatever its queue, or their buffers would cut each burst short.
         let in_flight =
             acknowledged.saturating_sub(before) as f64 * least.div_duration_f64(now - then);
-        let needed = (in_flight / BYTES_FOR_A_STREAM).ceil() as usize;
+        let needed = (in_flight / BYTES_FOR_A_STREAM).round() as usize;
         self.streams = wanted.max(needed).max(FEWEST).min(self.most);
     }
 }
@@ -97,6 +97,6 @@ mod tests {
             width.look(now, total, None);
             width.streams
         });
-        assert_eq!(widths, [3, 3, 5, 8]);
+        assert_eq!(widths, [3, 3, 6, 8]);
     }
 }
