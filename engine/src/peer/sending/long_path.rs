@@ -15,8 +15,8 @@ pub struct LongPath {
     /// That of the control link at the last tick, if it is long.
     round_trip: Option<Duration>,
     burst: Burst,
-    /// When a send was last detached.
-    detached_at: Option<Duration>,
+    /// When a send was last detached, or was offered soon after.
+    putting_at: Option<Duration>,
     copies: Vec<(FlowKey, MessageCopy)>,
 }
 
@@ -47,14 +47,19 @@ impl<F: Fabric> Sending<F> {
         message: &UserBuffer,
         tag: i32,
     ) -> Result<Option<Request>, Oversize> {
-        let LongPath { round_trip: Some(round_trip), burst, detached_at, .. } = &mut self.long_path
+        let LongPath { round_trip: Some(round_trip), burst, putting_at, .. } = &mut self.long_path
         else {
             return Ok(None);
         };
         let (now, is_large) = (self.common.host.now(), message.len() > self.eager_limit);
-        // In the middle of an operation, the control link would only take its rate from the streams.
-        let is_putting = detached_at.is_some_and(|at| now < at + *round_trip / 2);
-        let after = burst.with(message.len(), *round_trip, now).filter(|_| !is_putting);
+        // In the middle of an operation, the control link would only compete with the streams. So
+        // puts go on until no large message has been offered for half a round trip.
+        if is_large && let Some(at) = putting_at.as_mut().filter(|at| now < **at + *round_trip / 2)
+        {
+            *at = now;
+            return Ok(None);
+        }
+        let after = burst.with(message.len(), *round_trip, now);
         // Notes that wait show that the control link is not keeping up.
         if !self.protocol.has_no_notes() || (is_large && after.is_none()) {
             return Ok(None);
@@ -91,7 +96,7 @@ impl<F: Fabric> Sending<F> {
         // after the links when the peer is dropped.
         entry.flow.messages.detach(request, unsafe { copy.lend() });
         entry.count_message(message.len());
-        self.long_path.detached_at = Some(self.common.host.now());
+        self.long_path.putting_at = Some(self.common.host.now());
         self.long_path.copies.push((key, copy));
         Some(message.len())
     }

@@ -20,7 +20,7 @@ use weft_core::{Result, error};
 
 /// On a long path, a stream takes no more puts while it has this many bytes unsent. Its buffer would
 /// take megabytes, which a stream that has yet to find its rate would hold up.
-const MOST_UNSENT: u32 = 128 << 10;
+const MOST_UNSENT: u32 = 1 << 20;
 
 /// A stream that the peer has accepted.
 struct Member {

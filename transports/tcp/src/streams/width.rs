@@ -61,6 +61,7 @@ impl Width {
         let in_flight =
             acknowledged.saturating_sub(before) as f64 * least.div_duration_f64(now - then);
         let needed = (in_flight / BYTES_FOR_A_STREAM).round() as usize;
+        let needed = if needed > self.streams { needed.max(2 * self.streams) } else { needed };
         self.streams = wanted.max(needed).max(FEWEST).min(self.most);
     }
 }
@@ -92,7 +93,7 @@ mod tests {
     #[test]
     fn a_fast_path_gets_its_streams_at_once() {
         let (mut width, mut now, mut total) = (Width::new(8, TICK / 5), Duration::ZERO, 0);
-        let widths = [0, 250, 450, 1000].map(|megabytes_a_second| {
+        let widths = [0, 250, 300, 500].map(|megabytes_a_second| {
             (now, total) = (now + TICK, total + megabytes_a_second * 100_000);
             width.look(now, total, None);
             width.streams
