@@ -22,7 +22,7 @@ pub use end::{Activity, Fault, FlowEnd, Unfinished, violation};
 pub use flushes::Flushes;
 pub use inbound::{Inbound, Urgency};
 pub use outbound::{Admission, Outbound};
-pub use parts::{Allowance, Burst};
+pub use parts::{Allowance, Burst, RunOfPuts};
 pub use pieces::{Piece, PieceSizes, PutId};
 pub use receiver::ReceiveFlow;
 pub use sender::{SendEvent, SendFlow};

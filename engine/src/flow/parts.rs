@@ -7,6 +7,7 @@
 use super::end::violation;
 use super::window::window;
 use crate::wire::record::Eager;
+use std::ops::Range;
 use std::time::Duration;
 use weft_core::Result;
 
@@ -25,6 +26,9 @@ const MOST_PARTS: usize = 64;
 /// at once, and these in each round trip, a put on several streams arrives sooner.
 const BURST_BYTES: usize = 2 << 20;
 const BYTES_A_ROUND_TRIP: usize = 3 << 20;
+/// After a run of puts that has lasted this many round trips, the next begins with puts too. An
+/// eager start would save it little, and can overflow the queue of a slow path.
+const LONG_RUN: u32 = 16;
 
 /// What a flow may send eagerly over a long path.
 #[derive(Clone, Copy)]
@@ -62,6 +66,28 @@ impl Burst {
         let time = |bytes: usize| round_trip.mul_f64(bytes as f64 / BYTES_A_ROUND_TRIP as f64);
         let (start, room) = (self.0.max(now), BURST_BYTES.checked_sub(len)?);
         (start <= now + time(room)).then(|| Self(start + time(len)))
+    }
+}
+
+/// When a peer's large messages began to go as puts, and when the last did. Beside puts, eager
+/// messages would only compete with them for the path.
+#[derive(Default)]
+pub struct RunOfPuts(Option<Range<Duration>>);
+
+impl RunOfPuts {
+    pub fn handle_put(&mut self, now: Duration) {
+        self.0.get_or_insert(now..now).end = now;
+    }
+
+    /// Whether a large message that is offered now must be a put. A run ends when none has been
+    /// offered for half a round trip, as between two operations.
+    pub fn goes_on(&mut self, round_trip: Duration, now: Duration) -> bool {
+        self.0 = match self.0.take() {
+            Some(run) if now < run.end + round_trip / 2 => Some(run.start..now),
+            Some(run) if run.end > run.start + LONG_RUN * round_trip => Some(now..now),
+            _ => None,
+        };
+        self.0.is_some()
     }
 }
 
@@ -120,6 +146,19 @@ mod tests {
             (0..100).take_while(take).count()
         };
         assert_eq!([0, 0, 9, 17, 1000].map(&mut taken_at), [4, 0, 2, 2, 4]);
+    }
+
+    #[test]
+    fn a_pause_ends_a_run_of_puts_unless_that_was_long() {
+        let goes_on = |length: u64, offers: [u64; 3]| {
+            let mut run = RunOfPuts::default();
+            [0, length].into_iter().for_each(|at| run.handle_put(Duration::from_millis(at)));
+            offers.map(|at| {
+                run.goes_on(Duration::from_millis(20), Duration::from_millis(length + at))
+            })
+        };
+        assert_eq!(goes_on(100, [9, 18, 29]), [true, true, false]);
+        assert_eq!(goes_on(1000, [50, 55, 70]), [true, true, false]);
     }
 
     #[test]

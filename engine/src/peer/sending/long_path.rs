@@ -3,7 +3,7 @@
 
 use super::Sending;
 use crate::buffer::{MessageCopy, UserBuffer};
-use crate::flow::{Allowance, Burst};
+use crate::flow::{Allowance, Burst, RunOfPuts};
 use crate::ids::{FlowKey, RailId};
 use crate::wire::record::Oversize;
 use std::time::Duration;
@@ -15,8 +15,7 @@ pub struct LongPath {
     /// That of the control link at the last tick, if it is long.
     round_trip: Option<Duration>,
     burst: Burst,
-    /// When a send was last detached, or was offered soon after.
-    putting_at: Option<Duration>,
+    run: RunOfPuts,
     copies: Vec<(FlowKey, MessageCopy)>,
 }
 
@@ -47,16 +46,11 @@ impl<F: Fabric> Sending<F> {
         message: &UserBuffer,
         tag: i32,
     ) -> Result<Option<Request>, Oversize> {
-        let LongPath { round_trip: Some(round_trip), burst, putting_at, .. } = &mut self.long_path
-        else {
+        let LongPath { round_trip: Some(round_trip), burst, run, .. } = &mut self.long_path else {
             return Ok(None);
         };
         let (now, is_large) = (self.common.host.now(), message.len() > self.eager_limit);
-        // In the middle of an operation, the control link would only compete with the streams. So
-        // puts go on until no large message has been offered for half a round trip.
-        if is_large && let Some(at) = putting_at.as_mut().filter(|at| now < **at + *round_trip / 2)
-        {
-            *at = now;
+        if is_large && run.goes_on(*round_trip, now) {
             return Ok(None);
         }
         let after = burst.with(message.len(), *round_trip, now);
@@ -96,7 +90,7 @@ impl<F: Fabric> Sending<F> {
         // after the links when the peer is dropped.
         entry.flow.messages.detach(request, unsafe { copy.lend() });
         entry.count_message(message.len());
-        self.long_path.putting_at = Some(self.common.host.now());
+        self.long_path.run.handle_put(self.common.host.now());
         self.long_path.copies.push((key, copy));
         Some(message.len())
     }

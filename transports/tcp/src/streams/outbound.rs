@@ -18,9 +18,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use weft_core::{Result, error};
 
-/// On a long path, a stream takes no more puts while it has this many bytes unsent. Its buffer would
+/// On a long path, one of several streams takes no more puts while it has this many bytes unsent. Its buffer would
 /// take megabytes, which a stream that has yet to find its rate would hold up.
-const MOST_UNSENT: u32 = 1 << 20;
+const MOST_UNSENT: u32 = 128 << 10;
 
 /// A stream that the peer has accepted.
 struct Member {
@@ -162,7 +162,7 @@ impl OutboundStreams {
 
     fn admit(&mut self, socket: Connected, acceptance: Acceptance) -> Result<()> {
         self.settings.suit_path(&socket, self.round_trip);
-        if self.width.is_some() {
+        if self.width.as_ref().is_some_and(|width| width.streams > 1) {
             socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
         }
         let may_lend = self.proof.allows_lending(acceptance == Acceptance::WithPage);
