@@ -34,7 +34,7 @@ class Mutant(NamedTuple):
 MUTANTS = [
     Mutant(
         "pieces that have landed are sent again",
-        "flow/outbound.rs",
+        "flow/outbound/mod.rs",
         " & !credit.landed",
         "",
     ),
@@ -46,7 +46,7 @@ MUTANTS = [
     ),
     Mutant(
         "small messages are not replayed",
-        "flow/outbound.rs",
+        "flow/outbound/mod.rs",
         "self.told = 0;",
         "",
     ),
@@ -58,7 +58,7 @@ MUTANTS = [
     ),
     Mutant(
         "a large send completes before it is acknowledged",
-        "flow/outbound.rs",
+        "flow/outbound/mod.rs",
         "SendStage::Delivered if send.being_read == 0",
         "SendStage::Delivered | SendStage::Putting { .. } if send.unposted | send.being_read == 0",
     ),
@@ -70,7 +70,7 @@ MUTANTS = [
     ),
     Mutant(
         "a credit ignores the small message that is on its way to it",
-        "flow/outbound.rs",
+        "flow/outbound/mod.rs",
         "self.replay.claim(credit.tag).is_some()",
         "false",
     ),
@@ -94,7 +94,7 @@ MUTANTS = [
     ),
     Mutant(
         "a request for a slot is not repeated in a new epoch",
-        "flow/outbound.rs",
+        "flow/outbound/mod.rs",
         "self.sends[request].needs_slot = self.credits.offer(buffer).rails.is_empty();",
         "",
     ),

@@ -20,6 +20,7 @@ cases! {
     short_mtu_from_the_start: |subject| from_the_start(subject, Sickness::Mtu),
     rail_that_never_worked: |subject| from_the_start(subject, Sickness::Dead),
     rail_that_flaps: rail_that_flaps,
+    rails_that_die_in_turn: rails_that_die_in_turn,
     both_rails_lossy: both_rails_lossy,
     equally_lossy_rails_both_carry: equally_lossy_rails_both_carry,
 }
@@ -113,6 +114,28 @@ fn from_the_start(subject: &Subject, sickness: Sickness) -> Outcome {
     let mut job = Job::on(subject, network, &[]);
     let connection = job.connect(SENDER, MIXED);
     expect_cure(job, connection, 1, symptom);
+    Ok(())
+}
+
+/// The second loss comes while warnings of the first are still held back.
+fn rails_that_die_in_turn(subject: &Subject) -> Outcome {
+    Sickness::Lossy.check_runnable(subject)?;
+    let mut job = Job::new(subject, 2);
+    let connection = job.start_traffic();
+    for rail in 0..2 {
+        job.network.heal();
+        job.network.begin(RECEIVER, rail, Fault::CablePulled);
+        job.wait(EVENTUALLY, "a warning", |job| {
+            let says =
+                |line: &str| line.contains("WARN") && line.contains(&format!("from rail{rail}"));
+            job.ranks[SENDER].log().lines().any(says)
+        });
+    }
+    job.heal_and_watch(connection);
+    let logs = [SENDER, RECEIVER].map(|rank| job.ranks[rank].log()).concat();
+    for line in logs.lines().filter(|line| line.contains("lost the path from rail1")) {
+        assert_says(line, &["at 10.77.1."]);
+    }
     Ok(())
 }
 
