@@ -4,6 +4,7 @@ mod failover;
 mod flag_order;
 mod footprint;
 mod load;
+mod long_paths;
 mod messages;
 mod paths;
 mod relay;

@@ -1,8 +1,9 @@
 //! Eager messages in several parts, for long paths.
 //!
 //! Where a round trip takes far longer than a copy, longer messages are sent eagerly too, and so
-//! need not wait for their credits. Each part is an eager record, which fits any link and is replayed like any
-//! other. Only the last is paired with a buffer, so to the rules of pairing it is the whole message.
+//! need not wait for their credits. Each part is an eager record, which fits any link and is
+//! replayed like any other. Only the last is paired with a buffer, so to the rules of pairing it is
+//! the whole message.
 
 use super::end::violation;
 use super::window::window;
@@ -16,8 +17,6 @@ pub const UNFINISHED: u64 = u64::MAX;
 /// Is added to the `from` of the last. No buffer has such a number, so a part matches none by itself.
 pub const LAST: u64 = 1 << 63;
 
-/// Below this round trip, the copies and the one socket cost more than the wait that they save.
-const LONG_PATH: Duration = Duration::from_millis(2);
 /// Each such share of the round trip pays for one part.
 const TIME_FOR_A_PART: Duration = Duration::from_micros(125);
 /// With TCP's usual limit that is 1 MiB, which is NCCL's longest message.
@@ -39,11 +38,6 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    #[inline]
-    pub fn is_worthwhile(round_trip: Duration) -> bool {
-        round_trip >= LONG_PATH
-    }
-
     pub fn new(eager_limit: usize, round_trip: Duration) -> Self {
         let parts = (round_trip.as_micros() / TIME_FOR_A_PART.as_micros()).min(MOST_PARTS as u128);
         let longest = eager_limit * parts as usize;

@@ -14,6 +14,9 @@ use std::time::Duration;
 /// also carries notes longer by [`Tuning::eager_limit`].
 pub const NOTE_BYTES: usize = 1024;
 
+/// From this round trip a path is long: waiting for its far end costs more than copying a message.
+pub const LONG_PATH: Duration = Duration::from_millis(2);
+
 /// The number of buffers that can be exposed on one link at once.
 pub const SLOTS: usize = 256;
 
@@ -408,8 +411,8 @@ pub unsafe trait Link: Send + 'static {
         true
     }
 
-    /// The shortest round trip that the path has shown, if the link knows. Over a long path, longer
-    /// messages are sent eagerly. The engine asks for each message, so it must cost no system call.
+    /// The shortest round trip that the path has shown, if the link knows. Over a [`LONG_PATH`],
+    /// longer messages are sent eagerly. The engine asks often, so it must cost no system call.
     fn least_round_trip(&self) -> Option<Duration> {
         None
     }

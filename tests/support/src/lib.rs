@@ -1,5 +1,6 @@
 //! What Weft's tests share. They load what `make` ships, not a debug build of it.
 
+pub mod delay_line;
 pub mod footprint;
 pub mod hosts;
 pub mod nic;

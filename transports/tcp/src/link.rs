@@ -11,14 +11,14 @@ use crate::listener::Accepted;
 use crate::path_watch::PathWatch;
 use crate::pool::Pools;
 use crate::preamble::LinkId;
-use crate::settings::{LONG_PATH, Settings};
+use crate::settings::Settings;
 use crate::socket::{self, Connected, SendStatus};
 use crate::streams::{InboundStreams, OutboundStreams, StreamShared, log_failure_to_open};
 use rustix::io::ioctl_fionread;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use weft_core::fabric::{Event, Link, NOTE_BYTES, Posted, Put, Readiness, Span, Target};
+use weft_core::fabric::{Event, LONG_PATH, Link, NOTE_BYTES, Posted, Put, Readiness, Span, Target};
 use weft_core::staging::{Placer, Stageable};
 use weft_core::{Error, Result, error};
 
@@ -103,8 +103,8 @@ impl TcpLink {
         let Accepted { control, link, arrivals } = accepted;
         let mut this = Self::new(control, None, tcp)?;
         let (shared, pools) = (Arc::clone(&this.shared), Arc::clone(&tcp.pools));
-        let patience = tcp.settings.patience_for(this.least_round_trip);
-        this.inbound = Some(InboundStreams::new(link, arrivals, shared, pools, patience));
+        let probes = tcp.settings.keepalive_probes_for(this.least_round_trip);
+        this.inbound = Some(InboundStreams::new(link, arrivals, shared, pools, probes));
         Ok(this)
     }
 
@@ -112,8 +112,8 @@ impl TcpLink {
         let (settings, receives) = (&tcp.settings, origin.is_none());
         let least_round_trip = socket::least_round_trip(&control);
         settings.suit_path(&control, least_round_trip);
-        let patience = settings.patience_for(least_round_trip);
-        socket::keep_alive(&control, CONTROL_KEEPALIVE, patience)?;
+        let probes = settings.keepalive_probes_for(least_round_trip);
+        socket::keep_alive(&control, CONTROL_KEEPALIVE, probes)?;
         let short = HEADER + NOTE_BYTES + SLACK;
         let long = short + settings.eager_limit.0;
         let (inbox_bytes, outbox_bytes, inline_puts) =
@@ -134,7 +134,7 @@ impl TcpLink {
             control,
             write_error: None,
             has_unacknowledged: false,
-            path: PathWatch::new(patience),
+            path: PathWatch::new(settings.patience_for(least_round_trip)),
             least_round_trip,
             settings: Arc::clone(settings),
             is_control_only: tcp.is_control_only(),
@@ -240,14 +240,20 @@ impl TcpLink {
     }
 
     /// The first round trips may have met a queue, and made a short path seem long.
-    fn measure_path(&mut self) {
-        self.least_round_trip = socket::least_round_trip(&self.control);
-        if self.least_round_trip < LONG_PATH {
-            self.settings.suit_path(&self.control, self.least_round_trip);
-            if let Some(streams) = &mut self.outbound {
-                streams.handle_short_path(self.least_round_trip);
-            }
+    fn measure_path(&mut self) -> Result<()> {
+        let round_trip = socket::least_round_trip(&self.control);
+        self.least_round_trip = round_trip;
+        if round_trip >= LONG_PATH {
+            return Ok(());
         }
+        let probes = self.settings.keepalive_probes_for(round_trip);
+        self.settings.suit_path(&self.control, round_trip);
+        socket::keep_alive(&self.control, CONTROL_KEEPALIVE, probes)?;
+        self.path.patience = self.settings.patience_for(round_trip);
+        if let Some(streams) = &mut self.outbound {
+            streams.handle_short_path(round_trip);
+        }
+        self.inbound.as_mut().map_or(Ok(()), |streams| streams.set_keepalive_probes(probes))
     }
 
     fn tend_streams(&mut self, now: Duration) -> Result<()> {
@@ -408,7 +414,7 @@ unsafe impl Link for TcpLink {
 
     fn tend(&mut self, now: Duration) -> Result<()> {
         if self.least_round_trip >= LONG_PATH {
-            self.measure_path();
+            self.measure_path()?;
         }
         self.tend_streams(now)?;
         self.tend_path(now)

@@ -26,7 +26,7 @@ struct ProbeConnection {
 
 pub struct PathWatch {
     liveness: Liveness,
-    patience: Duration,
+    pub patience: Duration,
     /// What the control socket had achieved at the last check.
     progress: Progress,
     /// The control socket holds bytes that the peer has had no room for since the check before.

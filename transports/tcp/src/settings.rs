@@ -3,10 +3,15 @@ use socket2::{Domain, Socket, Type};
 use std::fs;
 use std::net::IpAddr;
 use std::time::Duration;
+use weft_core::fabric::LONG_PATH;
 use weft_core::settings::{Bytes, Count, NameFilter, PortRange, Value};
 use weft_core::{Result, error, settings};
 
-pub const LONG_PATH: Duration = Duration::from_millis(2);
+/// The keepalives that may go unanswered after the patience is over.
+const EXTRA_PROBES: u64 = 2;
+/// Most streams of a long path stand idle, while the others overflow its queue. With a tenth of the
+/// packets lost, three probes in a row are lost several times a minute.
+const EXTRA_PROBES_ON_A_LONG_PATH: u64 = 8;
 /// Linux lets a socket have about 3 MB in flight, so a stream for each such share of the round trip
 /// fills 10 Gbit/s.
 const ROUND_TRIP_FOR_A_STREAM: Duration = Duration::from_micros(2500);
@@ -64,8 +69,9 @@ settings! {
         /// is 32 KiB, or 16 KiB while pieces come often enough to keep the workers awake.
         inline_limit: Option<Bytes<0, { 1 << 30 }>> = ("WEFT_TCP_INLINE_LIMIT", "auto"),
         /// Streams hand the kernel references to a message's pages instead of a copy. They copy
-        /// where the kernel or the memory does not allow that, and on a path where Weft could not
-        /// tell when the pages are free again, such as from a container's veth to another host.
+        /// where the kernel or the memory does not allow that, on a round trip of 2 ms or more, and
+        /// on a path where Weft could not tell when the pages are free again, such as from a
+        /// container's veth to another host.
         zero_copy: bool = ("WEFT_TCP_ZERO_COPY", "on"),
         /// The congestion control algorithm. `auto` keeps the system's, except that on a round trip
         /// under 2 ms it replaces BBR, whose pacing delays every burst, with CUBIC.
@@ -101,6 +107,12 @@ impl Settings {
 
     pub fn patience_for(&self, round_trip: Duration) -> Duration {
         self.patience + ROUND_TRIPS_TO_RECOVER * round_trip
+    }
+
+    /// How many keepalives in a row may go unanswered, one each second.
+    pub fn keepalive_probes_for(&self, round_trip: Duration) -> u32 {
+        let extra = if round_trip < LONG_PATH { EXTRA_PROBES } else { EXTRA_PROBES_ON_A_LONG_PATH };
+        (self.patience_for(round_trip).as_secs() + extra).min(i8::MAX as u64) as u32
     }
 
     /// Gives a connected socket the algorithm for its link's least `round_trip`. That is the system's

@@ -41,9 +41,8 @@ pub fn acknowledge(socket: &Socket) {
 }
 
 /// Has the kernel check the connection each second once it has been silent for `idle`, and end it
-/// about two seconds after `patience` has passed with no answer.
-pub fn keep_alive(socket: &Socket, idle: Duration, patience: Duration) -> io::Result<()> {
-    let probes = (patience.as_secs() + 2).min(i8::MAX as u64) as u32;
+/// when that many `probes` in a row have had no answer.
+pub fn keep_alive(socket: &Socket, idle: Duration, probes: u32) -> io::Result<()> {
     let keepalive = TcpKeepalive::new().with_time(idle).with_interval(Duration::from_secs(1));
     socket.set_tcp_keepalive(&keepalive.with_retries(probes))
 }

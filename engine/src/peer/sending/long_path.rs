@@ -7,7 +7,7 @@ use crate::flow::{Allowance, Burst, RunOfPuts};
 use crate::ids::{FlowKey, RailId};
 use crate::wire::record::Oversize;
 use std::time::Duration;
-use weft_core::fabric::{Fabric, Link};
+use weft_core::fabric::{Fabric, LONG_PATH, Link};
 use weft_core::transport::Request;
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl<F: Fabric> Sending<F> {
     pub(super) fn measure_long_path(&mut self) {
         let link = self.control.and_then(|rail| self.rails[rail.index()].link.as_ref());
         let round_trip = link.and_then(Link::least_round_trip);
-        self.long_path.round_trip = round_trip.filter(|&it| Allowance::is_worthwhile(it));
+        self.long_path.round_trip = round_trip.filter(|&it| it >= LONG_PATH);
     }
 
     /// Runs at each tick.

@@ -8,7 +8,6 @@ use crate::preamble::{LinkId, MAX_STREAMS};
 use crate::socket::{self, Connected};
 use crate::stall::STREAM_KEEPALIVE;
 use std::sync::Arc;
-use std::time::Duration;
 use weft_core::Result;
 
 /// A stream and what moves it. Dropping it fences the stream and closes the socket.
@@ -35,7 +34,7 @@ pub struct InboundStreams {
     arrivals: Arc<Arrivals>,
     shared: Arc<StreamShared>,
     pools: Arc<Pools>,
-    patience: Duration,
+    keepalive_probes: u32,
 }
 
 impl InboundStreams {
@@ -44,9 +43,9 @@ impl InboundStreams {
         arrivals: Arc<Arrivals>,
         shared: Arc<StreamShared>,
         pools: Arc<Pools>,
-        patience: Duration,
+        keepalive_probes: u32,
     ) -> Self {
-        Self { link, members: Vec::new(), arrivals, shared, pools, patience }
+        Self { link, members: Vec::new(), arrivals, shared, pools, keepalive_probes }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,6 +68,14 @@ impl InboundStreams {
         }
     }
 
+    pub fn set_keepalive_probes(&mut self, probes: u32) -> Result<()> {
+        self.keepalive_probes = probes;
+        for member in &self.members {
+            socket::keep_alive(&member.socket, STREAM_KEEPALIVE, probes)?;
+        }
+        Ok(())
+    }
+
     /// Closes the streams that the sender has ended.
     pub fn tend(&mut self) {
         self.drive(true);
@@ -89,7 +96,7 @@ impl InboundStreams {
     }
 
     fn accept(&self, Arrival { socket, streams, page }: Arrival) -> Result<Member> {
-        socket::keep_alive(&socket, STREAM_KEEPALIVE, self.patience)?;
+        socket::keep_alive(&socket, STREAM_KEEPALIVE, self.keepalive_probes)?;
         let page = page.and_then(|location| Revocation::find(self.link.0, location));
         let acceptance = if page.is_some() { Acceptance::WithPage } else { Acceptance::Plain };
         let socket = Arc::new(socket);

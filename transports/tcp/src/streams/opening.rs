@@ -56,12 +56,12 @@ impl Opening {
         connector: &Connector,
         link: LinkId,
         wanted: usize,
-        patience: Duration,
+        keepalive_probes: u32,
     ) -> Result<(Self, Proof)> {
         let mut calls = Vec::new();
         while calls.len() < wanted && !descriptors_are_scarce() {
             let socket = connector.connect()?;
-            socket::keep_alive(&socket, STREAM_KEEPALIVE, patience)?;
+            socket::keep_alive(&socket, STREAM_KEEPALIVE, keepalive_probes)?;
             calls.push(Call { socket, has_sent_preamble: false });
         }
         let first = calls.first().ok_or_else(|| error!(System, "descriptors are scarce"))?;

@@ -9,17 +9,18 @@ use crate::frames::{END_OF_STREAM, Outgoing, bare_frame};
 use crate::lending::{Proof, Retraction};
 use crate::pool::{Driver, EventFlags, Pools};
 use crate::preamble::{LinkId, MAX_STREAMS};
-use crate::settings::{LONG_PATH, Settings};
+use crate::settings::Settings;
 use crate::socket::{self, Connected, ConnectionState, Pace, SendStatus};
 use crate::splice;
 use crate::stall::SendWatch;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
+use weft_core::fabric::LONG_PATH;
 use weft_core::{Result, error};
 
-/// On a long path, one of several streams takes no more puts while it has this many bytes unsent. Its buffer would
-/// take megabytes, which a stream that has yet to find its rate would hold up.
+/// On a long path, one of several streams takes no more puts while it has this many bytes unsent.
+/// Its buffer would take megabytes, which a stream that has yet to find its rate would hold up.
 const MOST_UNSENT: u32 = 128 << 10;
 
 /// A stream that the peer has accepted.
@@ -61,7 +62,6 @@ pub struct OutboundStreams {
     settings: Arc<Settings>,
     /// The least of the link.
     round_trip: Duration,
-    patience: Duration,
 }
 
 impl OutboundStreams {
@@ -75,8 +75,8 @@ impl OutboundStreams {
         shared: &Arc<StreamShared>,
     ) -> Result<Self> {
         let wanted = connector.settings.streams_for(round_trip, usual);
-        let patience = connector.settings.patience_for(round_trip);
-        let (opening, proof) = Opening::start(connector, link, wanted, patience)?;
+        let probes = connector.settings.keepalive_probes_for(round_trip);
+        let (opening, proof) = Opening::start(connector, link, wanted, probes)?;
         let width = (round_trip >= LONG_PATH).then(|| Width::new(opening.pending(), round_trip));
         shared.use_streams(width.as_ref().map_or(opening.pending(), |width| width.streams));
         Ok(Self {
@@ -92,7 +92,6 @@ impl OutboundStreams {
             shared: Arc::clone(shared),
             settings: Arc::clone(&connector.settings),
             round_trip,
-            patience,
         })
     }
 
@@ -257,7 +256,7 @@ impl OutboundStreams {
     /// Whether the peer's kernel has acknowledged everything, or while the streams are ending,
     /// whether the peer has closed them all.
     fn check_members(&mut self, now: Duration) -> Result<bool> {
-        let mut is_done = true;
+        let (mut is_done, patience) = (true, self.settings.patience_for(self.round_trip));
         for Member { socket, watch, .. } in &mut self.members {
             let status = SendStatus::of(socket);
             match (status.state, self.phase) {
@@ -273,7 +272,7 @@ impl OutboundStreams {
                 (ConnectionState::ClosedByPeer, _) => self.shared.handle_unexpected_close(),
                 (ConnectionState::Open, _) => {}
             }
-            watch.check(&status, now, self.patience)?;
+            watch.check(&status, now, patience)?;
             is_done &= status.unacknowledged == 0 && self.phase != Phase::Ending;
         }
         Ok(is_done)

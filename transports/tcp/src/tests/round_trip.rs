@@ -1,12 +1,11 @@
 //! A queue does not make a short path pass for a long one.
 
 use super::{Rig, SENDER};
-use crate::settings::LONG_PATH;
 use std::net::UdpSocket;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
-use weft_core::fabric::{Link, Posted};
+use weft_core::fabric::{LONG_PATH, Link, Posted};
 use weft_testing::hosts::{Host, isolated};
 
 /// Beside sockets that fill a queue, one under BBR gets half its share or less.
