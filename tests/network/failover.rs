@@ -99,6 +99,9 @@ fn follow_speeds(fused: bool) {
         let share = on_slow as f64 / (on_fast + on_slow) as f64;
         assert!((0.06..0.12).contains(&share), "{slow} has 9% of the speed and carried {share:.3}");
     }
+    // The rail that slowed down had seconds of work, which may have moved. It was never lost.
+    let rails = &a.engine.status()[0].rails;
+    assert!(rails.iter().all(|rail| rail.counters.losses == 0), "{rails:?}");
 }
 
 #[test]

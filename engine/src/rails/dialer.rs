@@ -108,6 +108,14 @@ impl<F: Fabric> Dialer<F> {
         )
     }
 
+    /// Whether the current attempt has reached the peer's host.
+    pub fn was_call_taken(&self) -> bool {
+        matches!(
+            self.state,
+            DialState::Handshaking { .. } | DialState::Dialling { was_taken: true, .. }
+        )
+    }
+
     /// For a route that has had no link: whether an attempt has failed, or the first has gone
     /// unanswered for longer than a mere delay explains.
     pub fn seems_unreachable(&self, now: Duration) -> bool {

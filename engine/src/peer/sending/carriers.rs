@@ -108,7 +108,7 @@ impl<F: Fabric> Sending<F> {
                 if self.tier(rail) == Tier::Fallback && self.live.contains(rail) {
                     self.fence(rail);
                     let rail = self.rail(rail);
-                    (rail.is_unverified, rail.is_dismissed) = (false, true);
+                    (rail.doubt, rail.is_dismissed) = (None, true);
                 }
             }
         }

@@ -4,14 +4,13 @@ use super::carriers::Tier;
 use super::events::Phase;
 use super::{Rail, Sending};
 use crate::ids::{RailId, RailSet};
-use crate::peer::health::Loss;
 use crate::rails::quality::{
     Bar, Deliveries, HEAVY_LOSS, Measurement, PACKET_BYTES, PauseMeter, Rivals, SLOW_RATIO,
     Setback, Symptom, Trial, Witness,
 };
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link};
-use weft_core::{error, info};
+use weft_core::info;
 
 /// A receiver that polls has answered a probe that is this old, give or take two round trips.
 const ANSWER_TIME: Duration = Duration::from_millis(450);
@@ -225,7 +224,7 @@ impl<F: Fabric> Sending<F> {
     }
 
     /// The sound rail that vouches best for the receiver, other than `rail`.
-    fn witness(&self, rail: RailId) -> Option<(RailId, Witness)> {
+    fn witness(&self, rail: RailId) -> Option<Witness> {
         let sound = self.sound_others(rail);
         let other = sound.max_by_key(|&other| self.protocol.watches[other].vouched)?;
         // Landings are reported on the control link, so they are known only as far as it has answered.
@@ -234,27 +233,23 @@ impl<F: Fabric> Sending<F> {
         let rates = sound.filter_map(|it| self.rate_at_first_pieces(it).or(self.rate(it)));
         let rate = rates.reduce(f64::max).filter(|&rate| rate > 0.0);
         let rate = rate.unwrap_or(self.advertised_rate(other));
-        Some((other, Witness { since: self.judge.answering_since, until, rate }))
+        Some(Witness { since: self.judge.answering_since, until, rate })
     }
 
     fn check_delivery(&mut self, rail: RailId, now: Duration) {
         let is_admitted = self.rail(rail).standing.is_admitted();
-        if let Some((other, witness)) = self.witness(rail)
+        if let Some(witness) = self.witness(rail)
             && let Some(symptom) = self.protocol.watches[rail].stall(&witness, is_admitted)
         {
             self.demote(rail, Setback::Counted(symptom), now);
             if self.protocol.stripe.queued(rail) > 0 {
-                // A piece may be put again only when its first link can no longer write it.
-                let other =
-                    self.common.host.device_name(self.rails[other.index()].dialer.route.device);
-                let cause = error!(Remote, "its data is stuck, while {other} answers");
-                if is_admitted || symptom == Symptom::Down {
-                    self.lose(rail, Loss::Failed(cause));
-                } else {
-                    // It still works, and may only be congested. If not, its trials will mark it.
-                    self.fence(rail);
+                let is_silent = symptom == Symptom::Down;
+                let has_stopped =
+                    is_silent || !self.protocol.watches[rail].is_useful_beside(witness.rate);
+                self.fence_stuck(rail, is_silent, now);
+                if has_stopped {
+                    self.rail(rail).standing.handle_stopped();
                 }
-                self.rail(rail).standing.handle_stopped();
             }
         } else if is_admitted && self.is_lossy(rail) {
             self.demote(rail, Setback::Counted(Symptom::Lossy), now);
@@ -269,6 +264,7 @@ impl<F: Fabric> Sending<F> {
     fn is_slow(&self, rail: RailId) -> bool {
         let best = self.surest_rate(self.rivals(rail));
         self.protocol.stripe.proven_rate(rail).is_some_and(|rate| rate * SLOW_RATIO < best)
+            && !self.protocol.watches[rail].is_useful_beside(best)
     }
 
     /// Mild loss may be congestion, which a much slower rail would only make worse.

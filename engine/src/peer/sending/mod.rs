@@ -39,6 +39,15 @@ use weft_core::fabric::{Fabric, Link};
 use weft_core::transport::{MAX_GROUP, Request};
 use weft_core::{Error, Qos, Result, error};
 
+/// A rail's last link was fenced, so only the next dial can show whether its path was sound.
+#[derive(Clone, Copy)]
+enum Doubt {
+    /// The dial gets its usual time.
+    Slight,
+    /// The link had stopped answering. The path is lost unless the call is taken by `deadline`.
+    Silent { deadline: Duration },
+}
+
 struct Rail<F: Fabric> {
     link: Option<F::Link>,
     dialer: Dialer<F>,
@@ -47,8 +56,7 @@ struct Rail<F: Fabric> {
     trial: Option<Trial>,
     last_trial: Option<Measurement>,
     tally: RailTally,
-    /// Its last link was fenced, so only the next dial can show whether its path was sound.
-    is_unverified: bool,
+    doubt: Option<Doubt>,
     /// Its last link was closed because a better rail had taken over.
     is_dismissed: bool,
 }

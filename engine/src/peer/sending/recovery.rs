@@ -2,7 +2,7 @@
 
 use super::carriers::Tier;
 use super::events::Phase;
-use super::{Rail, Sending};
+use super::{Doubt, Rail, Sending};
 use crate::flow::{Activity, FlowEnd};
 use crate::ids::{Generation, RailId, RailSet, Token};
 use crate::peer::common::{Common, send_best_effort};
@@ -16,7 +16,7 @@ use crate::wire::handshake::{Handshake, Hello, ListenAddress, PeerInfo};
 use crate::wire::record::{Generations, Record};
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link, Target};
-use weft_core::{Error, ErrorKind, error};
+use weft_core::{Error, ErrorKind, error, info};
 
 /// The preferred rails get this head start before the others are dialled.
 const HEAD_START: Duration = Duration::from_millis(200);
@@ -27,6 +27,8 @@ const FIRST_FALLBACK: Duration = Duration::from_secs(2);
 /// A link that fails after no message has finished for this long is blamed for the stall. It is
 /// well below the 1.2 s in which TCP fails a link, since other rails finish messages for part of that.
 const STALL: Duration = Duration::from_millis(500);
+/// A call that is not lost is taken within this time and a round trip.
+const CALL_TIME: Duration = Duration::from_millis(150);
 
 impl<F: Fabric> Sending<F> {
     pub(super) fn handle_receiver_lost(&mut self, generations: Generations) {
@@ -41,7 +43,7 @@ impl<F: Fabric> Sending<F> {
         for (id, rail) in RailSet::ALL.zip(&mut self.rails) {
             if fenced_by_receiver.contains(id) && rail.tally.excuse_loss() {
                 self.common.health.forget_loss(id);
-                rail.is_unverified = rail.link.is_none();
+                rail.doubt = rail.link.is_none().then_some(Doubt::Slight);
             }
             rail.tally.confirm_loss();
             rail.dialer.handle_peer_answered();
@@ -92,7 +94,7 @@ impl<F: Fabric> Sending<F> {
         match loss {
             Loss::Fenced => {
                 self.fenced.insert(rail);
-                self.rail(rail).is_unverified = true;
+                self.rail(rail).doubt = Some(Doubt::Slight);
                 self.rail(rail).dialer.handle_link_fenced(now);
             }
             Loss::Failed(cause) => self.handle_link_failed(rail, cause, traffic, was_used),
@@ -103,6 +105,19 @@ impl<F: Fabric> Sending<F> {
     pub(super) fn fence(&mut self, rail: RailId) {
         send_best_effort(self.rail(rail).live_link(), [Record::Fence]);
         self.lose(rail, Loss::Fenced);
+    }
+
+    /// Frees the pieces that wait on `rail`, which may be put again only when their first link can
+    /// no longer write them. Congestion holds a link up just as a fault does, so nothing is counted
+    /// or said until the next dial fails, or a trial does.
+    pub(super) fn fence_stuck(&mut self, rail: RailId, is_silent: bool, now: Duration) {
+        let deadline = now + CALL_TIME + self.protocol.watches[rail].round_trip();
+        info!("pieces have moved off {}, which had fallen behind", self.describe_rail(rail));
+        self.fence(rail);
+        // On a path that is only slow, the call waits behind the packets of the old link.
+        if is_silent {
+            self.rail(rail).doubt = Some(Doubt::Silent { deadline });
+        }
     }
 
     fn traffic(&self) -> Traffic {
@@ -177,7 +192,7 @@ impl<F: Fabric> Sending<F> {
             trial: None,
             last_trial: None,
             tally: RailTally::default(),
-            is_unverified: false,
+            doubt: None,
             is_dismissed: false,
         };
         self.rails.extend(routes.drain(self.rails.len()..).map(rail));
@@ -225,25 +240,42 @@ impl<F: Fabric> Sending<F> {
                 None => {}
             }
         }
+        let Rail { doubt, dialer, .. } = self.rail(rail);
+        if matches!(*doubt, Some(Doubt::Silent { deadline }) if now > deadline)
+            && !dialer.was_call_taken()
+        {
+            let cause = error!(Remote, "its data is stuck, and a new call gets no answer");
+            self.count_fenced_link(rail, &cause, now);
+        }
         // If the peer confirms an epoch that began after a refusal, a firewall was refusing.
         if !self.live.is_empty() && self.rail(rail).dialer.question_refusal() {
             self.begin_epoch();
         }
     }
 
-    /// A path may have died just before its link was fenced. That is a loss too, unless the receiver
-    /// answers on no rail, as when it has aborted everything and left.
     fn handle_dial_failed(&mut self, rail: RailId, now: Duration) {
-        let path = self.describe_rail(rail);
-        let Rail { dialer, tally, is_unverified, .. } = &mut self.rails[rail.index()];
+        let Rail { dialer, doubt, .. } = self.rail(rail);
         // A refusal is followed by an epoch that asks the receiver, so the next one counts.
-        let has_receiver = self.protocol.phase == Phase::Running && !dialer.has_credible_refusal();
-        if has_receiver
-            && std::mem::take(is_unverified)
-            && let Some(cause) = &dialer.last_error
+        if doubt.is_some()
+            && !dialer.has_credible_refusal()
+            && let Some(cause) = dialer.last_error.clone()
         {
-            tally.suspect_loss(now, true);
-            tally.confirm_loss();
+            self.count_fenced_link(rail, &cause, now);
+        }
+    }
+
+    /// The path of `rail` had died when its link was fenced. That is a loss too, unless the receiver
+    /// answers on no rail, as when it has aborted everything and left.
+    fn count_fenced_link(&mut self, rail: RailId, cause: &Error, now: Duration) {
+        if self.protocol.phase != Phase::Running {
+            return;
+        }
+        let path = self.describe_rail(rail);
+        let Rail { dialer, standing, tally, doubt, .. } = &mut self.rails[rail.index()];
+        *doubt = None;
+        tally.suspect_loss(now, true);
+        tally.confirm_loss();
+        if !standing.is_known_to_be_sick() {
             self.common.health.note_loss(rail, dialer.route.device, describe_loss(&path, cause));
             self.warn_of_losses();
         }
@@ -285,7 +317,7 @@ impl<F: Fabric> Sending<F> {
         state.tally.handle_link_joined();
         state.standing.handle_link_joined(host.now());
         (state.link, state.last_trial) = (Some(welcomed.link), None);
-        (state.is_unverified, state.is_dismissed) = (false, false);
+        (state.doubt, state.is_dismissed) = (None, false);
         self.protocol.watches[rail].handle_link_joined();
         self.live.insert(rail);
         self.protocol.targets[rail].get_or_insert_with(|| Box::new([Target::default(); _]));

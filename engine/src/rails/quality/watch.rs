@@ -84,6 +84,14 @@ impl Deliveries {
     }
 }
 
+/// The bytes that a link has moved between two samples.
+#[derive(Clone, Copy, Default)]
+struct Span {
+    start: Duration,
+    end: Duration,
+    bytes: u64,
+}
+
 #[derive(Default)]
 pub struct LinkWatch {
     /// How many probes were sent, and how many have arrived.
@@ -100,6 +108,8 @@ pub struct LinkWatch {
     /// While it has work: when a link of the least rate would have delivered as much as it has.
     /// It never runs ahead of the clock, so a good past excuses nothing.
     behind_since: Option<Duration>,
+    /// From the last sample at which it was not behind, other than the newest, to the newest.
+    recent: Span,
     pub remote_retransmits: u64,
     pub loss: LossMeter,
 }
@@ -154,6 +164,10 @@ impl LinkWatch {
         if moved > 0 {
             self.heard_at = now;
         }
+        if self.behind_since.is_none_or(|since| since >= self.recent.end) {
+            (self.recent.start, self.recent.bytes) = (self.recent.end, 0);
+        }
+        (self.recent.end, self.recent.bytes) = (now, self.recent.bytes.saturating_add(moved));
         let earned = moved as f64 / new.least_rate(rivals, is_admitted).max(1.0);
         let earned = Duration::try_from_secs_f64(earned).unwrap_or(Duration::MAX);
         let since = self.behind_since.map_or(now, |since| since.saturating_add(earned).min(now));
@@ -163,6 +177,13 @@ impl LinkWatch {
             .filter(|_| is_admitted && new.acknowledged.is_some())
             .map(|(_, sent_at, _)| since.max(sent_at));
         self.behind_since = if new.remaining() > 0 { Some(since) } else { probe };
+    }
+
+    /// Whether it has lately moved too many bytes to be called slow beside a rail of `best_rate`.
+    /// This sees the bytes of pieces that have yet to land, which a rate by landings misses.
+    pub fn is_useful_beside(&self, best_rate: f64) -> bool {
+        let Span { start, end, bytes } = self.recent;
+        bytes as f64 * SLOW_RATIO > best_rate * end.saturating_sub(start).as_secs_f64()
     }
 
     /// No landing is reported between two epochs.
@@ -312,6 +333,21 @@ mod tests {
         };
         assert_eq!(stuck_after(25_000, 2000), Some(400));
         assert_eq!([stuck_after(25_000, 200), stuck_after(2_000_000, 2000)], [None; 2]);
+    }
+
+    /// No piece lands in either case, as when many streams each carry one.
+    #[test]
+    fn a_link_is_useful_by_the_bytes_that_it_has_lately_moved() {
+        let is_useful_at = |rate: u64| {
+            let mut watch = LinkWatch::default();
+            for time in (0..=2000).step_by(100) {
+                let bytes = 25_000 * time.min(1000) + rate * time.saturating_sub(1000) / 1000;
+                let new = Deliveries { posted: 4 * MIB, landed: 0, acknowledged: Some(bytes) };
+                watch.sample(new, BUSY, true, millis(time));
+            }
+            watch.is_useful_beside(BUSY.rate)
+        };
+        assert_eq!([2_500_000, 250_000].map(is_useful_at), [true, false]);
     }
 
     #[test]
