@@ -128,7 +128,8 @@ impl Standing {
         self.last_setback = None;
         let Setback::Counted(symptom) = setback else { return None };
         (self.setbacks, self.last_setback) = (self.setbacks + 1, Some(symptom));
-        (self.setbacks >= CONCLUSIVE).then_some(symptom)
+        // A bad cable loses the probes of trials too. Loss under load alone is congestion.
+        (self.setbacks >= CONCLUSIVE && symptom != Symptom::Lossy).then_some(symptom)
     }
 
     /// The job has had to wait for pieces that were stuck on it, whatever it was demoted for.
@@ -227,6 +228,19 @@ mod tests {
             assert!(standing.is_admitted());
             standing.demote(STALL, Duration::ZERO);
         }
+    }
+
+    #[test]
+    fn a_rail_that_loses_packets_only_under_load_is_not_marked() {
+        let third_report = |setback| {
+            let mut standing = Standing::default();
+            [(); 3].map(|()| {
+                standing.admit(Duration::ZERO);
+                standing.demote(setback, Duration::ZERO)
+            })[2]
+        };
+        let reports = [SLOW, Setback::Counted(Symptom::Lossy)].map(third_report);
+        assert_eq!(reports, [Some(Symptom::Slow), None]);
     }
 
     #[test]
