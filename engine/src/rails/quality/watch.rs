@@ -340,7 +340,7 @@ mod tests {
     fn a_link_is_useful_by_the_bytes_that_it_has_lately_moved() {
         let is_useful_at = |rate: u64| {
             let mut watch = LinkWatch::default();
-            for time in (0..=2000).step_by(100) {
+            for time in (0..=2000u64).step_by(100) {
                 let bytes = 25_000 * time.min(1000) + rate * time.saturating_sub(1000) / 1000;
                 let new = Deliveries { posted: 4 * MIB, landed: 0, acknowledged: Some(bytes) };
                 watch.sample(new, BUSY, true, millis(time));
