@@ -262,9 +262,11 @@ impl<F: Fabric> Sending<F> {
     }
 
     fn is_slow(&self, rail: RailId) -> bool {
-        let best = self.surest_rate(self.rivals(rail));
-        self.protocol.stripe.proven_rate(rail).is_some_and(|rate| rate * SLOW_RATIO < best)
-            && !self.protocol.watches[rail].is_useful_beside(best)
+        let (stripe, best) = (&self.protocol.stripe, self.surest_rate(self.rivals(rail)));
+        // Pieces on several streams land in a bunch, and until then the rate seems far too low.
+        let is_about_to_land =
+            stripe.queued(rail) > 0 && self.protocol.watches[rail].is_useful_beside(best);
+        stripe.proven_rate(rail).is_some_and(|rate| rate * SLOW_RATIO < best) && !is_about_to_land
     }
 
     /// Mild loss may be congestion, which a much slower rail would only make worse.
