@@ -111,9 +111,7 @@ impl TcpLink {
     fn new(control: Connected, origin: Option<Box<Origin>>, tcp: &Tcp) -> Result<Self> {
         let (settings, receives) = (&tcp.settings, origin.is_none());
         let least_round_trip = socket::least_round_trip(&control);
-        settings.suit_path(&control, least_round_trip);
-        let probes = settings.keepalive_probes_for(least_round_trip);
-        socket::keep_alive(&control, CONTROL_KEEPALIVE, probes)?;
+        suit_control(&control, settings, least_round_trip)?;
         let short = HEADER + NOTE_BYTES + SLACK;
         let long = short + settings.eager_limit.0;
         let (inbox_bytes, outbox_bytes, inline_puts) =
@@ -246,13 +244,12 @@ impl TcpLink {
         if round_trip >= LONG_PATH {
             return Ok(());
         }
-        let probes = self.settings.keepalive_probes_for(round_trip);
-        self.settings.suit_path(&self.control, round_trip);
-        socket::keep_alive(&self.control, CONTROL_KEEPALIVE, probes)?;
+        suit_control(&self.control, &self.settings, round_trip)?;
         self.path.patience = self.settings.patience_for(round_trip);
         if let Some(streams) = &mut self.outbound {
-            streams.handle_short_path(round_trip);
+            streams.handle_short_path(round_trip)?;
         }
+        let probes = self.settings.keepalive_probes_for(round_trip);
         self.inbound.as_mut().map_or(Ok(()), |streams| streams.set_keepalive_probes(probes))
     }
 
@@ -309,6 +306,11 @@ impl TcpLink {
     fn depends_on_peer(&self) -> bool {
         self.exposed > 0 || self.awaits_first_note || self.has_streams()
     }
+}
+
+fn suit_control(control: &Connected, settings: &Settings, round_trip: Duration) -> Result<()> {
+    settings.suit_path(control, round_trip);
+    Ok(socket::keep_alive(control, CONTROL_KEEPALIVE, settings.keepalive_probes_for(round_trip))?)
 }
 
 /// Passes the control socket's frames straight to the engine.
@@ -378,7 +380,8 @@ unsafe impl Link for TcpLink {
 
     #[inline]
     unsafe fn put(&mut self, put: Put<'_, ()>) -> Result<Posted> {
-        // SAFETY: this function requires the same, but of a link that says that it copies.
+        // SAFETY: the caller keeps the source until the put has landed, unless `has_copied_puts`
+        // is true. Then it is not lent, and so is needed only until the put is sent.
         unsafe { self.add_put(put, !self.has_copied_puts()) }
     }
 

@@ -47,6 +47,19 @@ pub fn keep_alive(socket: &Socket, idle: Duration, probes: u32) -> io::Result<()
     socket.set_tcp_keepalive(&keepalive.with_retries(probes))
 }
 
+/// Has the kernel wait `least` instead of 200 ms, besides a round trip, before it sends again a
+/// packet of which it has no news. Kernels before 6.15 cannot.
+pub fn set_least_timeout(socket: &Socket, least: Duration) -> io::Result<()> {
+    const TCP_RTO_MIN_US: libc::c_int = 45;
+    let micros = least.as_micros() as libc::c_int;
+    let (value, len) = ((&raw const micros).cast(), size_of_val(&micros) as libc::socklen_t);
+    // SAFETY: the pointer and length describe `micros`.
+    let status = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MIN_US, value, len)
+    };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 /// The kernel's account of a connection, and how many of its bytes this kernel has filled in.
 fn info(socket: RawFd) -> (libc::tcp_info, usize) {
     // SAFETY: all zeroes are a valid `tcp_info`, and `len` keeps the kernel within it.
@@ -90,6 +103,8 @@ pub struct SendStatus {
     pub is_window_closed: bool,
     /// The kernel's last attempt to reach the peer had no answer.
     pub is_retrying: bool,
+    /// It has ever sent a packet again.
+    pub has_retransmitted: bool,
 }
 
 impl SendStatus {
@@ -119,6 +134,7 @@ impl SendStatus {
             // The kernel probes instead of retransmitting when the window is closed, and when this
             // host drops the packets. A peer that has only stopped reading answers every other probe.
             is_retrying: info.tcpi_retransmits > 0 || info.tcpi_probes > 1,
+            has_retransmitted: info.tcpi_total_retrans > 0,
         }
     }
 }

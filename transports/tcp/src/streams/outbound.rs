@@ -12,7 +12,7 @@ use crate::preamble::{LinkId, MAX_STREAMS};
 use crate::settings::Settings;
 use crate::socket::{self, Connected, ConnectionState, Pace, SendStatus};
 use crate::splice;
-use crate::stall::SendWatch;
+use crate::stall::{STREAM_KEEPALIVE, SendWatch};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,12 +22,17 @@ use weft_core::{Result, error};
 /// On a long path, one of several streams takes no more puts while it has this many bytes unsent.
 /// Its buffer would take megabytes, which a stream that has yet to find its rate would hold up.
 const MOST_UNSENT: u32 = 128 << 10;
+/// Only a timeout shows that the last packet of a burst was lost, or its acknowledgement. On a short
+/// path Linux delays an acknowledgement by at most 40 ms, so a silence of this length is a loss.
+const LEAST_TIMEOUT: Duration = Duration::from_millis(60);
 
 /// A stream that the peer has accepted.
 struct Member {
     stream: Arc<SendingStream>,
     socket: Arc<Connected>,
     watch: SendWatch,
+    /// It has lost a packet on a short path, and was given [`LEAST_TIMEOUT`].
+    expects_loss: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -171,7 +176,12 @@ impl OutboundStreams {
         if let Driver::Workers(pool) = &self.driver {
             pool.poller.add(&socket, EventFlags::empty(), Arc::clone(&stream) as _)?;
         }
-        self.members.push(Member { stream, socket, watch: SendWatch::default() });
+        self.members.push(Member {
+            stream,
+            socket,
+            watch: SendWatch::default(),
+            expects_loss: false,
+        });
         self.shared.reserve();
         self.shared.add_idle_stream(position);
         Ok(())
@@ -225,14 +235,17 @@ impl OutboundStreams {
     }
 
     /// The path had seemed long.
-    pub fn handle_short_path(&mut self, round_trip: Duration) {
+    pub fn handle_short_path(&mut self, round_trip: Duration) -> Result<()> {
         (self.round_trip, self.width) = (round_trip, None);
         self.shared.use_streams(MAX_STREAMS);
+        let probes = self.settings.keepalive_probes_for(round_trip);
         for Member { socket, .. } in &self.members {
+            socket::keep_alive(socket, STREAM_KEEPALIVE, probes)?;
             self.settings.suit_path(socket, round_trip);
             // Zero is the system's default. A socket that cannot change still works.
             let _ = socket.set_tcp_notsent_lowat(0);
         }
+        Ok(())
     }
 
     fn fit_width(&mut self, now: Duration) -> Result<()> {
@@ -257,8 +270,13 @@ impl OutboundStreams {
     /// whether the peer has closed them all.
     fn check_members(&mut self, now: Duration) -> Result<bool> {
         let (mut is_done, patience) = (true, self.settings.patience_for(self.round_trip));
-        for Member { socket, watch, .. } in &mut self.members {
+        for Member { socket, watch, expects_loss, .. } in &mut self.members {
             let status = SendStatus::of(socket);
+            if status.has_retransmitted && !*expects_loss && self.round_trip < LONG_PATH {
+                *expects_loss = true;
+                // A socket that cannot change still works.
+                let _ = socket::set_least_timeout(socket, LEAST_TIMEOUT);
+            }
             match (status.state, self.phase) {
                 // The peer has read the end frame, or else has dropped the link, as the control
                 // socket will say. Every put was acknowledged before that frame was written.

@@ -204,3 +204,28 @@ fn pages_lent_to_a_reopened_stream_are_void_after_an_abort() {
         assert!(rig.room == before);
     });
 }
+
+#[test]
+fn a_stream_that_has_lost_a_packet_waits_less_for_the_next() {
+    isolated(|| {
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+        let version: Vec<u32> = release.split('.').map_while(|part| part.parse().ok()).collect();
+        let can_change = version >= vec![6, 15];
+        let mut rig = Rig::new(NO_WORKERS);
+        rig.open_streams(1);
+        let before = rig.ends[SENDER].link.retransmits();
+        rig.filter("meta length > 1000 drop");
+        rig.start_message();
+        rig.run_until(|rig| rig.ends[SENDER].link.retransmits() > before).unwrap();
+        rig.hosts[RECEIVER].remove_filter("test");
+        rig.finish_message();
+        // The kernel's estimate falls over some round trips.
+        let list = "ss -Hti state established | grep -o ' rto:[0-9]*' | cut -d: -f2";
+        rig.run_until(|rig| {
+            rig.send_message();
+            let timeouts = rig.hosts[SENDER].sh(list);
+            !can_change || timeouts.lines().any(|millis| millis.parse::<u32>().unwrap() < 100)
+        })
+        .unwrap();
+    });
+}
