@@ -48,8 +48,11 @@ impl Cards {
     }
 
     fn set(&self, nic: &Nic, files: &[(&str, &str, &str)]) -> Change {
+        // A running card must not find the file empty.
+        let draft = self.0.folder.join("draft").display().to_string();
         let write = |(file, text): (&str, &str)| {
-            format!("echo '{text}' >'{}'\n", self.port(nic).join(file).display())
+            let file = self.port(nic).join(file);
+            format!("echo '{text}' >'{draft}'; mv '{draft}' '{}'\n", file.display())
         };
         Change {
             begin: files.iter().map(|&(file, during, _)| write((file, during))).collect(),

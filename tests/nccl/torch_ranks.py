@@ -70,7 +70,10 @@ def train(rank: int, ranks: int, store: str) -> None:
     start = time.perf_counter()
     for step in range(20):
         if step == 5 and rank == 0 and (state := os.environ.get("RANK_UNPLUG")):
-            Path(state).write_text("1: DOWN\n")
+            # A running card must not find the file empty.
+            draft = Path(f"{state}.draft")
+            draft.write_text("1: DOWN\n")
+            draft.replace(state)
         batch = torch.randn(64, 512, device="cuda")
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(model(batch), batch).backward()

@@ -295,8 +295,12 @@ static void flush_after_failover(void) {
   sleep(2);
   transfer(connection, from, to, size);
   if (getenv("UNPLUG")) {
-    FILE *state = fopen(getenv("UNPLUG"), "w");
+    /* A running card must not find the file empty. */
+    char draft[1024];
+    snprintf(draft, sizeof draft, "%s.draft", getenv("UNPLUG"));
+    FILE *state = fopen(draft, "w");
     CHECK(state && fputs("1: DOWN", state) >= 0 && !fclose(state));
+    CHECK(!rename(draft, getenv("UNPLUG")));
   }
   TRY(net->iflush(connection.receiver, 1, &data, &size, &to.key, &flush));
   UNTIL(done || code != OK) code = net->test(flush, &done, NULL);
