@@ -196,6 +196,7 @@ pub enum Record {
     },
     Lost(Generations),
     Fence,
+    Dead(u8),
     Shutdown,
     Probe {
         sequence: Number,
@@ -256,6 +257,7 @@ impl Record {
             Self::Progress { rail, bytes } => join(66, &[&[rail % 9], &bytes.wide()]),
             Self::Lost(generations) => join(67, &[&generations.encode()]),
             Self::Fence => vec![68],
+            Self::Dead(rails) => vec![72, *rails],
             Self::Probe { sequence, is_trial, padding } => {
                 let fields = [u8::from(*is_trial), *padding, 0];
                 [&[70], &sequence.wide()[..], &fields, &vec![0; usize::from(*padding)]].concat()

@@ -53,14 +53,14 @@ fn survive_flaps(fused: bool) {
     await_use(&mut traffic, &a.host, "rail1");
     // A silent loss, and of the other rail. Its pieces move first. It counts as lost only once a
     // new call goes unanswered, so it must last until then.
-    let failovers = || {
-        let mut rails = a.engine.status().remove(0).rails.into_iter();
+    let failovers = |node: &Node| {
+        let mut rails = node.engine.status().remove(0).rails.into_iter();
         rails.find(|rail| rail.device == "rail0").unwrap().counters.failovers
     };
-    let before = failovers();
+    let before = [&a, &b].map(failovers);
     b.host.set_deaf("rail0", true);
     traffic.deliver(32).unwrap();
-    traffic.run_until(|| failovers() > before).unwrap();
+    traffic.run_until(|| failovers(&a) > before[0] && failovers(&b) > before[1]).unwrap();
     b.host.set_deaf("rail0", false);
     await_use(&mut traffic, &a.host, "rail0");
     let rails = &a.engine.status()[0].rails;

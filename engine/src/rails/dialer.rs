@@ -108,19 +108,16 @@ impl<F: Fabric> Dialer<F> {
         )
     }
 
-    /// Whether the current attempt has reached the peer's host.
-    pub fn was_call_taken(&self) -> bool {
-        matches!(
-            self.state,
-            DialState::Handshaking { .. } | DialState::Dialling { was_taken: true, .. }
-        )
+    /// Whether an attempt has gone on for `time`, and has not reached the peer's host.
+    pub fn is_unanswered_for(&self, time: Duration, now: Duration) -> bool {
+        matches!(self.state, DialState::Dialling { was_taken: false, .. })
+            && now > self.attempted_at + time
     }
 
     /// For a route that has had no link: whether an attempt has failed, or the first has gone
     /// unanswered for longer than a mere delay explains.
     pub fn seems_unreachable(&self, now: Duration) -> bool {
-        let is_unanswered = matches!(self.state, DialState::Dialling { was_taken: false, .. });
-        self.generation > Generation::FIRST || (is_unanswered && now > self.attempted_at + PROMPT)
+        self.generation > Generation::FIRST || self.is_unanswered_for(PROMPT, now)
     }
 
     pub fn was_refused(&self) -> bool {

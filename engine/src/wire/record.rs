@@ -27,6 +27,7 @@ const FENCE: u8 = 68;
 const SHUTDOWN: u8 = 69;
 const PROBE: u8 = 70;
 const ECHO: u8 = 71;
+const DEAD: u8 = 72;
 
 /// The longest record that carries no message: a credit with a target on every rail.
 pub const MAX_CONTROL_RECORD: usize = 25 + MAX_RAILS * Credit::TARGET_BYTES;
@@ -225,9 +226,11 @@ pub enum Record<'a> {
     },
     /// The receiver has lost links. Valid on any link, in any epoch.
     Lost(Generations),
-    /// The link that carries this is being dropped to end its access to an aborted flow's memory.
-    /// Its path is sound.
+    /// The link that carries this is being dropped on purpose, to end its access to some memory.
+    /// Its path is not known to have failed.
     Fence,
+    /// The last links of these rails were fenced, and the sender has since found their paths dead.
+    Dead(RailSet),
     /// Every flow of this end is closed, and it is dropping its links for good.
     Shutdown,
     /// Like its echo, it is valid on any link, in any epoch.
@@ -310,6 +313,7 @@ impl<'a> Record<'a> {
             }
             Self::Lost(generations) => _ = writer.put(LOST).put(generations),
             Self::Fence => _ = writer.put(FENCE),
+            Self::Dead(rails) => _ = writer.put(DEAD).put(rails),
             Self::Shutdown => _ = writer.put(SHUTDOWN),
             Self::Probe(probe) => probe.write(writer),
             Self::Echo(Echo { sequence, retransmits, paused_micros }) => {
@@ -345,6 +349,7 @@ impl<'a> Record<'a> {
             PROGRESS => Self::Progress { rail: read_rail(reader)?, bytes: reader.get()? },
             LOST => Self::Lost(reader.get()?),
             FENCE => Self::Fence,
+            DEAD => Self::Dead(reader.get()?),
             SHUTDOWN => Self::Shutdown,
             PROBE => Self::Probe(Probe::read(reader)?),
             ECHO => Self::Echo(Echo {

@@ -133,9 +133,11 @@ fn an_abort_does_not_hide_a_path_that_has_just_died() {
         drop(ends.remove(aborts_receiver.into()));
         transfer(&world, &other, LARGE);
         pass(&world, 10);
-        let rails = world.hosts[0].status().remove(0).rails;
-        let seen: Vec<_> = rails.iter().map(|rail| (rail.up, rail.counters.failovers)).collect();
-        assert_eq!(seen, [(true, 0), (false, 1)], "{rails:?}");
+        for rails in world.hosts.iter().map(|host| host.status().remove(0).rails) {
+            let seen: Vec<_> =
+                rails.iter().map(|rail| (rail.up, rail.counters.failovers)).collect();
+            assert_eq!(seen, [(true, 0), (false, 1)], "{rails:?}");
+        }
     }
 }
 

@@ -101,6 +101,21 @@ fn spares_that_are_still_dialling_are_dropped_when_the_rail_returns() {
 }
 
 #[test]
+fn a_spare_that_heals_rejoins_the_others_that_carry() {
+    let world = world();
+    let (sender, receiver) = world.connect_from(0, || {}).unwrap();
+    world.network.set_cut(0, true);
+    assert_eq!(linked(&world).len(), CABLES);
+    transfer(&world, &*sender, &*receiver);
+    world.network.set_cut(2, true);
+    transfer(&world, &*sender, &*receiver);
+    world.network.set_cut(2, false);
+    pass(&world, 5.0);
+    let rails = world.hosts[0].status().remove(0).rails;
+    assert!(rails[1..].iter().all(|rail| rail.up), "{rails:?}");
+}
+
+#[test]
 fn only_host_memory_is_striped_over_spares() {
     for (reaches_gpu, carriers) in [(false, CABLES - 1), (true, 1)] {
         let (network, clock) = (Network::instant(), Clock::default());

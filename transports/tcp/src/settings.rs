@@ -80,7 +80,7 @@ settings! {
         spin: Duration = ("WEFT_TCP_SPIN", "200us"),
         /// How long the peer's kernel may acknowledge nothing before its path counts as dead and
         /// traffic moves to another. Four round trips are added, and an idle link waits about 4 s
-        /// more. Raise it on paths that stall for longer.
+        /// more, or 10 s on a long path. Raise it on paths that stall for longer.
         patience: Duration = ("WEFT_TCP_PATIENCE", "1.2s"),
     }
 }

@@ -23,6 +23,7 @@ pub enum PendingEvent {
     Activated,
     Recover(Recover),
     Fence,
+    Dead(RailSet),
     Shutdown,
     ProtocolError(Error),
 }
@@ -238,6 +239,7 @@ impl Protocol {
                 self.pending.push(PendingEvent::Recover(recover));
             }
             Record::Fence => self.pending.push(PendingEvent::Fence),
+            Record::Dead(rails) => self.pending.push(PendingEvent::Dead(rails)),
             Record::Probe(probe) => self.echoes.handle_probe(&probe, rail),
             // These come from an earlier epoch, and what matters of them is repeated in this one.
             Record::Eager(_) | Record::Flow(..) | Record::Shutdown | Record::Recover(_) => {}

@@ -27,6 +27,7 @@ impl<F: Fabric> Receiving<F> {
                 PendingEvent::Recover(recover) if polled.is_ok() => self.begin_epoch(recover, rail),
                 PendingEvent::Recover(_) => {}
                 PendingEvent::Fence => self.lose(rail, Loss::Fenced),
+                PendingEvent::Dead(rails) => self.count_fenced_links(rails),
                 PendingEvent::Shutdown => self.end_with(&self.common.remote.closed()),
                 PendingEvent::ProtocolError(cause) => self.handle_protocol_error(&cause),
             }

@@ -109,6 +109,23 @@ impl<F: Fabric> Receiving<F> {
         self.protocol.tallies.0.iter_mut().for_each(RailTally::confirm_loss);
     }
 
+    /// The paths of `rails` had died when their links were fenced. The sender gives the warning.
+    pub(super) fn count_fenced_links(&mut self, rails: RailSet) {
+        for rail in rails {
+            // A link that failed here before any fence was known of has been counted.
+            if self.fenced.contains(rail) || self.protocol.tallies[rail].is_excused() {
+                self.suspect_loss(rail);
+                let tally = &mut self.protocol.tallies[rail];
+                tally.confirm_loss();
+                if self.joined.contains(rail) {
+                    tally.handle_link_joined();
+                }
+            }
+        }
+        // Its counters are collected only while it is awake.
+        self.common.wake();
+    }
+
     /// Drops a link that the sender may still count on.
     pub(super) fn retire(&mut self, rail: RailId, loss: &Loss) {
         self.drop_link(rail);

@@ -203,7 +203,7 @@ impl Protocol {
             | Record::Progress { .. }
             | Record::Recovered(_)
             | Record::Shutdown => {}
-            Record::Eager(_) | Record::Recover(_) | Record::Probe(_) => {
+            Record::Eager(_) | Record::Recover(_) | Record::Dead(_) | Record::Probe(_) => {
                 return Err(violation("the receiver sent a record that is out of place"));
             }
         }

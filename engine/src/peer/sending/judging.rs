@@ -246,7 +246,7 @@ impl<F: Fabric> Sending<F> {
                 let is_silent = symptom == Symptom::Down;
                 let has_stopped =
                     is_silent || !self.protocol.watches[rail].is_useful_beside(witness.rate);
-                self.fence_stuck(rail, is_silent, now);
+                self.fence_stuck(rail, is_silent);
                 if has_stopped {
                     self.rail(rail).standing.handle_stopped();
                 }

@@ -44,8 +44,8 @@ use weft_core::{Error, Qos, Result, error};
 enum Doubt {
     /// The dial gets its usual time.
     Slight,
-    /// The link had stopped answering. The path is lost unless the call is taken by `deadline`.
-    Silent { deadline: Duration },
+    /// The link had stopped answering. The path is lost unless the call is taken `within` this time.
+    Silent { within: Duration },
 }
 
 struct Rail<F: Fabric> {
@@ -86,6 +86,8 @@ pub struct Sending<F: Fabric> {
     judge: Judge,
     /// Those whose link was fenced since the receiver last confirmed an epoch.
     fenced: RailSet,
+    /// Those whose fenced link has been counted as lost, of which the receiver has yet to be told.
+    untold_losses: RailSet,
     protocol: Protocol,
     /// That of the first connection, until the receiver has answered.
     token: Token,
@@ -120,6 +122,7 @@ impl<F: Fabric> Sending<F> {
             is_on_fallback: false,
             judge: Judge::default(),
             fenced: RailSet::EMPTY,
+            untold_losses: RailSet::EMPTY,
             protocol: Protocol::new(endpoints.tuning),
             token: handle.token,
             qos,
@@ -365,6 +368,7 @@ impl<F: Fabric> Peer for Sending<F> {
         self.protocol.phase == Phase::Running
             && self.protocol.unanswered_opens == 0
             && self.protocol.has_no_notes()
+            && self.untold_losses.is_empty()
             && self.rails.iter().all(is_content)
             && self.has_judged_rails()
     }

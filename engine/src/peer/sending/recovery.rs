@@ -5,7 +5,7 @@ use super::events::Phase;
 use super::{Doubt, Rail, Sending};
 use crate::flow::{Activity, FlowEnd};
 use crate::ids::{Generation, RailId, RailSet, Token};
-use crate::peer::common::{Common, send_best_effort};
+use crate::peer::common::{Common, send_best_effort, tell_records};
 use crate::peer::direction::Peer;
 use crate::peer::health::{Loss, Traffic, describe_loss};
 use crate::peer::tally::RailTally;
@@ -15,7 +15,7 @@ use crate::rails::quality::Standing;
 use crate::wire::handshake::{Handshake, Hello, ListenAddress, PeerInfo};
 use crate::wire::record::{Generations, Record};
 use std::time::Duration;
-use weft_core::fabric::{Fabric, Link, Target};
+use weft_core::fabric::{Fabric, Link, Posted, Target};
 use weft_core::{Error, ErrorKind, error, info};
 
 /// The preferred rails get this head start before the others are dialled.
@@ -110,13 +110,13 @@ impl<F: Fabric> Sending<F> {
     /// Frees the pieces that wait on `rail`, which may be put again only when their first link can
     /// no longer write them. Congestion holds a link up just as a fault does, so nothing is counted
     /// or said until the next dial fails, or a trial does.
-    pub(super) fn fence_stuck(&mut self, rail: RailId, is_silent: bool, now: Duration) {
-        let deadline = now + CALL_TIME + self.protocol.watches[rail].round_trip();
+    pub(super) fn fence_stuck(&mut self, rail: RailId, is_silent: bool) {
+        let within = CALL_TIME + self.protocol.watches[rail].round_trip();
         info!("pieces have moved off {}, which had fallen behind", self.describe_rail(rail));
         self.fence(rail);
         // On a path that is only slow, the call waits behind the packets of the old link.
         if is_silent {
-            self.rail(rail).doubt = Some(Doubt::Silent { deadline });
+            self.rail(rail).doubt = Some(Doubt::Silent { within });
         }
     }
 
@@ -208,6 +208,7 @@ impl<F: Fabric> Sending<F> {
                 self.advance_dialer(rail, now);
             }
         }
+        self.tell_losses();
         if self.live.is_empty() {
             let waiting = self.waiting();
             let Common { host, remote, health, .. } = &mut self.common;
@@ -215,6 +216,20 @@ impl<F: Fabric> Sending<F> {
             if let Some(verdict) = health.check_timeout(host, remote, dialers, waiting) {
                 self.give_up(verdict);
             }
+        }
+    }
+
+    /// The receiver was told that these links were fenced, and so has not counted them.
+    fn tell_losses(&mut self) {
+        let (rails, is_running) = (self.untold_losses, self.protocol.phase == Phase::Running);
+        let Some(control) = self.control.filter(|_| is_running && !rails.is_empty()) else {
+            return;
+        };
+        let link = self.rail(control).live_link();
+        // A failure shows at the link's next poll.
+        if matches!(tell_records(link, [Record::Dead(rails)]), Ok(Posted::Yes)) {
+            let _ = link.push();
+            self.untold_losses = RailSet::EMPTY;
         }
     }
 
@@ -241,8 +256,7 @@ impl<F: Fabric> Sending<F> {
             }
         }
         let Rail { doubt, dialer, .. } = self.rail(rail);
-        if matches!(*doubt, Some(Doubt::Silent { deadline }) if now > deadline)
-            && !dialer.was_call_taken()
+        if matches!(*doubt, Some(Doubt::Silent { within }) if dialer.is_unanswered_for(within, now))
         {
             let cause = error!(Remote, "its data is stuck, and a new call gets no answer");
             self.count_fenced_link(rail, &cause, now);
@@ -275,6 +289,7 @@ impl<F: Fabric> Sending<F> {
         *doubt = None;
         tally.suspect_loss(now, true);
         tally.confirm_loss();
+        self.untold_losses.insert(rail);
         if !standing.is_known_to_be_sick() {
             self.common.health.note_loss(rail, dialer.route.device, describe_loss(&path, cause));
             self.warn_of_losses();
@@ -287,8 +302,11 @@ impl<F: Fabric> Sending<F> {
         if self.common.remote.is_established() {
             let unfit =
                 self.unserved_since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
+            let is_in_use = self.carrying.first().is_some_and(|other| self.tier(other) == tier);
             match tier {
                 Tier::Near => true,
+                // One that has lost its link rejoins the others of its kind.
+                _ if is_in_use && self.rails[rail.index()].dialer.proven => true,
                 Tier::Spare => outage > HEAD_START || unfit > UNFIT,
                 Tier::Fallback => outage > 2 * HEAD_START || unfit > 2 * UNFIT,
             }
