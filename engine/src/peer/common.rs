@@ -114,6 +114,17 @@ impl<F: Fabric> Common<F> {
     }
 }
 
+/// A peer keeps room for this many pending events, so that moving its notes allocates nothing.
+pub const USUAL_EVENTS: usize = 4;
+
+/// Gives the room of a list that has been `handled` to the `next`, unless that has its own.
+pub fn reuse_event_list<E>(mut handled: Vec<E>, next: &mut Vec<E>) {
+    if next.capacity() == 0 {
+        handled.shrink_to(USUAL_EVENTS);
+        *next = handled;
+    }
+}
+
 /// Sends a few records as a note of their own.
 pub fn tell_records<'a>(
     link: &mut impl Link,

@@ -4,6 +4,7 @@ use super::echoes::Echoes;
 use super::slots::{BufferRef, Slots};
 use crate::flow::{Fault, FlowEnd, Flushes, ReceiveFlow, Urgency, violation};
 use crate::ids::{Epoch, FlowId, FlowKey, PerRail, RailId, RailSet, Token};
+use crate::peer::common::USUAL_EVENTS;
 use crate::peer::flow_table::FlowTable;
 use crate::peer::ready_queue::ReadyQueue;
 use crate::peer::tally::RailTally;
@@ -70,7 +71,7 @@ impl Protocol {
             is_striped: false,
             tallies: PerRail::default(),
             echoes: Echoes::default(),
-            pending: Vec::new(),
+            pending: Vec::with_capacity(USUAL_EVENTS),
         }
     }
 

@@ -4,7 +4,7 @@ use super::events::{PendingEvent, out_of_place};
 use super::{Accepted, Receiving};
 use crate::flow::{Inbound, ReceiveFlow, Urgency};
 use crate::ids::{FlowId, FlowKey, RailId, RailSet, Token};
-use crate::peer::common::send_best_effort;
+use crate::peer::common::{reuse_event_list, send_best_effort};
 use crate::peer::direction::{Peer, closed_here};
 use crate::peer::health::Loss;
 use crate::wire::record::{Oversize, Record};
@@ -17,7 +17,8 @@ impl<F: Fabric> Receiving<F> {
     #[cold]
     pub(super) fn handle_pending_events(&mut self, rail: RailId, polled: Result<()>) {
         let had_flows = self.protocol.flows.summary().live > 0;
-        for event in std::mem::take(&mut self.protocol.pending) {
+        let mut events = std::mem::take(&mut self.protocol.pending);
+        for event in events.drain(..) {
             match event {
                 _ if self.common.has_ended => return,
                 PendingEvent::Open(id, token) => self.handle_open(id, token),
@@ -32,6 +33,7 @@ impl<F: Fabric> Receiving<F> {
                 PendingEvent::ProtocolError(cause) => self.handle_protocol_error(&cause),
             }
         }
+        reuse_event_list(events, &mut self.protocol.pending);
         if had_flows && self.protocol.flows.summary().live == 0 {
             self.shut_down();
         }

@@ -2,6 +2,7 @@
 
 use crate::flow::{FlowEnd, PieceSizes, PutId, SendEvent, SendFlow, violation};
 use crate::ids::{Epoch, FlowId, FlowKey, PerRail, RailId, RailSet};
+use crate::peer::common::USUAL_EVENTS;
 use crate::peer::flow_table::FlowTable;
 use crate::peer::ready_queue::ReadyQueue;
 use crate::rails::quality::LinkWatch;
@@ -81,7 +82,7 @@ impl Protocol {
             undispatched: ReadyQueue::default(),
             note: ByteQueue::new(NOTE_BYTES),
             unanswered_opens: 0,
-            pending: Vec::new(),
+            pending: Vec::with_capacity(USUAL_EVENTS),
         }
     }
 

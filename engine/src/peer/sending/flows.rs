@@ -4,7 +4,7 @@ use super::Sending;
 use super::events::PendingEvent;
 use crate::flow::{FlowEnd, SendEvent, SendFlow};
 use crate::ids::{FlowId, FlowKey, RailId, RailSet, Token};
-use crate::peer::common::{Common, send_best_effort};
+use crate::peer::common::{Common, reuse_event_list, send_best_effort};
 use crate::peer::direction::{Peer, closed_here};
 use crate::peer::health::{Loss, warn_of_late_process};
 use crate::throttle::Topic;
@@ -87,7 +87,8 @@ impl<F: Fabric> Sending<F> {
 
     #[cold]
     pub(super) fn handle_pending_events(&mut self, rail: RailId) {
-        for event in std::mem::take(&mut self.protocol.pending) {
+        let mut events = std::mem::take(&mut self.protocol.pending);
+        for event in events.drain(..) {
             match event {
                 PendingEvent::Flow(key, event) => self.handle_flow_event(key, event),
                 PendingEvent::Activated => self.common.wake(),
@@ -98,6 +99,7 @@ impl<F: Fabric> Sending<F> {
                 PendingEvent::ProtocolError(cause) => self.handle_protocol_error(&cause),
             }
         }
+        reuse_event_list(events, &mut self.protocol.pending);
     }
 
     fn handle_flow_event(&mut self, key: FlowKey, event: SendEvent) {
