@@ -214,6 +214,7 @@ impl<F: Fabric> Router<F> {
         handshake: Handshake,
         opened: &mut impl FnMut(Arc<dyn Serviced>),
     ) -> Result<Option<Caller<F::Link>>> {
+        let unknown = || Handshake::Unknown { name: host.name.clone() };
         match handshake {
             Handshake::Hello(hello) => {
                 if let Some(mailbox) = self.mailbox(hello.peer, Role::Receiver) {
@@ -231,16 +232,16 @@ impl<F: Fabric> Router<F> {
                     opened(peer);
                     return Ok(None);
                 }
-                caller.send(&Handshake::Unknown)?;
+                caller.send(&unknown())?;
             }
             Handshake::Probe { peer, generations } => match self.mailbox(peer, Role::Sender) {
                 Some(mailbox) => {
                     mailbox.deliver(|it| caller.send(it).map(|()| Arrival::Probe(generations)))?;
                     host.wakeups.wake(mailbox.key);
                 }
-                None => caller.send(&Handshake::Unknown)?,
+                None => caller.send(&unknown())?,
             },
-            Handshake::Welcome { .. } | Handshake::Unknown => return Ok(None),
+            Handshake::Welcome { .. } | Handshake::Unknown { .. } => return Ok(None),
         }
         Ok(Some(Caller { is_answered: true, ..caller }))
     }

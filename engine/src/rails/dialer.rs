@@ -22,9 +22,9 @@ const LATE: Duration = Duration::from_millis(1500);
 /// What a refusal on a route says of the peer. A firewall can refuse just as a host does.
 #[derive(Clone, Copy, PartialEq)]
 enum Refusals {
-    /// The route has never worked, or has been refused while the peer lived.
+    /// The route has never reached the peer, or has been refused while the peer lived.
     Ignored,
-    /// The route worked last, so a refusal means that the peer is gone.
+    /// The route reached the peer last, so a refusal means that the peer is gone.
     Believed,
     /// The same, until the peer answers a question that was put after the refusal.
     Questioned,
@@ -190,11 +190,12 @@ impl<F: Fabric> Dialer<F> {
     pub fn advance(
         &mut self,
         (fabric, qos): (&F, Qos),
+        peer_name: Option<&str>,
         now: Duration,
         alone: bool,
         first_note: impl FnOnce(Generation) -> Handshake,
     ) -> Option<Welcomed<F::Link>> {
-        self.step(fabric, qos, now, alone, first_note).unwrap_or_else(|error| {
+        self.step((fabric, qos), peer_name, now, alone, first_note).unwrap_or_else(|error| {
             self.fail(error, now);
             None
         })
@@ -202,8 +203,8 @@ impl<F: Fabric> Dialer<F> {
 
     fn step(
         &mut self,
-        fabric: &F,
-        qos: Qos,
+        (fabric, qos): (&F, Qos),
+        peer_name: Option<&str>,
         now: Duration,
         alone: bool,
         first_note: impl FnOnce(Generation) -> Handshake,
@@ -258,7 +259,11 @@ impl<F: Fabric> Dialer<F> {
                 self.last_error.take_if(|error| error.kind() == ErrorKind::Refused);
                 Ok(Some(Welcomed { link, opened, peer }))
             }
-            Some(_) => {
+            Some(other) => {
+                // A route that has never had a link may lead to a stranger, but not to one of this name.
+                if matches!(other, Handshake::Unknown { name } if Some(&*name) == peer_name) {
+                    self.refusals = Refusals::Believed;
+                }
                 self.is_unknown_to_peer = true;
                 Err(error!(Refused, "the process that answered does not know this connection"))
             }
@@ -283,7 +288,7 @@ pub fn read_handshake(link: &mut impl Link) -> Result<Option<Handshake>> {
     });
     match handshake.transpose()? {
         // The peer may have closed the link right after refusing it.
-        Some(Handshake::Unknown) => Ok(Some(Handshake::Unknown)),
+        unknown @ Some(Handshake::Unknown { .. }) => Ok(unknown),
         handshake => polled.map(|()| handshake).map_err(of_link),
     }
 }

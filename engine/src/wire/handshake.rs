@@ -114,16 +114,20 @@ impl PeerInfo {
     }
 
     fn read(reader: &mut Reader<'_>) -> Result<Self> {
-        // The name ends up in logs and on terminals.
-        let printable = |&byte: &u8| if byte.is_ascii_graphic() { byte as char } else { '?' };
         Ok(Self {
             features: Features(reader.get()?),
-            name: reader.counted()?.iter().map(printable).collect(),
+            name: read_name(reader)?,
             eager_limit: (reader.get::<u32>()? as usize).min(MAX_EAGER),
             is_short_of_descriptors: reader.get::<u8>()? != 0,
             addresses: ListenAddress::read_list(TransportName::default(), reader)?,
         })
     }
+}
+
+/// A process's name ends up in logs and on terminals.
+fn read_name(reader: &mut Reader<'_>) -> Result<String> {
+    let printable = |&byte: &u8| if byte.is_ascii_graphic() { byte as char } else { '?' };
+    Ok(reader.counted()?.iter().map(printable).collect())
 }
 
 /// A sender opens a peer, or adds a link to one.
@@ -151,8 +155,10 @@ pub enum Handshake {
         opened: bool,
         info: PeerInfo,
     },
-    /// No such endpoints or peer live here.
-    Unknown,
+    /// No such endpoints or peer live in the process of this `name`.
+    Unknown {
+        name: String,
+    },
 }
 
 impl Handshake {
@@ -168,7 +174,7 @@ impl Handshake {
             }
             Self::Probe { peer, generations } => _ = writer.put(2u8).put(*peer).put(*generations),
             Self::Welcome { opened, info } => info.write(writer.put(3u8).put(u8::from(*opened))),
-            Self::Unknown => _ = writer.put(4u8),
+            Self::Unknown { name } => _ = writer.put(4u8).counted(name.as_bytes()),
         }
         writer.written().to_vec()
     }
@@ -187,7 +193,7 @@ impl Handshake {
             }),
             2 => Self::Probe { peer: reader.get()?, generations: reader.get()? },
             3 => Self::Welcome { opened: reader.get::<u8>()? != 0, info: PeerInfo::read(reader)? },
-            4 => Self::Unknown,
+            4 => Self::Unknown { name: read_name(reader)? },
             kind => return Err(error!(Remote, "the peer sent a handshake of unknown kind {kind}")),
         })
     }

@@ -2,7 +2,7 @@
 
 use weft_conformance::traffic::{Plan, Sink, Source};
 use weft_core::fabric::{Fabric, Tuning};
-use weft_core::transport::{Receiver, Sender, Transport};
+use weft_core::transport::{Buffer, Receiver, Sender, Transport};
 use weft_core::{Device, Env, MemoryKind, Qos, Result};
 use weft_engine::{ConnectionStatus, Engine, Mixed, Simulation};
 use weft_sim::{Network, Rng, Sim};
@@ -183,6 +183,23 @@ impl Stream<'_> {
         let end = self.site.seconds() + seconds;
         self.site.until(self.hosts, || Ok((self.site.seconds() > end).then_some(()))).unwrap();
     }
+}
+
+/// The receiver's last word is lost, so the next connection joins a peer that only the sender has.
+#[test]
+fn a_peer_that_ended_as_rdma_died_does_not_hold_up_a_connection_over_the_fallback() {
+    let site = Site::new();
+    let (from, to) = (site.with_both(1), site.with_both(1));
+    let mut first = site.connect(&from, &to, ON_HOST).unwrap();
+    first.deliver(3).unwrap();
+    site.cut_rdma(true);
+    let Stream { sender: _sender, receiver, sink: _sink, source: _source, .. } = first;
+    // SAFETY: it is empty.
+    unsafe { receiver.receive(&[Buffer::EMPTY]) }.unwrap().unwrap();
+    drop(receiver);
+    let start = site.seconds();
+    let _second = site.connect(&from, &to, ON_HOST).unwrap();
+    assert!(site.seconds() < start + 10.0, "{}", site.seconds() - start);
 }
 
 #[test]

@@ -189,7 +189,8 @@ impl<F: Fabric> Receiving<F> {
         let Common { host, remote, health, .. } = &mut self.common;
         let probe = |_| Handshake::Probe { peer: remote.id, generations: self.generations };
         let fabric = (&host.fabric, Qos::default());
-        if self.probes.iter_mut().any(|dialer| dialer.advance(fabric, now, true, probe).is_some()) {
+        let name = remote.name.as_deref();
+        if self.probes.iter_mut().any(|it| it.advance(fabric, name, now, true, probe).is_some()) {
             self.probes.clear();
             health.handle_answer();
         }

@@ -249,7 +249,13 @@ impl<F: Fabric> Sending<F> {
                 Handshake::Hello(Hello { token, peer: remote.id, rail, generation, sender })
             };
             let attempt = dialer.generation;
-            match dialer.advance((&host.fabric, self.qos), now, is_alone, hello) {
+            match dialer.advance(
+                (&host.fabric, self.qos),
+                remote.name.as_deref(),
+                now,
+                is_alone,
+                hello,
+            ) {
                 Some(welcomed) => self.join(rail, welcomed),
                 None if dialer.generation > attempt => self.handle_dial_failed(rail, now),
                 None => {}
