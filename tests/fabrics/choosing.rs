@@ -90,6 +90,6 @@ fn shm_keeps_the_hosts_signal_handlers_or_is_refused_where_it_can_hang() {
 fn tagged_transfers_are_refused_where_an_abort_would_crash() {
     alone(crate::RXM, || {
         let refusal = refusal(&[("WEFT_LIBFABRIC_TRANSFER", "tagged")]);
-        assert_says(&refusal, &["crashes", "install a libfabric from 1.18 to 2.0"]);
+        assert_says(&refusal, &["crashes", "unset WEFT_LIBFABRIC_TRANSFER"]);
     });
 }

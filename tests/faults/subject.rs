@@ -90,7 +90,10 @@ impl Subject {
     pub fn check_runnable(&self, case: &str) -> Outcome {
         if self.needs_guest()
             && self.kind != Kind::Verbs
-            && !matches!(case, "killed_sender" | "killed_receiver")
+            && !matches!(
+                case,
+                "killed_sender" | "killed_receiver" | "killed_in_the_middle_of_a_message"
+            )
         {
             return Err("too slow under emulation; the same library runs it over sockets");
         }

@@ -17,6 +17,7 @@ cases! {
     killed_receiver: |subject| killed(subject, RECEIVER, false),
     killed_sender_with_a_child: |subject| killed(subject, SENDER, true),
     killed_receiver_with_a_child: |subject| killed(subject, RECEIVER, true),
+    killed_in_the_middle_of_a_message: killed_in_the_middle_of_a_message,
     children_that_meddle_or_exit: children_that_meddle_or_exit,
     exit_as_a_rail_dies: exit_as_a_rail_dies,
     exit_during_a_blip: exit_during_a_blip,
@@ -73,17 +74,31 @@ fn stopped_at_first_connect(subject: &Subject) -> Outcome {
 
 fn killed(subject: &Subject, victim: usize, has_child: bool) -> Outcome {
     let mut job = Job::new(subject, 2);
-    let (connection, survivor) = (job.start_traffic(), 1 - victim);
+    let connection = job.start_traffic();
     if has_child {
         job.ranks[victim].order(Order::Fork(Child::Lingers));
         job.await_flow(connection, EVENTUALLY);
     }
+    kill_and_await_report(&mut job, victim, connection);
+    Ok(())
+}
+
+/// Libraries send a message of this size in segments. On a slow link some are always missing.
+fn killed_in_the_middle_of_a_message(subject: &Subject) -> Outcome {
+    let mut job = Job::new(subject, 1);
+    job.network.shape(SENDER, 0, "rate 10mbit burst 16kb latency 1s");
+    let connection = job.connect(SENDER, &[120 << 10]);
+    kill_and_await_report(&mut job, SENDER, connection);
+    Ok(())
+}
+
+fn kill_and_await_report(job: &mut Job, victim: usize, connection: Connection) {
+    let survivor = 1 - victim;
     job.ranks[victim].kill();
     let named = format!(":{} at ", job.ranks[victim].id());
     assert_says(&job.await_failure(survivor, connection, promised(REPORTED)), &[&named, "is gone"]);
     job.close(survivor, connection);
     job.watch(0.5);
-    Ok(())
 }
 
 fn children_that_meddle_or_exit(subject: &Subject) -> Outcome {

@@ -18,10 +18,6 @@ pub struct Version(pub u32);
 
 impl Version {
     pub const OLDEST: Self = Self(1 << 16 | 15);
-    /// The first whose socket provider can be closed in the middle of a read.
-    pub const SOUND_READS: Self = Self(1 << 16 | 18);
-    /// The last whose RxM can be closed in the middle of a segmented message.
-    pub const LAST_SOUND_SEGMENTS: Self = Self(2 << 16);
     /// The first whose shared-memory provider takes no lock in a peer's memory to send.
     pub const LOCK_FREE_SHM: Self = Self(2 << 16 | 5);
     /// The first with dma-buf, and the newest whose rules this crate follows.

@@ -55,8 +55,7 @@ settings! {
         /// The directory under which libfabric is installed. Unset, the dynamic loader finds it.
         prefix: Option<PathBuf> = ("WEFT_LIBFABRIC_PREFIX", ""),
         /// How long messages travel. `auto` prefers tagged messages, but RMA writes for GPU
-        /// memory unless the NIC lacks them, and where `ofi_rxm` would crash on aborting a tagged
-        /// one.
+        /// memory unless the NIC lacks them, and under `ofi_rxm`, which cannot abort a tagged one.
         transfer: Option<Wanted> = ("WEFT_LIBFABRIC_TRANSFER", "auto"),
         /// Messages up to this size are copied and sent at once, with no wait for the receiver.
         eager_limit: Bytes<0, 65536> = ("WEFT_LIBFABRIC_EAGER_LIMIT", "8KiB"),
@@ -96,15 +95,11 @@ impl Provider for LibfabricProvider {
                 .remedy("if the job forks, set FI_EFA_FORK_SAFE=1 and leave huge pages off");
         }
         let sends_long = *transfer == Transfer::Tagged || longest_message(eager_limit) > RXM_EAGER;
-        if sends_long && negotiate::has_fragile_long_messages(api, provider) {
+        if sends_long && negotiate::has_fragile_long_messages(provider) {
             return Err(error!(
                 Usage,
-                "{provider} of libfabric {} crashes when a stalled tagged or long eager message is \
-                 aborted; unset WEFT_LIBFABRIC_TRANSFER and WEFT_LIBFABRIC_EAGER_LIMIT, or \
-                 install a libfabric from {} to {}",
-                api.version,
-                Version::SOUND_READS,
-                Version::LAST_SOUND_SEGMENTS
+                "{provider} hangs or crashes when a connection closes in the middle of a tagged or \
+                 long eager message; unset WEFT_LIBFABRIC_TRANSFER and WEFT_LIBFABRIC_EAGER_LIMIT"
             ));
         }
         if provider == "shm" && api.version < Version::LOCK_FREE_SHM {

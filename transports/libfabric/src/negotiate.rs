@@ -1,6 +1,6 @@
 //! Chooses a provider, a way to transfer, and the devices.
 
-use crate::api::{Api, Version};
+use crate::api::Api;
 use crate::gpu::Trial;
 use crate::host_register;
 use crate::monitor;
@@ -52,14 +52,14 @@ pub fn name_of(transfer: Transfer) -> &'static str {
     }
 }
 
-/// Whether RxM crashes if a connection closes in the middle of a message above 16 KiB.
+/// Whether the provider hangs or crashes if a connection closes in the middle of a message above
+/// 16 KiB, as it does when the peer is killed.
 ///
-/// The old socket providers free the read that moves one twice. Later, RxM itself follows a wild
-/// pointer for one whose segments have not all come, on any provider.
-pub fn has_fragile_long_messages(api: Api, provider: &str) -> bool {
-    let is_over_sockets = ["tcp;ofi_rxm", "net;ofi_rxm"].contains(&provider);
-    (is_over_sockets && api.version < Version::SOUND_READS)
-        || (provider.ends_with(";ofi_rxm") && api.version > Version::LAST_SOUND_SEGMENTS)
+/// RxM sends one in segments. Up to 1.22 it loops for ever on one whose segments have not all
+/// come, and from 2.0 it follows a wild pointer. Before 1.18 its socket providers use a read
+/// instead, and free that twice.
+pub fn has_fragile_long_messages(provider: &str) -> bool {
+    provider.ends_with(";ofi_rxm")
 }
 
 fn choose_provider(api: Api, env: &Env) -> Result<String> {
@@ -172,7 +172,7 @@ pub fn agree(
     let (trial, offered) = match gpu::may_claim(&provider, &trial.path, env, report) {
         true => (trial, offered),
         false => {
-            let transfers = allowed(match has_fragile_long_messages(api, &provider) {
+            let transfers = allowed(match has_fragile_long_messages(&provider) {
                 true => [Transfer::Rma, Transfer::Tagged],
                 false => [Transfer::Tagged, Transfer::Rma],
             });
