@@ -8,7 +8,6 @@ use crate::socket::{self, Connected};
 use crate::ways::Way;
 use socket2::{SockAddr, Socket};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use weft_core::DeviceId;
 
@@ -39,7 +38,8 @@ impl Target {
             }
         }
         if let Some(source) = &self.source {
-            choose_port_at_connect(socket);
+            // One local port may serve many peers. If that is refused, `bind` takes a port of its own.
+            let _ = socket::set_option(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             socket.bind(source)?;
         }
         Ok(())
@@ -80,20 +80,5 @@ impl Connector {
             route::outgoing_interface(source.ip(), self.target.peer.as_socket()?.ip())
         };
         !self.nics.is_empty() && pinned.or_else(routed).is_some_and(|it| self.nics.contains(&it))
-    }
-}
-
-/// Lets one local port serve many peers. If it is refused, `bind` takes a port of its own.
-fn choose_port_at_connect(socket: &Socket) {
-    let on: libc::c_int = 1;
-    // SAFETY: the pointer and length describe `on`.
-    unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::IPPROTO_IP,
-            libc::IP_BIND_ADDRESS_NO_PORT,
-            (&raw const on).cast(),
-            size_of_val(&on) as _,
-        );
     }
 }

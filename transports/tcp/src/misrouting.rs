@@ -2,8 +2,8 @@
 
 use crate::addressing::Addressing;
 use crate::interfaces::Interface;
-use crate::route;
 use crate::ways::{Kind, Way};
+use crate::{route, socket};
 use socket2::Socket;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -121,13 +121,12 @@ fn incoming_interface(socket: &Socket) -> Option<u32> {
         info: libc::in_pktinfo,
     }
     socket.local_addr().ok().filter(|address| address.is_ipv4())?;
-    let (socket, on): (_, libc::c_int) = (socket.as_raw_fd(), 1);
-    // SAFETY: each pointer and length describe one variable, and all zeroes are a valid `Message`.
+    socket::set_option(socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1).ok()?;
+    let (socket, ip) = (socket.as_raw_fd(), libc::IPPROTO_IP);
+    // SAFETY: the pointer and length describe `message`, and all zeroes are a valid `Message`.
     let message = unsafe {
         let mut message: Message = std::mem::zeroed();
         let mut len = size_of_val(&message) as libc::socklen_t;
-        let (ip, on_len) = (libc::IPPROTO_IP, size_of_val(&on) as _);
-        libc::setsockopt(socket, ip, libc::IP_PKTINFO, (&raw const on).cast(), on_len);
         libc::getsockopt(socket, ip, libc::IP_PKTOPTIONS, (&raw mut message).cast(), &mut len);
         message
     };

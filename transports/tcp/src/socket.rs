@@ -3,6 +3,7 @@
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::net::{RecvFlags, recv};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
+use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -50,13 +51,15 @@ pub fn keep_alive(socket: &Socket, idle: Duration, probes: u32) -> io::Result<()
 /// Has the kernel wait `least` instead of 200 ms, besides a round trip, before it sends again a
 /// packet of which it has no news. Kernels before 6.15 cannot.
 pub fn set_least_timeout(socket: &Socket, least: Duration) -> io::Result<()> {
-    const TCP_RTO_MIN_US: libc::c_int = 45;
-    let micros = least.as_micros() as libc::c_int;
-    let (value, len) = ((&raw const micros).cast(), size_of_val(&micros) as libc::socklen_t);
-    // SAFETY: the pointer and length describe `micros`.
-    let status = unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MIN_US, value, len)
-    };
+    const TCP_RTO_MIN_US: c_int = 45;
+    set_option(socket, libc::IPPROTO_TCP, TCP_RTO_MIN_US, least.as_micros() as c_int)
+}
+
+/// For the integer options that no crate of ours wraps.
+pub fn set_option(socket: &Socket, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+    let (pointer, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the pointer and length describe `value`.
+    let status = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
@@ -197,7 +200,7 @@ pub fn has_read_to_end(socket: &Socket) -> bool {
 
 /// The bytes that were written, and that the peer's kernel has yet to acknowledge.
 pub fn unacknowledged(socket: RawFd) -> u64 {
-    let mut bytes: libc::c_int = 0;
+    let mut bytes: c_int = 0;
     // SAFETY: this request stores one `int`.
     unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &raw mut bytes) };
     bytes as u64
@@ -205,7 +208,7 @@ pub fn unacknowledged(socket: RawFd) -> u64 {
 
 /// Whether a queue or a device below TCP still holds packets of `socket`.
 pub fn has_packets_out(socket: RawFd) -> bool {
-    const SO_MEMINFO: libc::c_int = 55;
+    const SO_MEMINFO: c_int = 55;
     const WMEM_ALLOC: usize = 2;
     let mut counters = [0u32; WMEM_ALLOC + 1];
     let mut len = size_of_val(&counters) as libc::socklen_t;

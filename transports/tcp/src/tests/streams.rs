@@ -224,7 +224,9 @@ fn a_stream_that_has_lost_a_packet_waits_less_for_the_next() {
         rig.run_until(|rig| {
             rig.send_message();
             let timeouts = rig.hosts[SENDER].sh(list);
-            !can_change || timeouts.lines().any(|millis| millis.parse::<u32>().unwrap() < 100)
+            // Older kernels keep their 200 ms, and the stream must work all the same.
+            let least = timeouts.lines().map(|millis| millis.parse::<u32>().unwrap()).min();
+            least.is_some_and(|millis| (millis < 100) == can_change)
         })
         .unwrap();
     });
