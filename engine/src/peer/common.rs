@@ -136,7 +136,12 @@ pub fn tell_records<'a>(
     link.tell(writer.written())
 }
 
-/// Sends them at once if the link can, with no second try. A failure shows at its next poll.
-pub fn send_best_effort<'a>(link: &mut impl Link, records: impl IntoIterator<Item = Record<'a>>) {
-    let _ = tell_records(link, records).and_then(|_| link.push());
+/// Sends them at once if the link can, with no second try, and returns whether it took them. A
+/// failure shows at its next poll.
+pub fn send_best_effort<'a>(
+    link: &mut impl Link,
+    records: impl IntoIterator<Item = Record<'a>>,
+) -> bool {
+    let posted = tell_records(link, records).and_then(|posted| link.push().map(|_| posted));
+    matches!(posted, Ok(Posted::Yes))
 }

@@ -22,6 +22,8 @@ pub struct RailTally {
     is_replaced: bool,
     /// Its last link was fenced by the other end.
     is_excused: bool,
+    /// Its last loss is counted, and no rail has had a link since.
+    awaits_successor: bool,
 }
 
 impl RailTally {
@@ -34,8 +36,17 @@ impl RailTally {
     }
 
     pub fn handle_link_joined(&mut self) {
-        self.is_replaced = true;
+        (self.is_replaced, self.awaits_successor) = (true, false);
         self.counters.reconnects = self.counters.losses;
+    }
+
+    /// For every rail of the peer, after [`handle_link_joined`](Self::handle_link_joined) for the one
+    /// that has the link. A spare is dialled only after the loss, and its taking over is a failover all the same.
+    pub fn handle_any_link_joined(&mut self) {
+        if let Some(loss) = self.suspected.as_mut().filter(|_| !self.is_replaced) {
+            loss.others_remain = true;
+        }
+        self.counters.failovers += u64::from(std::mem::take(&mut self.awaits_successor));
     }
 
     pub fn suspect_loss(&mut self, now: Duration, others_remain: bool) {
@@ -55,6 +66,7 @@ impl RailTally {
         self.counters.losses += 1;
         self.counters.failovers += u64::from(loss.others_remain);
         self.counters.reconnects += u64::from(self.is_replaced);
+        self.awaits_successor = !loss.others_remain && !self.is_replaced;
     }
 
     pub fn confirm_overdue_loss(&mut self, now: Duration) {

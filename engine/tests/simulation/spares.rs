@@ -115,6 +115,31 @@ fn a_spare_that_heals_rejoins_the_others_that_carry() {
     assert!(rails[1..].iter().all(|rail| rail.up), "{rails:?}");
 }
 
+/// The losses and failovers of the first rail, at each host.
+fn counts(world: &World) -> [(u64, u64); 2] {
+    world.hosts.each_ref().map(|host| {
+        let counters = host.status().remove(0).rails[0].counters;
+        (counters.losses, counters.failovers)
+    })
+}
+
+#[test]
+fn a_move_to_a_spare_is_a_failover_and_a_mere_outage_is_not() {
+    let world = world();
+    let (sender, receiver) = world.connect_from(0, || {}).unwrap();
+    set_all_cut(&world, true);
+    pass(&world, 1.5);
+    world.network.set_cut(0, false);
+    transfer(&world, &*sender, &*receiver);
+    set_all_cut(&world, false);
+    pass(&world, 5.0);
+    assert_eq!(counts(&world), [(1, 0); 2]);
+    world.network.set_cut(0, true);
+    transfer(&world, &*sender, &*receiver);
+    pass(&world, 5.0);
+    assert_eq!(counts(&world), [(2, 1); 2]);
+}
+
 #[test]
 fn only_host_memory_is_striped_over_spares() {
     for (reaches_gpu, carriers) in [(false, CABLES - 1), (true, 1)] {

@@ -70,6 +70,7 @@ impl<F: Fabric> Receiving<F> {
             self.in_epoch.remove(rail);
         }
         self.protocol.tallies[rail].handle_link_joined();
+        self.protocol.tallies.0.iter_mut().for_each(RailTally::handle_any_link_joined);
         self.links[rail] = Some(Joined { link, device, targets: Box::new([Target::default(); _]) });
         self.generations[rail] = generation;
         self.joined.insert(rail);

@@ -5,7 +5,7 @@ use super::events::Phase;
 use super::{Doubt, Rail, Sending};
 use crate::flow::{Activity, FlowEnd};
 use crate::ids::{Generation, RailId, RailSet, Token};
-use crate::peer::common::{Common, send_best_effort, tell_records};
+use crate::peer::common::{Common, send_best_effort};
 use crate::peer::direction::Peer;
 use crate::peer::health::{Loss, Traffic, describe_loss};
 use crate::peer::tally::RailTally;
@@ -15,7 +15,7 @@ use crate::rails::quality::Standing;
 use crate::wire::handshake::{Handshake, Hello, ListenAddress, PeerInfo};
 use crate::wire::record::{Generations, Record};
 use std::time::Duration;
-use weft_core::fabric::{Fabric, Link, Posted, Target};
+use weft_core::fabric::{Fabric, Link, Target};
 use weft_core::{Error, ErrorKind, error, info};
 
 /// The preferred rails get this head start before the others are dialled.
@@ -225,10 +225,7 @@ impl<F: Fabric> Sending<F> {
         let Some(control) = self.control.filter(|_| is_running && !rails.is_empty()) else {
             return;
         };
-        let link = self.rail(control).live_link();
-        // A failure shows at the link's next poll.
-        if matches!(tell_records(link, [Record::Dead(rails)]), Ok(Posted::Yes)) {
-            let _ = link.push();
+        if send_best_effort(self.rail(control).live_link(), [Record::Dead(rails)]) {
             self.untold_losses = RailSet::EMPTY;
         }
     }
@@ -336,9 +333,10 @@ impl<F: Fabric> Sending<F> {
     }
 
     fn join(&mut self, rail: RailId, welcomed: Welcomed<F::Link>) {
+        self.rail(rail).tally.handle_link_joined();
+        self.rails.iter_mut().for_each(|rail| rail.tally.handle_any_link_joined());
         let host = &self.common.host;
         let state = &mut self.rails[rail.index()];
-        state.tally.handle_link_joined();
         state.standing.handle_link_joined(host.now());
         (state.link, state.last_trial) = (Some(welcomed.link), None);
         (state.doubt, state.is_dismissed) = (None, false);
