@@ -69,6 +69,8 @@ pub struct Dialer<F: Fabric> {
     refusals: Refusals,
     state: DialState<F>,
     failures: u32,
+    /// When the first of them came.
+    failing_since: Duration,
     attempted_at: Duration,
 }
 
@@ -83,6 +85,7 @@ impl<F: Fabric> Dialer<F> {
             refusals: Refusals::Ignored,
             state: DialState::Resting { until: Duration::ZERO },
             failures: 0,
+            failing_since: Duration::ZERO,
             attempted_at: Duration::ZERO,
         }
     }
@@ -118,6 +121,11 @@ impl<F: Fabric> Dialer<F> {
     /// unanswered for longer than a mere delay explains.
     pub fn seems_unreachable(&self, now: Duration) -> bool {
         self.generation > Generation::FIRST || self.is_unanswered_for(PROMPT, now)
+    }
+
+    /// Whether every attempt has failed for `time`, and the present one has not reached the peer's host.
+    pub fn has_failed_for(&self, time: Duration, now: Duration) -> bool {
+        self.failures > 0 && now > self.failing_since + time && !self.awaits_peer()
     }
 
     pub fn was_refused(&self) -> bool {
@@ -181,6 +189,9 @@ impl<F: Fabric> Dialer<F> {
         let longest = if self.proven { LONGEST_PAUSE } else { LONGEST_PAUSE_UNPROVEN };
         let pause = (FIRST_PAUSE * (1 << self.failures.min(11))).min(longest);
         self.state = DialState::Resting { until: now + pause };
+        if self.failures == 0 {
+            self.failing_since = now;
+        }
         self.failures = self.failures.saturating_add(1);
         self.generation = self.generation.next();
         self.last_error = Some(error);

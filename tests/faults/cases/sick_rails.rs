@@ -19,6 +19,7 @@ cases! {
     slow_rail_from_the_start: |subject| from_the_start(subject, Sickness::Slow),
     short_mtu_from_the_start: |subject| from_the_start(subject, Sickness::Mtu),
     rail_that_never_worked: |subject| from_the_start(subject, Sickness::Dead),
+    slow_rail_that_dies: slow_rail_that_dies,
     rail_that_flaps: rail_that_flaps,
     rails_that_die_in_turn: rails_that_die_in_turn,
     both_rails_lossy: both_rails_lossy,
@@ -113,6 +114,18 @@ fn from_the_start(subject: &Subject, sickness: Sickness) -> Outcome {
     let symptom = sickness.begin(&mut network, 1);
     let mut job = Job::on(subject, network, &[]);
     let connection = job.connect(SENDER, MIXED);
+    expect_cure(job, connection, 1, symptom);
+    Ok(())
+}
+
+fn slow_rail_that_dies(subject: &Subject) -> Outcome {
+    Sickness::Lossy.check_runnable(subject)?;
+    let mut job = Job::new(subject, 2);
+    let connection = job.start_traffic();
+    Sickness::Slow.begin(&mut job.network, 1);
+    await_line(&mut job, connection, 1, "is marked slow");
+    let symptom = Sickness::Dead.begin(&mut job.network, 1);
+    await_line(&mut job, connection, 1, "it takes no more calls");
     expect_cure(job, connection, 1, symptom);
     Ok(())
 }

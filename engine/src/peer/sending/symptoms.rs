@@ -8,10 +8,12 @@ use crate::rails::quality::Symptom;
 use crate::throttle::Topic;
 use std::time::Duration;
 use weft_core::fabric::Fabric;
-use weft_core::{info, warn};
+use weft_core::{Error, info, warn};
 
 /// A rail that has not linked this long after another did is not merely slower to open.
 const LINK_TIME: Duration = Duration::from_secs(3);
+/// A sick rail takes a call within this time, even if it loses half of its packets.
+const SICK_LINK_TIME: Duration = Duration::from_secs(10);
 
 impl<F: Fabric> Sending<F> {
     /// Names both ends of `rail`.
@@ -41,18 +43,15 @@ impl<F: Fabric> Sending<F> {
         // A rail that passes its trials can still be marked for what it does with pieces.
         let tried = state.last_trial.filter(|_| state.standing.has_failed_a_trial());
         let figures = tried.map(|tried| format!(" ({tried})")).unwrap_or_default();
+        let cause = state.dialer.last_error.as_ref().map_or("no answer".into(), Error::to_string);
+        let has_died = state.dialer.has_failed_for(SICK_LINK_TIME, self.common.host.now());
         let evidence = match symptom {
             Symptom::Slow => format!("it has a small fraction of the best rail's rate{figures}"),
             Symptom::Lossy => format!("it loses far more packets than the best rail{figures}"),
             Symptom::Mtu => "short packets cross it, and full-sized ones do not".into(),
-            Symptom::Down if state.dialer.proven => "it keeps stopping".into(),
-            Symptom::Down => {
-                let cause = state.dialer.last_error.as_ref();
-                format!(
-                    "it has never worked ({})",
-                    cause.map_or("no answer".into(), |it| it.to_string())
-                )
-            }
+            Symptom::Down if !state.dialer.proven => format!("it has never worked ({cause})"),
+            Symptom::Down if has_died => format!("it takes no more calls ({cause})"),
+            Symptom::Down => "it keeps stopping".into(),
         };
         let advice = match symptom {
             Symptom::Slow => "check the speed of its NICs and switch ports",
@@ -83,7 +82,11 @@ impl<F: Fabric> Sending<F> {
             let state = &mut self.rails[rail.index()];
             let dialer = &state.dialer;
             let has_failed = dialer.last_error.is_some() && !dialer.awaits_peer();
-            if has_had_time && has_failed && dialer.route.near && !dialer.proven {
+            let has_never_worked = has_had_time && has_failed && !dialer.proven;
+            // A rail with no mark shows as down once it has no link, and its loss has had a warning.
+            let has_died =
+                state.standing.symptom.is_some() && dialer.has_failed_for(SICK_LINK_TIME, now);
+            if dialer.route.near && (has_never_worked || has_died) {
                 self.report_symptom(rail, Symptom::Down);
             } else if state.standing.has_recovered(now) {
                 state.standing.symptom = None;
