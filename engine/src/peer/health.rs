@@ -101,12 +101,14 @@ impl Health {
         host: &Host<F>,
         devices: impl Iterator<Item = DeviceId>,
     ) {
-        let last = std::mem::take(&mut self.losses).pop();
-        if let Some((_, device, loss)) = last
-            && host.may_warn(Topic::Loss(device))
-        {
-            let names: Vec<_> = devices.map(|device| host.device_name(device)).collect();
-            warn!("{loss}; no data was lost, and traffic goes on over {}", names.join(", "));
+        if self.losses.is_empty() {
+            return;
+        }
+        let names = devices.map(|device| host.device_name(device)).collect::<Vec<_>>().join(", ");
+        for (_, device, loss) in self.losses.drain(..) {
+            if host.may_warn(Topic::Loss(device)) {
+                warn!("{loss}; no data was lost, and traffic goes on over {names}");
+            }
         }
     }
 

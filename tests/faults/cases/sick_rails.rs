@@ -21,6 +21,7 @@ cases! {
     rail_that_never_worked: |subject| from_the_start(subject, Sickness::Dead),
     slow_rail_that_dies: slow_rail_that_dies,
     rail_that_flaps: rail_that_flaps,
+    rails_that_die_together: rails_that_die_together,
     rails_that_die_in_turn: rails_that_die_in_turn,
     both_rails_lossy: both_rails_lossy,
     equally_lossy_rails_both_carry: equally_lossy_rails_both_carry,
@@ -127,6 +128,27 @@ fn slow_rail_that_dies(subject: &Subject) -> Outcome {
     let symptom = Sickness::Dead.begin(&mut job.network, 1);
     await_line(&mut job, connection, 1, "it takes no more calls");
     expect_cure(job, connection, 1, symptom);
+    Ok(())
+}
+
+/// One recovery follows all the losses, and must name each.
+fn rails_that_die_together(subject: &Subject) -> Outcome {
+    Sickness::Lossy.check_runnable(subject)?;
+    let mut job = Job::new(subject, 3);
+    let connection = job.start_traffic();
+    job.wait(EVENTUALLY, "every rail to carry", |job| {
+        (0..3).all(|rail| job.network.sent_bytes(SENDER, rail) > 1 << 20)
+    });
+    job.network.drop_flows(RECEIVER, "input", "meta l4proto tcp");
+    job.wait(EVENTUALLY, "three losses", |job| {
+        let log = job.ranks[SENDER].log();
+        (0..3).all(|rail| log.contains(&format!("lost the path from rail{rail} ")))
+    });
+    job.network.heal();
+    for rail in 0..3 {
+        await_line(&mut job, connection, rail, "no data was lost");
+    }
+    job.heal_and_watch(connection);
     Ok(())
 }
 
