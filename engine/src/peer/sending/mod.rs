@@ -59,6 +59,8 @@ struct Rail<F: Fabric> {
     doubt: Option<Doubt>,
     /// Its last link was closed because a better rail had taken over.
     is_dismissed: bool,
+    /// Since its last link, the user has been told that it is now down rather than sick.
+    is_reported_dead: bool,
 }
 
 impl<F: Fabric> Rail<F> {
@@ -376,13 +378,14 @@ impl<F: Fabric> Peer for Sending<F> {
     fn rails(&self) -> impl Iterator<Item = RailView<'_, F::Link>> {
         let is_known = |rail: &Rail<F>| rail.dialer.proven || rail.standing.symptom.is_some();
         let known = RailSet::ALL.zip(&self.rails).filter(move |(_, rail)| is_known(rail));
-        known.map(|(id, rail)| RailView {
+        let now = self.common.host.now();
+        known.map(move |(id, rail)| RailView {
             rail: id,
             device: rail.dialer.route.device,
             counters: rail.tally.counters,
             link: rail.link.as_ref(),
             is_missed: !rail.tally.is_in_doubt() && !rail.is_dismissed,
-            symptom: rail.standing.symptom,
+            symptom: rail.shown_symptom(now),
         })
     }
 

@@ -194,6 +194,7 @@ impl<F: Fabric> Sending<F> {
             tally: RailTally::default(),
             doubt: None,
             is_dismissed: false,
+            is_reported_dead: false,
         };
         self.rails.extend(routes.drain(self.rails.len()..).map(rail));
     }
@@ -339,7 +340,7 @@ impl<F: Fabric> Sending<F> {
         let state = &mut self.rails[rail.index()];
         state.standing.handle_link_joined(host.now());
         (state.link, state.last_trial) = (Some(welcomed.link), None);
-        (state.doubt, state.is_dismissed) = (None, false);
+        (state.doubt, state.is_dismissed, state.is_reported_dead) = (None, false, false);
         self.protocol.watches[rail].handle_link_joined();
         self.live.insert(rail);
         self.protocol.targets[rail].get_or_insert_with(|| Box::new([Target::default(); _]));

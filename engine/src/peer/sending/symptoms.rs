@@ -1,8 +1,8 @@
 //! Tells the user when a rail falls sick or heals, and when a peer changes its transport.
 
-use super::Sending;
 use super::carriers::Tier;
 use super::events::Phase;
+use super::{Rail, Sending};
 use crate::ids::{RailId, RailSet};
 use crate::rails::quality::Symptom;
 use crate::throttle::Topic;
@@ -12,8 +12,26 @@ use weft_core::{Error, info, warn};
 
 /// A rail that has not linked this long after another did is not merely slower to open.
 const LINK_TIME: Duration = Duration::from_secs(3);
-/// A sick rail takes a call within this time, even if it loses half of its packets.
+/// A rail that has a mark and still works takes a call within this time.
 const SICK_LINK_TIME: Duration = Duration::from_secs(10);
+/// The same, for one that may lose half of the packets each way.
+const LOSSY_LINK_TIME: Duration = Duration::from_secs(30);
+
+impl<F: Fabric> Rail<F> {
+    /// Whether it has a mark, and no longer takes calls. The mark is kept for its return, when a few
+    /// trials would tell less than all those that gave it.
+    fn has_died(&self, now: Duration) -> bool {
+        match self.standing.symptom {
+            None | Some(Symptom::Down) => false,
+            Some(Symptom::Lossy) => self.dialer.has_failed_for(LOSSY_LINK_TIME, now),
+            Some(Symptom::Slow | Symptom::Mtu) => self.dialer.has_failed_for(SICK_LINK_TIME, now),
+        }
+    }
+
+    pub(super) fn shown_symptom(&self, now: Duration) -> Option<Symptom> {
+        if self.has_died(now) { Some(Symptom::Down) } else { self.standing.symptom }
+    }
+}
 
 impl<F: Fabric> Sending<F> {
     /// Names both ends of `rail`.
@@ -36,21 +54,23 @@ impl<F: Fabric> Sending<F> {
     }
 
     pub(super) fn report_symptom(&mut self, rail: RailId, symptom: Symptom) {
-        if self.rail(rail).standing.symptom.replace(symptom) == Some(symptom) {
-            return;
+        if self.rail(rail).standing.symptom.replace(symptom) != Some(symptom) {
+            self.warn_of_symptom(rail, symptom);
         }
+    }
+
+    fn warn_of_symptom(&self, rail: RailId, symptom: Symptom) {
         let state = &self.rails[rail.index()];
         // A rail that passes its trials can still be marked for what it does with pieces.
         let tried = state.last_trial.filter(|_| state.standing.has_failed_a_trial());
         let figures = tried.map(|tried| format!(" ({tried})")).unwrap_or_default();
         let cause = state.dialer.last_error.as_ref().map_or("no answer".into(), Error::to_string);
-        let has_died = state.dialer.has_failed_for(SICK_LINK_TIME, self.common.host.now());
         let evidence = match symptom {
             Symptom::Slow => format!("it has a small fraction of the best rail's rate{figures}"),
             Symptom::Lossy => format!("it loses far more packets than the best rail{figures}"),
             Symptom::Mtu => "short packets cross it, and full-sized ones do not".into(),
             Symptom::Down if !state.dialer.proven => format!("it has never worked ({cause})"),
-            Symptom::Down if has_died => format!("it takes no more calls ({cause})"),
+            Symptom::Down if state.is_reported_dead => format!("it takes no more calls ({cause})"),
             Symptom::Down => "it keeps stopping".into(),
         };
         let advice = match symptom {
@@ -82,12 +102,11 @@ impl<F: Fabric> Sending<F> {
             let state = &mut self.rails[rail.index()];
             let dialer = &state.dialer;
             let has_failed = dialer.last_error.is_some() && !dialer.awaits_peer();
-            let has_never_worked = has_had_time && has_failed && !dialer.proven;
-            // A rail with no mark shows as down once it has no link, and its loss has had a warning.
-            let has_died =
-                state.standing.symptom.is_some() && dialer.has_failed_for(SICK_LINK_TIME, now);
-            if dialer.route.near && (has_never_worked || has_died) {
+            if has_had_time && has_failed && dialer.route.near && !dialer.proven {
                 self.report_symptom(rail, Symptom::Down);
+            } else if dialer.route.near && !state.is_reported_dead && state.has_died(now) {
+                state.is_reported_dead = true;
+                self.warn_of_symptom(rail, Symptom::Down);
             } else if state.standing.has_recovered(now) {
                 state.standing.symptom = None;
                 let topic = Topic::Rail(state.dialer.route.device, None);

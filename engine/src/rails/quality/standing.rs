@@ -63,6 +63,8 @@ pub struct Standing {
     failed_trials: u32,
     /// What the last of them showed.
     last_failure: Option<Symptom>,
+    /// How many in a row have shown that.
+    alike_failures: u32,
     next_trial: Duration,
     recheck_pause: Duration,
 }
@@ -160,7 +162,12 @@ impl Standing {
     pub fn handle_trial_failed(&mut self, symptom: Symptom, now: Duration) -> Option<Symptom> {
         (self.has_passed, self.sound_since) = (false, now);
         self.failed_trials = self.failed_trials.saturating_add(1);
-        let is_repeated = self.last_failure.replace(symptom) == Some(symptom);
+        let is_alike = self.last_failure.replace(symptom) == Some(symptom);
+        self.alike_failures = if is_alike { self.alike_failures.saturating_add(1) } else { 1 };
+        // Heavy loss can let nothing through, as a short MTU does. And on a rail that is only slow,
+        // a link's last trial and the next link's first both lose packets.
+        let is_doubtful = symptom == Symptom::Mtu || self.symptom == Some(Symptom::Slow);
+        let is_repeated = self.alike_failures >= if is_doubtful { CONCLUSIVE } else { 2 };
         let is_conclusive = self.failed_trials >= CONCLUSIVE;
         self.next_trial = if is_conclusive { now + TRIAL_PAUSE } else { now };
         // Heavy loss now and then looks like each of the others, so it keeps its name.
@@ -246,8 +253,17 @@ mod tests {
     #[test]
     fn a_symptom_is_reported_only_when_it_repeats() {
         let mut standing = Standing::default();
-        let reported = [Symptom::Slow, Symptom::Slow, Symptom::Mtu, Symptom::Mtu]
-            .map(|symptom| standing.handle_trial_failed(symptom, Duration::ZERO));
-        assert_eq!(reported, [None, None, None, Some(Symptom::Mtu)]);
+        let mut fail = |symptom| standing.handle_trial_failed(symptom, Duration::ZERO);
+        assert_eq!([Symptom::Slow; 2].map(&mut fail), [None, None]);
+        assert_eq!([Symptom::Mtu; 3].map(&mut fail), [None, None, Some(Symptom::Mtu)]);
+        assert_eq!([Symptom::Lossy; 2].map(&mut fail), [None, Some(Symptom::Lossy)]);
+    }
+
+    #[test]
+    fn a_slow_rail_gets_another_mark_only_after_three_trials_that_agree() {
+        let mut standing = Standing { symptom: Some(Symptom::Slow), ..Standing::default() };
+        let mut fail = |symptom| standing.handle_trial_failed(symptom, Duration::ZERO);
+        assert_eq!([Symptom::Slow; 3].map(&mut fail), [None, None, Some(Symptom::Slow)]);
+        assert_eq!([Symptom::Lossy; 3].map(&mut fail), [None, None, Some(Symptom::Lossy)]);
     }
 }
