@@ -3,6 +3,7 @@
 use super::judging::CLEARLY_FASTER;
 use super::{Rail, Sending};
 use crate::ids::{RailId, RailSet};
+use std::cmp::Reverse;
 use std::time::Duration;
 use weft_core::fabric::Fabric;
 
@@ -89,7 +90,12 @@ impl<F: Fabric> Sending<F> {
         self.live.min_by_key(|&id| {
             let rail = &self.rails[id.index()];
             let (standing, is_control) = (&rail.standing, Some(id) == self.control);
-            (!standing.is_sound(), !standing.has_clean_record(), standing.symptom, !is_control)
+            let merits = [
+                standing.is_sound(),
+                standing.has_clean_record(),
+                standing.is_only_suspected_of_loss(),
+            ];
+            (Reverse(merits), standing.symptom, !is_control)
         })
     }
 

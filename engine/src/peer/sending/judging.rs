@@ -6,7 +6,7 @@ use super::{Rail, Sending};
 use crate::ids::{RailId, RailSet};
 use crate::rails::quality::{
     Bar, Deliveries, HEAVY_LOSS, Measurement, PACKET_BYTES, PauseMeter, Rivals, SLOW_RATIO,
-    Setback, Symptom, Trial, Witness,
+    Setback, Standing, Symptom, Trial, Witness,
 };
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link};
@@ -124,6 +124,12 @@ impl<F: Fabric> Sending<F> {
         rails.map(|rail| self.protocol.watches[rail].vouched).max().unwrap_or_default()
     }
 
+    /// Whether a recent probe has been answered on one of `rails`.
+    fn is_answering(&self, rails: RailSet, now: Duration) -> bool {
+        let round_trip = rails.map(|rail| self.protocol.watches[rail].round_trip()).max();
+        now <= self.vouched(rails) + ANSWER_TIME + 2 * round_trip.unwrap_or_default()
+    }
+
     /// In bytes a second, by the job's pieces or else by the last trial.
     fn rate(&self, rail: RailId) -> Option<f64> {
         let tried = self.rails[rail.index()].last_trial.map(|trial| trial.rate);
@@ -165,8 +171,7 @@ impl<F: Fabric> Sending<F> {
     }
 
     fn sample_links(&mut self, now: Duration) {
-        let round_trip = self.live.map(|rail| self.protocol.watches[rail].round_trip()).max();
-        if now > self.vouched(self.live) + ANSWER_TIME + 2 * round_trip.unwrap_or_default() {
+        if !self.is_answering(self.live, now) {
             self.judge.answering_since = now;
         }
         let flows = self.protocol.flows.active();
@@ -196,7 +201,7 @@ impl<F: Fabric> Sending<F> {
             let deliveries = Deliveries { posted, landed, acknowledged };
             watch.sample(deliveries, rivals, standing.is_admitted(), now);
             if self.protocol.phase != Phase::Running {
-                watch.forget_backlog();
+                watch.forget_backlog(standing.is_admitted());
             }
             if is_control && has_acknowledgements {
                 watch.handle_acknowledged(now);
@@ -218,9 +223,13 @@ impl<F: Fabric> Sending<F> {
         self.judge.compared_at.saturating_sub(self.judge.eager_progressed_at)
     }
 
+    /// The rails on which the work of `rail` would be better off than stuck.
     fn sound_others(&self, rail: RailId) -> RailSet {
-        let is_sound = |other: RailId| self.rails[other.index()].standing.is_sound();
-        self.live.filter(|&other| other != rail && is_sound(other)).collect()
+        let others = |is_fit: fn(&Standing) -> bool| -> RailSet {
+            self.live.filter(|&it| it != rail && is_fit(&self.rails[it.index()].standing)).collect()
+        };
+        let sound = others(Standing::is_sound);
+        if sound.is_empty() { others(Standing::is_only_suspected_of_loss) } else { sound }
     }
 
     /// The sound rail that vouches best for the receiver, other than `rail`.
@@ -286,6 +295,8 @@ impl<F: Fabric> Sending<F> {
     pub(super) fn seems_cleaner(&self, other: RailId, rail: RailId) -> bool {
         let [own, theirs] = [rail, other].map(|rail| &self.protocol.watches[rail].loss);
         own.is_persistent()
+            // A rail that delivers next to nothing loses few packets too.
+            && self.is_answering(RailSet::from_iter([other]), self.judge.compared_at)
             && theirs.usual_share() * LOSS_RATIO <= own.share()
             && (own.share() >= HEAVY_LOSS || self.could_replace(other, rail))
     }

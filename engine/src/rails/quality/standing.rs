@@ -79,6 +79,12 @@ impl Standing {
         self.is_admitted() || self.has_passed
     }
 
+    /// Whether it was demoted for losses that may be congestion, and has not been tried since. Its
+    /// trial waits for its pieces, whose landings are reported on a rail that may itself be stuck.
+    pub fn is_only_suspected_of_loss(&self) -> bool {
+        !self.is_sound() && self.last_setback == Some(Symptom::Lossy) && self.failed_trials == 0
+    }
+
     pub fn has_clean_record(&self) -> bool {
         self.setbacks == 0 && self.failed_trials == 0
     }
@@ -248,6 +254,18 @@ mod tests {
         };
         let reports = [SLOW, Setback::Counted(Symptom::Lossy)].map(third_report);
         assert_eq!(reports, [Some(Symptom::Slow), None]);
+    }
+
+    #[test]
+    fn a_demotion_for_loss_is_a_suspicion_until_a_trial_confirms_it() {
+        let mut standing = Standing::default();
+        for (symptom, is_suspected) in [(Symptom::Slow, false), (Symptom::Lossy, true)] {
+            standing.admit(Duration::ZERO);
+            standing.demote(Setback::Counted(symptom), Duration::ZERO);
+            assert_eq!(standing.is_only_suspected_of_loss(), is_suspected);
+        }
+        standing.handle_trial_failed(Symptom::Lossy, Duration::ZERO);
+        assert!(!standing.is_only_suspected_of_loss());
     }
 
     #[test]

@@ -171,12 +171,10 @@ impl LinkWatch {
         let earned = moved as f64 / new.least_rate(rivals, is_admitted).max(1.0);
         let earned = Duration::try_from_secs_f64(earned).unwrap_or(Duration::MAX);
         let since = self.behind_since.map_or(now, |since| since.saturating_add(earned).min(now));
-        // A probe that waits stands for the small messages ahead of it, where their bytes show.
-        let probe = self
-            .timed
-            .filter(|_| is_admitted && new.acknowledged.is_some())
-            .map(|(_, sent_at, _)| since.max(sent_at));
-        self.behind_since = if new.remaining() > 0 { Some(since) } else { probe };
+        self.behind_since = Some(since);
+        if new.remaining() == 0 {
+            self.forget_backlog(is_admitted);
+        }
     }
 
     /// Whether it has lately moved too many bytes to be called slow beside a rail of `best_rate`.
@@ -186,9 +184,12 @@ impl LinkWatch {
         bytes as f64 * SLOW_RATIO > best_rate * end.saturating_sub(start).as_secs_f64()
     }
 
-    /// No landing is reported between two epochs.
-    pub fn forget_backlog(&mut self) {
-        self.behind_since = None;
+    /// For a link that has no pieces, or between two epochs, when no landing is reported. A probe
+    /// that waits still stands for the notes and small messages ahead of it, where their bytes show.
+    pub fn forget_backlog(&mut self, is_admitted: bool) {
+        let probe = self.timed.filter(|_| is_admitted && self.deliveries.acknowledged.is_some());
+        self.behind_since =
+            self.behind_since.zip(probe).map(|(since, (_, sent, _))| since.max(sent));
     }
 
     /// Whether its work would be better off on `witness`, and why.
@@ -289,6 +290,27 @@ mod tests {
         assert_eq!(stuck_after(Case { delivered: |time| 170e3 * time, ..shared }), None);
         let last = Case { delivered: |time| 75e3 * time, is_last: true, ..shared };
         assert_eq!(stuck_after(last), Some(1200));
+    }
+
+    /// Its streams keep a trickle going, and its control socket gets nothing through.
+    #[test]
+    fn between_two_epochs_a_link_is_stuck_only_if_its_probe_waits() {
+        let stall = |answers: bool| {
+            let mut watch = LinkWatch::default();
+            (0..3000).step_by(100).find_map(|time| {
+                let now = millis(time);
+                let deliveries = Deliveries { posted: MIB, landed: 0, acknowledged: Some(time) };
+                watch.sample(deliveries, BUSY, true, now);
+                watch.forget_backlog(true);
+                watch.handle_probe_sent(true, now);
+                let echo = Echo { sequence: watch.sent, retransmits: 0, paused_micros: 0 };
+                if answers {
+                    watch.handle_echo(&echo, now);
+                }
+                watch.stall(&Witness { since: Duration::ZERO, until: now, rate: BUSY.rate }, true)
+            })
+        };
+        assert_eq!([true, false].map(stall), [None, Some(Symptom::Slow)]);
     }
 
     #[test]
