@@ -18,8 +18,9 @@ const OVERLOADED_SHARE: f64 = 1.0 / 8.0;
 /// It must have this share once the other has run out of work. That one's rate is from when it had
 /// to share its path, and the job now waits for this link alone.
 const LAST_SHARE: f64 = 1.0 / 3.0;
-/// It is then overloaded until it could finish in this time. A link falls behind ever more slowly
-/// as its work nears that limit, so with a second it could take nearly three and not be stuck.
+/// It must then keep `OVERLOADED_SHARE` until it could finish in this time. A link falls behind ever
+/// more slowly as its work nears the limit, so with a second it could take nearly three and not be
+/// stuck. Asking `LAST_SHARE` for as long would drop links that only share their path with other flows.
 const LAST_SECONDS: f64 = 0.25;
 /// A rail that gets no more work is left to finish what it has at this share.
 const DEMOTED_SHARE: f64 = 1.0 / 2.0;
@@ -81,10 +82,14 @@ impl Deliveries {
         if !is_admitted {
             return rivals.rate * DEMOTED_SHARE;
         }
-        let (share, seconds) =
-            if rivals.are_idle { (LAST_SHARE, LAST_SECONDS) } else { (OVERLOADED_SHARE, 1.0) };
-        let (least, most) = (rivals.rate / SLOW_RATIO, rivals.rate * share);
-        (self.remaining() as f64 / seconds).clamp(least, most).min(TIMEABLE_RATE)
+        let to_finish_in =
+            |seconds: f64, share: f64| (self.remaining() as f64 / seconds).min(rivals.rate * share);
+        let asked = if rivals.are_idle {
+            to_finish_in(1.0, LAST_SHARE).max(to_finish_in(LAST_SECONDS, OVERLOADED_SHARE))
+        } else {
+            to_finish_in(1.0, OVERLOADED_SHARE)
+        };
+        asked.max(rivals.rate / SLOW_RATIO).min(TIMEABLE_RATE)
     }
 }
 
@@ -296,15 +301,13 @@ mod tests {
         assert_eq!(stuck_after(last), Some(1200));
     }
 
-    /// A host's pauses can make the sound rail's rate read as a fifth of what it is.
+    /// A host's pauses can make the sound rail's rate read far lower than it is.
     #[test]
-    fn the_last_link_at_work_holds_a_message_up_for_under_two_seconds() {
-        let last = Case { best_rate: 5e6, shows_bytes: true, is_last: true, ..DEAD };
-        let needing_2_5_seconds = Case { delivered: |time| 420e3 * time, ..last };
-        let needing_1_8_seconds = Case { delivered: |time| 580e3 * time, ..last };
-        let needing_1_second = Case { delivered: |time| 1e6 * time, ..last };
-        let cases = [needing_2_5_seconds, needing_1_8_seconds, needing_1_second];
-        assert_eq!(cases.map(stuck_after), [Some(1100), Some(1300), None]);
+    fn the_last_link_at_work_is_stuck_unless_it_has_a_share_of_a_congested_path() {
+        let last = Case { best_rate: 10e6, shows_bytes: true, is_last: true, ..DEAD };
+        assert_eq!(stuck_after(Case { delivered: |time| 420e3 * time, ..last }), Some(1300));
+        let with_a_fifth = Case { delivered: |time| 580e3 * time, best_rate: 2.9e6, ..last };
+        assert_eq!(stuck_after(with_a_fifth), None);
     }
 
     /// Its streams keep a trickle going, and its control socket gets nothing through.
