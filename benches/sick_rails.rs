@@ -20,8 +20,8 @@ const BURST_PAUSE: Duration = Duration::from_millis(300);
 const HALF_A_FLAP: Duration = Duration::from_millis(1500);
 /// Of two hosts, in one process. A process has one cell of six hosts.
 const CELLS_AT_ONCE: usize = 4;
-/// A process is started for each such share of the machine.
-const CORES_FOR_A_BATCH: usize = 2;
+/// A process is started for each such share of the machine. Six hosts saturate a smaller one.
+const CORES_FOR_A_BATCH: usize = 4;
 /// The variable that names a process's cells.
 const BATCH: &str = "BENCH_CELLS";
 
