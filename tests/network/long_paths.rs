@@ -1,4 +1,4 @@
-//! Checked traffic over paths with a round trip of 10 ms, where sends complete before they land.
+//! Checked traffic over paths with a long round trip, where sends complete before they land.
 
 use crate::{MIXED, NO_WORKERS, Node, WORKERS};
 use std::thread;
@@ -9,28 +9,30 @@ use weft_testing::traffic::Traffic;
 
 const ROUND_TRIP: Duration = Duration::from_millis(10);
 
-/// Two hosts with `short` rails of veth, and then `long` rails.
-fn distant_pair(short: usize, long: usize, settings: &[(&str, &str)]) -> [Node; 2] {
+/// Two hosts with `short` rails of veth, and then rails with the `long` round trips.
+fn distant_pair(short: usize, long: &[Duration], settings: &[(&str, &str)]) -> [Node; 2] {
     let hosts = Host::pair(short);
-    (short..short + long).for_each(|rail| long_cable(&hosts, rail, ROUND_TRIP));
-    (0..short + long).for_each(|rail| hosts[0].shape(&format!("rail{rail}"), "200mbit"));
+    (short..).zip(long).for_each(|(rail, &round_trip)| long_cable(&hosts, rail, round_trip));
+    (0..short + long.len()).for_each(|rail| hosts[0].shape(&format!("rail{rail}"), "200mbit"));
     hosts.map(|host| Node::open(&host, settings))
 }
 
+fn bytes_by_rail(node: &Node) -> [u64; 2] {
+    let rails = node.engine.status().remove(0).rails;
+    [0, 1].map(|rail| rails.get(rail).map_or(0, |rail| rail.counters.bytes))
+}
+
 fn await_use_of_both_rails(traffic: &mut Traffic, node: &Node) {
-    let bytes = || {
-        let rails = node.engine.status().remove(0).rails;
-        [0, 1].map(|rail| rails.get(rail).map_or(0, |rail| rail.counters.bytes))
-    };
-    let before = bytes();
-    let has_both = || bytes().iter().zip(before).all(|(now, before)| *now > before + (4 << 20));
+    let before = bytes_by_rail(node);
+    let has_both =
+        || bytes_by_rail(node).iter().zip(before).all(|(now, before)| *now > before + (4 << 20));
     traffic.run_until(has_both).unwrap();
 }
 
 #[test]
 fn sends_that_completed_early_survive_the_loss_of_their_rail() {
     isolated(|| {
-        let [a, b] = distant_pair(0, 2, WORKERS);
+        let [a, b] = distant_pair(0, &[ROUND_TRIP; 2], WORKERS);
         let mut traffic = a.traffic_to(&b, MIXED);
         for rail in ["rail0", "rail1"] {
             await_use_of_both_rails(&mut traffic, &a);
@@ -41,11 +43,11 @@ fn sends_that_completed_early_survive_the_loss_of_their_rail() {
     });
 }
 
-/// The long rail is first, and so carries the notes. The short one lends the caller's pages.
+/// The long rail is first, and near enough to keep the notes. The short one lends the caller's pages.
 #[test]
 fn a_send_does_not_complete_early_while_a_short_rail_still_reads_it() {
     isolated(|| {
-        let [a, b] = distant_pair(1, 1, NO_WORKERS);
+        let [a, b] = distant_pair(1, &[Duration::from_millis(4)], NO_WORKERS);
         let mut traffic = Traffic::new(a.on(1), b.on(1), &[1 << 20]).unwrap();
         await_use_of_both_rails(&mut traffic, &a);
         // The sender reuses each buffer as soon as it may, while the receiver is not reading.
@@ -60,10 +62,34 @@ fn a_send_does_not_complete_early_while_a_short_rail_still_reads_it() {
     });
 }
 
+/// A train of probes crosses it at a hundredth of its speed.
+#[test]
+fn a_far_rail_carries_beside_a_near_one() {
+    isolated(|| {
+        let [a, b] = distant_pair(1, &[Duration::from_millis(80)], WORKERS);
+        a.host.shape("rail0", "50mbit");
+        let mut traffic = a.traffic_to(&b, &[1 << 20]);
+        await_use_of_both_rails(&mut traffic, &a);
+        assert_eq!(a.engine.status()[0].rails[1].symptom, None);
+    });
+}
+
+#[test]
+fn small_messages_leave_a_far_rail_for_a_near_one() {
+    isolated(|| {
+        let [a, b] = distant_pair(1, &[ROUND_TRIP], WORKERS);
+        let mut traffic = Traffic::new(a.on(1), b.on(1), &[1 << 10]).unwrap();
+        traffic.run_until(|| bytes_by_rail(&a)[1] > 1 << 20).unwrap();
+        let [far, _] = bytes_by_rail(&a);
+        traffic.deliver(1000).unwrap();
+        assert_eq!(bytes_by_rail(&a)[0], far);
+    });
+}
+
 #[test]
 fn idle_streams_outlive_the_loss_of_several_keepalives() {
     isolated(|| {
-        let [a, b] = distant_pair(0, 1, WORKERS);
+        let [a, b] = distant_pair(0, &[ROUND_TRIP], WORKERS);
         let mut traffic = a.traffic_to(&b, MIXED);
         let ports = || a.host.sh("ss -Htn state established | awk '{ print $3 }' | sort");
         let control = ports();

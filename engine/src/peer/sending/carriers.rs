@@ -1,6 +1,6 @@
 //! Which of a peer's links carry pieces, and which of those carries the notes.
 
-use super::judging::CLEARLY_FASTER;
+use super::judging::{CLEARLY_FASTER, TRIAL_LOSS};
 use super::{Rail, Sending};
 use crate::ids::{RailId, RailSet};
 use std::cmp::Reverse;
@@ -9,6 +9,9 @@ use weft_core::fabric::Fabric;
 
 /// The notes move to a better rail when it has been so at this many ticks in a row.
 const TICKS_TO_MOVE: u32 = 5;
+/// A rail is much farther than another if its round trip is twice as long, and this much more. Less
+/// may be a queue that its first packets met.
+const FARTHER_BY: Duration = Duration::from_millis(5);
 /// A fallback's link is kept for this long after a better rail has taken over, in case that relapses.
 const FALLBACK_GRACE: Duration = Duration::from_secs(2);
 
@@ -54,7 +57,14 @@ impl<F: Fabric> Sending<F> {
         let tier = admitted.map(|rail| self.tier(rail)).min();
         let best: RailSet = admitted.filter(|&rail| Some(self.tier(rail)) == tier).collect();
         let kept = self.control.filter(|&control| best.contains(control));
-        self.control = kept.or(best.first()).or_else(|| self.last_resort());
+        let control = kept.or_else(|| self.promptest(best)).or_else(|| self.last_resort());
+        if let Some(old) = self.control.filter(|&old| Some(old) != control) {
+            let reported_until = self.protocol.watches[old].vouched;
+            for rail in self.live.filter(|&rail| rail != old) {
+                self.protocol.watches[rail].excuse_unreported(reported_until, now);
+            }
+        }
+        self.control = control;
         let (host, endpoints) = (&self.common.host, &self.common.endpoints);
         // Spares may lie anywhere in the PCI tree, so GPU memory is not striped over them.
         let is_striped = tier == Some(Tier::Near)
@@ -129,7 +139,23 @@ impl<F: Fabric> Sending<F> {
             }
         };
         // Small messages test no other rail, so moving them is what shows whether it loses less.
-        let is_better = |other: &RailId| is_faster(other) || self.seems_cleaner(*other, control);
-        self.carrying.filter(|&other| other != control).find(is_better)
+        // They do not return to one that they have left for its losses.
+        let is_better = |&other: &RailId| {
+            let is_clean = self.protocol.watches[other].loss.usual_share() <= TRIAL_LOSS;
+            self.seems_cleaner(other, control)
+                || (self.is_much_nearer(other, control) && is_clean)
+                || (is_faster(&other) && !self.is_much_nearer(control, other))
+        };
+        self.promptest(self.carrying.filter(|&other| other != control).filter(is_better))
+    }
+
+    /// What made the notes leave one rail may have struck another, whose rate does not show it yet.
+    fn promptest(&self, rails: impl Iterator<Item = RailId>) -> Option<RailId> {
+        rails.min_by_key(|&rail| Reverse(self.protocol.watches[rail].vouched))
+    }
+
+    fn is_much_nearer(&self, near: RailId, far: RailId) -> bool {
+        let round_trips = self.least_round_trip(near).zip(self.least_round_trip(far));
+        round_trips.is_some_and(|(near, far)| far > 2 * near + FARTHER_BY)
     }
 }

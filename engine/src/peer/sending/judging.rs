@@ -16,11 +16,16 @@ use weft_core::info;
 const ANSWER_TIME: Duration = Duration::from_millis(450);
 /// A rail's round trip may exceed another's by this much.
 const EXTRA_DELAY: Duration = Duration::from_millis(20);
+/// Half of what an NCCL channel has in flight. Messages complete in order, so a far rail holds the
+/// job up if a near one moves more than this in its round trip.
+const FAR_RAIL_BYTES: f64 = (2 << 20) as f64;
+/// A rail that is marked slow must pass the bar by this factor, or one near it would come and go.
+const RECOVERY_MARGIN: f64 = 1.5;
 /// A rail is lossy if it loses this many times the share that another does. To return, it may lose
 /// half as much.
 const LOSS_RATIO: f64 = 8.0;
 /// A trial may always lose this share.
-const TRIAL_LOSS: f64 = 0.003;
+pub const TRIAL_LOSS: f64 = 0.003;
 /// A rail is clearly better than another if it has this many times its rate.
 pub const CLEARLY_FASTER: f64 = 4.0;
 /// A rail with this many times the best rate gains the job more than a relapse would cost it.
@@ -191,10 +196,10 @@ impl<F: Fabric> Sending<F> {
             let is_control = Some(rail) == self.control;
             let (counts, (posted, landed)) =
                 (self.counts(rail, now), self.protocol.stripe.bytes(rail));
-            let mut others = self.sound_others(rail);
-            let rate = self.surest_rate(others);
+            let others = self.sound_others(rail);
+            let idle = others.filter(|&it| self.protocol.stripe.queued(it) == 0).collect();
             let rivals =
-                Rivals { rate, are_idle: others.all(|it| self.protocol.stripe.queued(it) == 0) };
+                Rivals { rate: self.surest_rate(others), idle_rate: self.surest_rate(idle) };
             let Rail { link, standing, .. } = &self.rails[rail.index()];
             let acknowledged = link.as_ref().and_then(Link::acknowledged_bytes);
             let watch = &mut self.protocol.watches[rail];
@@ -345,8 +350,9 @@ impl<F: Fabric> Sending<F> {
             }
         };
         let least_loss = comparable.map(loss).reduce(f64::min);
+        let is_marked = self.rails[rail.index()].standing.symptom == Some(Symptom::Slow);
         Bar {
-            best_rate: self.best_rate(rivals),
+            best_rate: self.best_rate(rivals) * if is_marked { RECOVERY_MARGIN } else { 1.0 },
             tolerated_loss: least_loss
                 .map_or(HEAVY_LOSS / 2.0, |loss| (loss * LOSS_RATIO / 2.0).max(TRIAL_LOSS)),
         }
@@ -359,8 +365,20 @@ impl<F: Fabric> Sending<F> {
         others.map(|other| other + EXTRA_DELAY).fold(of(rail), Duration::min)
     }
 
+    /// That of the path alone, without the polls, queues and repeats that a probe may wait for.
+    pub(super) fn least_round_trip(&self, rail: RailId) -> Option<Duration> {
+        self.rails[rail.index()].link.as_ref().and_then(Link::least_round_trip)
+    }
+
     fn measure(&self, rail: RailId, trial: &Trial, now: Duration) -> Option<Measurement> {
-        trial.measure(self.counts(rail, now), self.round_trip(rail))
+        let mut measured = trial.measure(self.counts(rail, now), self.round_trip(rail))?;
+        let rivals_rate = self.rivals(rail).map(|it| self.least_rate(it)).fold(0.0, f64::max);
+        if let Some(round_trip) = self.least_round_trip(rail)
+            && round_trip.as_secs_f64() * rivals_rate < FAR_RAIL_BYTES
+        {
+            measured.allow_for_distance(round_trip);
+        }
+        Some(measured)
     }
 
     pub(super) fn judge_trial(&mut self, rail: RailId, trial: &Trial, now: Duration) {

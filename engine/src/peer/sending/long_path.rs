@@ -28,8 +28,7 @@ impl LongPath {
 
 impl<F: Fabric> Sending<F> {
     pub(super) fn measure_long_path(&mut self) {
-        let link = self.control.and_then(|rail| self.rails[rail.index()].link.as_ref());
-        let round_trip = link.and_then(Link::least_round_trip);
+        let round_trip = self.control.and_then(|rail| self.least_round_trip(rail));
         self.long_path.round_trip = round_trip.filter(|&it| it >= LONG_PATH);
     }
 

@@ -100,8 +100,9 @@ impl Standing {
 
     /// Trials grow with the record, so that they outlast a shaper's burst and meet rare losses.
     pub fn trial_scale(&self) -> u64 {
-        let is_lossy = self.last_failure == Some(Symptom::Lossy);
-        1 << (2 * (self.setbacks.saturating_sub(1) + u32::from(is_lossy)).min(2))
+        let is_suspect =
+            self.last_failure == Some(Symptom::Lossy) || self.symptom == Some(Symptom::Slow);
+        1 << (2 * (self.setbacks.saturating_sub(1) + u32::from(is_suspect)).min(2))
     }
 
     /// Whether a rail that is not admitted has yet to be judged. Others are tried only while the peer
@@ -231,6 +232,13 @@ mod tests {
     fn resets_and_rare_setbacks_hold_no_rail_down() {
         assert_eq!(hold_downs(&[(1, Setback::Excused); 4]), [0; 4]);
         assert_eq!(hold_downs(&[(1, SLOW), (1, SLOW), (31, SLOW)]), [0, 2, 0]);
+    }
+
+    /// A shaper's burst, saved up between two trials, would carry half of a short one.
+    #[test]
+    fn a_rail_that_is_marked_slow_gets_longer_trials() {
+        let scale = |symptom| Standing { symptom, ..Standing::default() }.trial_scale();
+        assert_eq!([None, Some(Symptom::Slow)].map(scale), [1, 4]);
     }
 
     #[test]

@@ -13,6 +13,8 @@ const BARE_PROBES: u64 = 2;
 /// path gets no queue, whose drops would pass for loss. The most is what any switch can hold.
 const LEAST_WINDOW: u64 = 10 << 10;
 const GREATEST_WINDOW: u64 = 64 << 10;
+/// A train that moves this much in each round trip is held back by its window and TCP's slow start.
+const WINDOW_LIMITED_BYTES: f64 = 0.75 * LEAST_WINDOW as f64;
 /// A train that has not arrived in this time and a few round trips is judged by the part that has.
 const LENGTH: Duration = Duration::from_millis(400);
 /// What a sound path may take besides its bytes' time: a few ticks, and the window's growth.
@@ -174,6 +176,11 @@ impl fmt::Display for Measurement {
 }
 
 impl Measurement {
+    /// A train cannot fill a long path, so only the job's pieces can show the rate of one.
+    pub fn allow_for_distance(&mut self, least_round_trip: Duration) {
+        self.is_timed &= self.least_rate * least_round_trip.as_secs_f64() < WINDOW_LIMITED_BYTES;
+    }
+
     pub fn symptom(&self, bar: Bar) -> Option<Symptom> {
         let is_late = self.is_timed && self.rate < (bar.best_rate * LEAST_SHARE).min(TIMEABLE_RATE);
         if !self.has_arrivals {
@@ -255,6 +262,17 @@ mod tests {
         };
         assert!(has_met_queue(10, 0));
         assert!(!has_met_queue(0, 0) && !has_met_queue(100, 0) && !has_met_queue(10, 10));
+    }
+
+    #[test]
+    fn a_long_path_is_slow_only_if_it_moves_less_than_a_window_in_a_round_trip() {
+        let symptom = |rate, millis| {
+            let mut measured = run(rate, |_| {}).0.unwrap();
+            measured.allow_for_distance(Duration::from_millis(millis));
+            measured.symptom(BESIDE_25_MB)
+        };
+        assert_eq!(symptom(170e3, 80), None);
+        assert_eq!([symptom(170e3, 20), symptom(25e3, 80)], [Some(Symptom::Slow); 2]);
     }
 
     #[test]

@@ -16,7 +16,7 @@ const CRAWLING: Duration = Duration::from_millis(800);
 /// Where many peers share the rails, TCP gives some of them a quarter of what others get.
 const OVERLOADED_SHARE: f64 = 1.0 / 8.0;
 /// It must have this share once the other has run out of work. That one's rate is from when it had
-/// to share its path, and the job now waits for this link alone.
+/// to share its path, and it could begin on this link's pieces at once.
 const LAST_SHARE: f64 = 1.0 / 3.0;
 /// It must then keep `OVERLOADED_SHARE` until it could finish in this time. A link falls behind ever
 /// more slowly as its work nears the limit, so with a second it could take nearly three and not be
@@ -50,7 +50,8 @@ impl Witness {
 pub struct Rivals {
     /// What the best of them is sure to reach.
     pub rate: f64,
-    pub are_idle: bool,
+    /// The same of those that have run out of work, or 0.
+    pub idle_rate: f64,
 }
 
 /// A link's counts of bytes.
@@ -82,14 +83,12 @@ impl Deliveries {
         if !is_admitted {
             return rivals.rate * DEMOTED_SHARE;
         }
-        let to_finish_in =
-            |seconds: f64, share: f64| (self.remaining() as f64 / seconds).min(rivals.rate * share);
-        let asked = if rivals.are_idle {
-            to_finish_in(1.0, LAST_SHARE).max(to_finish_in(LAST_SECONDS, OVERLOADED_SHARE))
-        } else {
-            to_finish_in(1.0, OVERLOADED_SHARE)
-        };
-        asked.max(rivals.rate / SLOW_RATIO).min(TIMEABLE_RATE)
+        let to_finish_in = |seconds: f64, most: f64| (self.remaining() as f64 / seconds).min(most);
+        to_finish_in(1.0, rivals.rate * OVERLOADED_SHARE)
+            .max(to_finish_in(1.0, rivals.idle_rate * LAST_SHARE))
+            .max(to_finish_in(LAST_SECONDS, rivals.idle_rate * OVERLOADED_SHARE))
+            .max(rivals.rate / SLOW_RATIO)
+            .min(TIMEABLE_RATE)
     }
 }
 
@@ -201,6 +200,12 @@ impl LinkWatch {
             self.behind_since.zip(probe).map(|(since, (_, sent, _))| since.max(sent));
     }
 
+    /// No landing has been reported since `reported_until`, so it may have had nothing left to move.
+    pub fn excuse_unreported(&mut self, reported_until: Duration, now: Duration) {
+        let unreported = now.saturating_sub(reported_until);
+        self.behind_since = self.behind_since.map(|since| (since + unreported).min(now));
+    }
+
     /// Whether its work would be better off on `witness`, and why.
     pub fn stall(&self, witness: &Witness, is_admitted: bool) -> Option<Symptom> {
         // A link that shows only whole pieces may be at work on all of them at once.
@@ -229,7 +234,7 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
-    const BUSY: Rivals = Rivals { rate: 25e6, are_idle: false };
+    const BUSY: Rivals = Rivals { rate: 25e6, idle_rate: 0.0 };
 
     fn millis(count: u64) -> Duration {
         Duration::from_millis(count)
@@ -241,7 +246,7 @@ mod tests {
         /// What it has delivered after so many seconds.
         delivered: fn(f64) -> f64,
         best_rate: f64,
-        is_last: bool,
+        idle_rate: f64,
         answers: bool,
         shows_bytes: bool,
         is_admitted: bool,
@@ -250,7 +255,7 @@ mod tests {
     const DEAD: Case = Case {
         delivered: |_| 0.0,
         best_rate: 25e6,
-        is_last: false,
+        idle_rate: 0.0,
         answers: true,
         shows_bytes: false,
         is_admitted: true,
@@ -267,7 +272,7 @@ mod tests {
             let deliveries = Deliveries { posted: MIB, landed, acknowledged };
             watch.sample(
                 deliveries,
-                Rivals { rate: case.best_rate, are_idle: case.is_last },
+                Rivals { rate: case.best_rate, idle_rate: case.idle_rate },
                 case.is_admitted,
                 now,
             );
@@ -297,17 +302,44 @@ mod tests {
         assert_eq!(stuck_after(shared), Some(900));
         assert_eq!(stuck_after(Case { delivered: |time| 20e3 * time, ..shared }), Some(1100));
         assert_eq!(stuck_after(Case { delivered: |time| 170e3 * time, ..shared }), None);
-        let last = Case { delivered: |time| 75e3 * time, is_last: true, ..shared };
+        let last = Case { delivered: |time| 75e3 * time, idle_rate: 700e3, ..shared };
         assert_eq!(stuck_after(last), Some(1200));
     }
 
     /// A host's pauses can make the sound rail's rate read far lower than it is.
     #[test]
     fn the_last_link_at_work_is_stuck_unless_it_has_a_share_of_a_congested_path() {
-        let last = Case { best_rate: 10e6, shows_bytes: true, is_last: true, ..DEAD };
+        let last = Case { best_rate: 10e6, shows_bytes: true, idle_rate: 10e6, ..DEAD };
         assert_eq!(stuck_after(Case { delivered: |time| 420e3 * time, ..last }), Some(1300));
-        let with_a_fifth = Case { delivered: |time| 580e3 * time, best_rate: 2.9e6, ..last };
+        let with_a_fifth =
+            Case { delivered: |time| 580e3 * time, best_rate: 2.9e6, idle_rate: 2.9e6, ..last };
         assert_eq!(stuck_after(with_a_fifth), None);
+    }
+
+    /// The best of the others is at work, or has fallen sick too.
+    #[test]
+    fn one_idle_rail_among_the_others_is_enough() {
+        let busy =
+            Case { delivered: |time| 100e3 * time, best_rate: 700e3, shows_bytes: true, ..DEAD };
+        assert_eq!(stuck_after(busy), None);
+        assert_eq!(stuck_after(Case { idle_rate: 600e3, ..busy }), Some(1700));
+    }
+
+    #[test]
+    fn time_in_which_no_landing_was_reported_does_not_count() {
+        let mut watch = LinkWatch::default();
+        let finished = Deliveries { posted: MIB / 8, landed: 0, acknowledged: Some(MIB / 8) };
+        for time in (0..=500).step_by(100) {
+            watch.sample(finished, BUSY, true, millis(time));
+        }
+        let witness =
+            |until| Witness { since: Duration::ZERO, until: millis(until), rate: BUSY.rate };
+        assert_eq!(watch.stall(&witness(500), true), Some(Symptom::Slow));
+        watch.excuse_unreported(millis(100), millis(500));
+        assert_eq!(
+            [500, 800].map(|it| watch.stall(&witness(it), true)),
+            [None, Some(Symptom::Slow)]
+        );
     }
 
     /// Its streams keep a trickle going, and its control socket gets nothing through.
