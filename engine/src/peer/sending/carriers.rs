@@ -139,12 +139,11 @@ impl<F: Fabric> Sending<F> {
             }
         };
         // Small messages test no other rail, so moving them is what shows whether it loses less.
-        // They do not return to one that they have left for its losses.
         let is_better = |&other: &RailId| {
-            let is_clean = self.protocol.watches[other].loss.usual_share() <= TRIAL_LOSS;
             self.seems_cleaner(other, control)
-                || (self.is_much_nearer(other, control) && is_clean)
-                || (is_faster(&other) && !self.is_much_nearer(control, other))
+                || self.serves_sooner(other, control)
+                || (is_faster(&other)
+                    && !self.carrying.into_iter().any(|it| self.serves_sooner(it, other)))
         };
         self.promptest(self.carrying.filter(|&other| other != control).filter(is_better))
     }
@@ -154,8 +153,11 @@ impl<F: Fabric> Sending<F> {
         rails.min_by_key(|&rail| Reverse(self.protocol.watches[rail].vouched))
     }
 
-    fn is_much_nearer(&self, near: RailId, far: RailId) -> bool {
+    /// Whether `near` is much nearer than `far`, loses little, and has room for the small messages.
+    fn serves_sooner(&self, near: RailId, far: RailId) -> bool {
         let round_trips = self.least_round_trip(near).zip(self.least_round_trip(far));
         round_trips.is_some_and(|(near, far)| far > 2 * near + FARTHER_BY)
+            && self.protocol.watches[near].loss.usual_share() <= TRIAL_LOSS
+            && self.least_rate(near) > 2.0 * self.judge.eager_rate
     }
 }

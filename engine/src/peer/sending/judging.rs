@@ -48,7 +48,7 @@ pub struct Judge {
     /// The last comparison at which no eager message had been waiting for its acknowledgement.
     eager_progressed_at: Duration,
     /// The rate of eager messages since the comparison before.
-    eager_rate: f64,
+    pub eager_rate: f64,
 }
 
 impl<F: Fabric> Sending<F> {
@@ -375,6 +375,7 @@ impl<F: Fabric> Sending<F> {
         let rivals_rate = self.rivals(rail).map(|it| self.least_rate(it)).fold(0.0, f64::max);
         if let Some(round_trip) = self.least_round_trip(rail)
             && round_trip.as_secs_f64() * rivals_rate < FAR_RAIL_BYTES
+            && !self.rails[rail.index()].standing.was_lately_slow(now)
         {
             measured.allow_for_distance(round_trip);
         }

@@ -59,6 +59,8 @@ pub struct Standing {
     /// In a row, each within the probation.
     setbacks: u32,
     last_setback: Option<Symptom>,
+    /// When the job's pieces last showed it to be slow.
+    slow_at: Option<Duration>,
     /// Since its last admission.
     failed_trials: u32,
     /// What the last of them showed.
@@ -91,6 +93,10 @@ impl Standing {
 
     pub fn has_failed_a_trial(&self) -> bool {
         self.failed_trials > 0
+    }
+
+    pub fn was_lately_slow(&self, now: Duration) -> bool {
+        self.slow_at.is_some_and(|at| now < at + PROBATION)
     }
 
     /// Whether the loss of its link would be no news.
@@ -137,6 +143,9 @@ impl Standing {
         self.last_setback = None;
         let Setback::Counted(symptom) = setback else { return None };
         (self.setbacks, self.last_setback) = (self.setbacks + 1, Some(symptom));
+        if symptom == Symptom::Slow {
+            self.slow_at = Some(now);
+        }
         // A bad cable loses the probes of trials too. Loss under load alone is congestion.
         (self.setbacks >= CONCLUSIVE && symptom != Symptom::Lossy).then_some(symptom)
     }
@@ -232,6 +241,18 @@ mod tests {
     fn resets_and_rare_setbacks_hold_no_rail_down() {
         assert_eq!(hold_downs(&[(1, Setback::Excused); 4]), [0; 4]);
         assert_eq!(hold_downs(&[(1, SLOW), (1, SLOW), (31, SLOW)]), [0, 2, 0]);
+    }
+
+    #[test]
+    fn only_slow_pieces_are_remembered_as_slowness_and_not_for_ever() {
+        let was_slow = |setback, seconds| {
+            let mut standing = Standing::default();
+            standing.admit(Duration::ZERO);
+            standing.demote(setback, Duration::ZERO);
+            standing.was_lately_slow(Duration::from_secs(seconds))
+        };
+        assert!(was_slow(SLOW, 29));
+        assert!(!was_slow(SLOW, 31) && !was_slow(STALL, 1) && !was_slow(Setback::Excused, 1));
     }
 
     /// A shaper's burst, saved up between two trials, would carry half of a short one.
