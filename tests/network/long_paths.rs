@@ -79,10 +79,14 @@ fn small_messages_leave_a_far_rail_for_a_near_one() {
     isolated(|| {
         let [a, b] = distant_pair(1, &[ROUND_TRIP], WORKERS);
         let mut traffic = Traffic::new(a.on(1), b.on(1), &[1 << 10]).unwrap();
-        traffic.run_until(|| bytes_by_rail(&a)[1] > 1 << 20).unwrap();
-        let [far, _] = bytes_by_rail(&a);
-        traffic.deliver(1000).unwrap();
-        assert_eq!(bytes_by_rail(&a)[0], far);
+        // Each waits for the last, as in a collective, so the near rail has room for them all.
+        let mut far_bytes_of_a_round = || {
+            let [before, _] = bytes_by_rail(&a);
+            (0..100).for_each(|_| traffic.deliver(1).unwrap());
+            bytes_by_rail(&a)[0] - before
+        };
+        assert!(far_bytes_of_a_round() > 0);
+        assert!((0..20).any(|_| far_bytes_of_a_round() == 0));
     });
 }
 
