@@ -48,7 +48,8 @@ fn sends_that_completed_early_survive_the_loss_of_their_rail() {
 fn a_send_does_not_complete_early_while_a_short_rail_still_reads_it() {
     isolated(|| {
         let [a, b] = distant_pair(1, &[Duration::from_millis(4)], NO_WORKERS);
-        let mut traffic = Traffic::new(a.on(1), b.on(1), &[1 << 20]).unwrap();
+        // A message of 1 MiB never completes early at this round trip, whichever rails carry it.
+        let mut traffic = Traffic::new(a.on(1), b.on(1), &[512 << 10]).unwrap();
         await_use_of_both_rails(&mut traffic, &a);
         // The sender reuses each buffer as soon as it may, while the receiver is not reading.
         for _ in 0..100 {
