@@ -43,6 +43,43 @@ fn sends_that_completed_early_survive_the_loss_of_their_rail() {
     });
 }
 
+/// Each message could go eagerly, and so on the control link alone.
+#[test]
+fn messages_that_fill_one_long_rail_are_shared_with_another() {
+    isolated(|| {
+        // With the second, the sender runs so far ahead that no credit comes until it pauses.
+        let mixed = [0, 8, 300_007, 16 << 10, 40_001, 1, 600 << 10, 5000];
+        for (rate, sizes) in [("60mbit", &[32 << 10][..]), ("20mbit", &mixed)] {
+            let [a, b] = distant_pair(0, &[ROUND_TRIP; 2], NO_WORKERS);
+            ["rail0", "rail1"].into_iter().for_each(|rail| a.host.shape(rail, rate));
+            let mut traffic = a.traffic_to(&b, sizes);
+            await_use_of_both_rails(&mut traffic, &a);
+            let [first, second] = bytes_by_rail(&a);
+            assert!(first.max(second) < 4 * first.min(second), "{first} and {second} at {rate}");
+        }
+    });
+}
+
+/// Puts would be shared among the rails, and each would wait for its credit.
+#[test]
+fn messages_that_leave_a_long_rail_room_stay_eager_beside_another() {
+    isolated(|| {
+        let [a, b] = distant_pair(0, &[ROUND_TRIP; 2], NO_WORKERS);
+        let mut traffic = a.traffic_to(&b, &[256 << 10]);
+        traffic.run_for(Duration::from_secs(2)).unwrap();
+        let mut round_uses_one_rail = || {
+            let before = bytes_by_rail(&a);
+            for _ in 0..20 {
+                traffic.deliver(1).unwrap();
+                // Neither end polls while the job computes.
+                thread::sleep(3 * ROUND_TRIP);
+            }
+            bytes_by_rail(&a).iter().zip(before).any(|(now, before)| *now == before)
+        };
+        assert!((0..10).any(|_| round_uses_one_rail()));
+    });
+}
+
 /// The long rail is first, and near enough to keep the notes. The short one lends the caller's pages.
 #[test]
 fn a_send_does_not_complete_early_while_a_short_rail_still_reads_it() {

@@ -3,6 +3,7 @@
 
 use super::Sending;
 use crate::buffer::{MessageCopy, UserBuffer};
+use crate::clock::TICK;
 use crate::flow::{Allowance, Burst, RunOfPuts};
 use crate::ids::{FlowKey, RailId};
 use crate::wire::record::Oversize;
@@ -10,10 +11,15 @@ use std::time::Duration;
 use weft_core::fabric::{Fabric, LONG_PATH, Link};
 use weft_core::transport::Request;
 
+/// How many receives NCCL posts on a connection, and so how many puts cross in a round trip.
+const PUTS_A_ROUND_TRIP: usize = 8;
+
 #[derive(Default)]
 pub struct LongPath {
     /// That of the control link at the last tick, if it is long.
     round_trip: Option<Duration>,
+    /// Until then the control link counts as full, beside other rails that carry.
+    full_until: Duration,
     burst: Burst,
     run: RunOfPuts,
     copies: Vec<(FlowKey, MessageCopy)>,
@@ -33,9 +39,32 @@ impl<F: Fabric> Sending<F> {
     }
 
     /// Runs at each tick.
-    pub(super) fn review_long_path(&mut self) {
+    pub(super) fn review_long_path(&mut self, now: Duration) {
         self.measure_long_path();
+        self.notice_full_link(now);
         self.free_copies();
+    }
+
+    /// Eager messages can fill a slow control link without using up a burst. Its probes then wait
+    /// behind them, for longer than the receiver's tick explains.
+    fn notice_full_link(&mut self, now: Duration) {
+        let Some((control, round_trip)) = self.control.zip(self.long_path.round_trip) else {
+            return;
+        };
+        let usual_wait = TICK + TICK / 2 + 2 * round_trip;
+        if self.carrying.has_several()
+            && self.protocol.watches[control].probe_wait(now) > usual_wait
+        {
+            // A put gets its credit only once the queue has drained, so nothing may refill that
+            // before the next probe has had time to tell.
+            self.long_path.full_until = now + usual_wait + 2 * TICK;
+        }
+    }
+
+    /// Whether messages of `len` bytes would move faster as puts, which the rails share.
+    fn is_better_shared(&self, len: usize, round_trip: Duration, now: Duration) -> bool {
+        now < self.long_path.full_until
+            && (PUTS_A_ROUND_TRIP * len) as f64 > self.judge.eager_rate * round_trip.as_secs_f64()
     }
 
     #[inline(never)]
@@ -45,19 +74,21 @@ impl<F: Fabric> Sending<F> {
         message: &UserBuffer,
         tag: i32,
     ) -> Result<Option<Request>, Oversize> {
-        let LongPath { round_trip: Some(round_trip), burst, run, .. } = &mut self.long_path else {
-            return Ok(None);
-        };
+        let Some(round_trip) = self.long_path.round_trip else { return Ok(None) };
         let (now, is_large) = (self.common.host.now(), message.len() > self.eager_limit);
-        if is_large && run.goes_on(*round_trip, now) {
+        if is_large
+            && (self.long_path.run.goes_on(round_trip, now)
+                || self.is_better_shared(message.len(), round_trip, now))
+        {
             return Ok(None);
         }
-        let after = burst.with(message.len(), *round_trip, now);
+        let burst = &mut self.long_path.burst;
+        let after = burst.with(message.len(), round_trip, now);
         // Notes that wait show that the control link is not keeping up.
         if !self.protocol.has_no_notes() || (is_large && after.is_none()) {
             return Ok(None);
         }
-        let allowance = Allowance::new(self.eager_limit, *round_trip);
+        let allowance = Allowance::new(self.eager_limit, round_trip);
         let request =
             self.protocol.flows[key].flow.messages.admit_in_parts(message, tag, allowance)?;
         *burst = request.and(after).unwrap_or(*burst);

@@ -298,7 +298,7 @@ impl<F: Fabric> Peer for Sending<F> {
         }
         self.redial(now);
         self.judge_rails(now, is_periodic);
-        self.review_long_path();
+        self.review_long_path(now);
         self.transmit();
     }
 

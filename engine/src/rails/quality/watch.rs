@@ -140,6 +140,11 @@ impl LinkWatch {
         self.round_trip.unwrap_or_default()
     }
 
+    /// For how long the timed probe has gone unanswered.
+    pub fn probe_wait(&self, now: Duration) -> Duration {
+        self.timed.map_or(Duration::ZERO, |(_, sent_at, _)| now.saturating_sub(sent_at))
+    }
+
     pub fn handle_probe_sent(&mut self, is_bare: bool, now: Duration) {
         if self.unanswered() == 0 {
             self.heard_at = now;
