@@ -47,15 +47,15 @@ fn sends_that_completed_early_survive_the_loss_of_their_rail() {
 #[test]
 fn messages_that_fill_one_long_rail_are_shared_with_another() {
     isolated(|| {
-        // With the second, the sender runs so far ahead that no credit comes until it pauses.
-        let mixed = [0, 8, 300_007, 16 << 10, 40_001, 1, 600 << 10, 5000];
-        for (rate, sizes) in [("60mbit", &[32 << 10][..]), ("20mbit", &mixed)] {
-            let [a, b] = distant_pair(0, &[ROUND_TRIP; 2], NO_WORKERS);
+        for (rate, round_trip) in [("20mbit", ROUND_TRIP), ("60mbit", 3 * ROUND_TRIP)] {
+            let [a, b] = distant_pair(0, &[round_trip; 2], NO_WORKERS);
             ["rail0", "rail1"].into_iter().for_each(|rail| a.host.shape(rail, rate));
-            let mut traffic = a.traffic_to(&b, sizes);
+            let mut traffic =
+                a.traffic_to(&b, &[0, 8, 300_007, 16 << 10, 40_001, 1, 600 << 10, 5000]);
             await_use_of_both_rails(&mut traffic, &a);
             let [first, second] = bytes_by_rail(&a);
-            assert!(first.max(second) < 4 * first.min(second), "{first} and {second} at {rate}");
+            // Left alone, a flow may stumble into puts, but only after hundreds of megabytes.
+            assert!(first + second < 48 << 20, "{first} and {second} at {rate}");
         }
     });
 }

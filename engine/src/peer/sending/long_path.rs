@@ -11,15 +11,18 @@ use std::time::Duration;
 use weft_core::fabric::{Fabric, LONG_PATH, Link};
 use weft_core::transport::Request;
 
-/// How many receives NCCL posts on a connection, and so how many puts cross in a round trip.
-const PUTS_A_ROUND_TRIP: usize = 8;
+/// A receiver answers a probe at its next tick, which may be a little late.
+const ECHO_DELAY: Duration = TICK.saturating_add(Duration::from_millis(20));
+/// Only eight puts cross in a round trip, as NCCL posts that many receives. Shorter ones than this
+/// could move less than eager messages do on one full rail.
+const SHARED_BYTES: usize = 128 << 10;
 
 #[derive(Default)]
 pub struct LongPath {
     /// That of the control link at the last tick, if it is long.
     round_trip: Option<Duration>,
-    /// Until then the control link counts as full, beside other rails that carry.
-    full_until: Duration,
+    /// When the control link was last seen to be full, beside other rails that carry.
+    found_full_at: Option<Duration>,
     burst: Burst,
     run: RunOfPuts,
     copies: Vec<(FlowKey, MessageCopy)>,
@@ -30,6 +33,18 @@ impl LongPath {
     pub fn is_long(&self) -> bool {
         self.round_trip.is_some()
     }
+
+    /// Whether a message must be a put, which the rails share. That gets its credit only once the
+    /// queue has drained, so nothing may refill it before the next probe has had time to tell.
+    fn is_better_shared(&self, len: usize, round_trip: Duration, now: Duration) -> bool {
+        let is_recent = |at| now < at + 2 * TICK + longest_echo(round_trip);
+        len >= SHARED_BYTES && self.found_full_at.is_some_and(is_recent)
+    }
+}
+
+/// What a probe takes behind a queue of one round trip, which is more than an eager message saves.
+fn longest_echo(round_trip: Duration) -> Duration {
+    ECHO_DELAY + 2 * round_trip
 }
 
 impl<F: Fabric> Sending<F> {
@@ -39,32 +54,29 @@ impl<F: Fabric> Sending<F> {
     }
 
     /// Runs at each tick.
-    pub(super) fn review_long_path(&mut self, now: Duration) {
+    pub(super) fn review_long_path(&mut self) {
         self.measure_long_path();
-        self.notice_full_link(now);
         self.free_copies();
     }
 
-    /// Eager messages can fill a slow control link without using up a burst. Its probes then wait
-    /// behind them, for longer than the receiver's tick explains.
-    fn notice_full_link(&mut self, now: Duration) {
-        let Some((control, round_trip)) = self.control.zip(self.long_path.round_trip) else {
-            return;
-        };
-        let usual_wait = TICK + TICK / 2 + 2 * round_trip;
-        if self.carrying.has_several()
-            && self.protocol.watches[control].probe_wait(now) > usual_wait
-        {
-            // A put gets its credit only once the queue has drained, so nothing may refill that
-            // before the next probe has had time to tell.
-            self.long_path.full_until = now + usual_wait + 2 * TICK;
+    /// Eager messages can fill a slow control link without using up a burst, while other rails
+    /// stand idle. Its probes then wait behind them.
+    #[inline(never)]
+    pub(super) fn notice_full_link(&mut self) {
+        let now = self.common.host.now();
+        if self.carrying.has_several() && self.is_echo_overdue(now) {
+            // Eager sends complete with no poll, so it may only be unread.
+            self.progress(false);
+            if self.is_echo_overdue(now) {
+                self.long_path.found_full_at = Some(now);
+            }
         }
     }
 
-    /// Whether messages of `len` bytes would move faster as puts, which the rails share.
-    fn is_better_shared(&self, len: usize, round_trip: Duration, now: Duration) -> bool {
-        now < self.long_path.full_until
-            && (PUTS_A_ROUND_TRIP * len) as f64 > self.judge.eager_rate * round_trip.as_secs_f64()
+    fn is_echo_overdue(&self, now: Duration) -> bool {
+        self.control.zip(self.long_path.round_trip).is_some_and(|(control, round_trip)| {
+            self.protocol.watches[control].probe_wait(now) > longest_echo(round_trip)
+        })
     }
 
     #[inline(never)]
@@ -78,7 +90,7 @@ impl<F: Fabric> Sending<F> {
         let (now, is_large) = (self.common.host.now(), message.len() > self.eager_limit);
         if is_large
             && (self.long_path.run.goes_on(round_trip, now)
-                || self.is_better_shared(message.len(), round_trip, now))
+                || self.long_path.is_better_shared(message.len(), round_trip, now))
         {
             return Ok(None);
         }

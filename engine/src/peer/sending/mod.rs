@@ -181,6 +181,9 @@ impl<F: Fabric> Sending<F> {
         if !self.protocol.flows[key].flow.has_tables() {
             self.allocate_tables(key);
         }
+        if self.long_path.is_long() {
+            self.notice_full_link();
+        }
         // The first attempt does not poll, so that a small message costs one system call.
         let mut request = self.admit(key, message, tag)?;
         if request.is_none() {
@@ -298,7 +301,7 @@ impl<F: Fabric> Peer for Sending<F> {
         }
         self.redial(now);
         self.judge_rails(now, is_periodic);
-        self.review_long_path(now);
+        self.review_long_path();
         self.transmit();
     }
 
