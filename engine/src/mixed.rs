@@ -3,6 +3,7 @@
 use std::time::Duration;
 use weft_core::fabric::{
     Address, Event, Fabric, Fallback, Link, Posted, Put, Reach, Readiness, Span, Target, Tuning,
+    WireCounts,
 };
 use weft_core::{Device, DeviceId, Env, Memory, MemoryKind, Qos, Report, Result, Verdict, error};
 
@@ -328,5 +329,9 @@ unsafe impl<A: Link, B: Link> Link for Either<A, B> {
 
     fn retransmits(&self) -> u64 {
         on_either!(self, link => link.retransmits())
+    }
+
+    fn wire_counts(&self) -> WireCounts {
+        on_either!(self, link => link.wire_counts())
     }
 }

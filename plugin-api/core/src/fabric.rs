@@ -7,6 +7,7 @@
 
 use crate::settings::Declaration;
 use crate::{Device, DeviceId, Env, Memory, MemoryKind, Qos, Report, Result, error};
+use std::ops::{Add, AddAssign};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -320,6 +321,35 @@ pub enum Event<'a> {
     Flushed(u32),
 }
 
+/// What compression and checking did on one link. Each count only grows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WireCounts {
+    /// The payload bytes that this end sent compressed, as it was given them.
+    pub bytes_before_compression: u64,
+    /// What those bytes came to on the wire.
+    pub bytes_after_compression: u64,
+    /// The frames that this end received with a bad checksum or authentication tag.
+    pub corrupt_frames: u64,
+}
+
+impl Add for WireCounts {
+    type Output = Self;
+
+    fn add(mut self, other: Self) -> Self {
+        self += other;
+        self
+    }
+}
+
+impl AddAssign for WireCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes_before_compression += other.bytes_before_compression;
+        self.bytes_after_compression += other.bytes_after_compression;
+        self.corrupt_frames += other.corrupt_frames;
+    }
+}
+
 /// One reliable path. The engine makes one call at a time, from any thread. After an error it only
 /// closes and drops the link.
 ///
@@ -432,5 +462,11 @@ pub unsafe trait Link: Send + 'static {
     /// How many packets the link has sent again, if it knows.
     fn retransmits(&self) -> u64 {
         0
+    }
+
+    /// What the link has compressed, and what it has found corrupt. The engine asks once more after
+    /// an error, so the frame that failed the link must be counted by then.
+    fn wire_counts(&self) -> WireCounts {
+        WireCounts::default()
     }
 }

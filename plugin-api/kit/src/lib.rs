@@ -83,7 +83,7 @@
 #[doc(inline)]
 pub use weft_core::fabric::{
     Address, Event, Fabric, Link, NOTE_BYTES, Posted, Put, Reach, Readiness, SLOTS, Span, Target,
-    Tuning,
+    Tuning, WireCounts,
 };
 #[doc(inline)]
 pub use weft_core::{

@@ -5,7 +5,7 @@ use crate::inbound::Inbound;
 use crate::outbound::Outbound;
 use std::time::Duration;
 use weft_core::Result;
-use weft_core::fabric::{Event, Link, Posted, Put, Readiness, Span, Target};
+use weft_core::fabric::{Event, Link, Posted, Put, Readiness, Span, Target, WireCounts};
 use weft_core::staging::Stageable;
 
 /// A link of a [`Staged`](crate::Staged) fabric.
@@ -150,5 +150,9 @@ unsafe impl<L: Stageable> Link for StagedLink<L> {
 
     fn retransmits(&self) -> u64 {
         self.inner.retransmits()
+    }
+
+    fn wire_counts(&self) -> WireCounts {
+        self.inner.wire_counts()
     }
 }
