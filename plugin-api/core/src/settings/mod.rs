@@ -43,6 +43,11 @@ impl Env {
         self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
+    /// Whether a variable exists, even with an empty value.
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// Parses the variable `name`, or `default` when it is unset.
     pub fn read<T: Value>(&self, name: &str, default: &str) -> Result<T> {
         let text = self.get(name).unwrap_or(default);
