@@ -15,7 +15,7 @@ SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME
 
 .PHONY: all library collectives kernels program run test lint deps generate gpu-verify gpu-compare gpu-failover failover-plot clean
 .PHONY: test-long simulate soak scale bench-failover bench-sick-rails bench-veth bench-long-path speed speed-report
-.PHONY: gpudirect-verify gpu-rdma
+.PHONY: gpudirect-verify gpu-rdma gpu-train
 .PHONY: test-conda test-soft-roce
 .NOTPARALLEL:
 
@@ -125,7 +125,7 @@ kernels:
 gpu-verify gpu-rdma: gpu-%:
 	python3 tests/nccl/nccl_check.py $* $(ARGS)
 
-gpu-compare gpu-failover: gpu-%:
+gpu-compare gpu-train gpu-failover: gpu-%:
 	python3 benches/nccl_bench.py $* $(ARGS)
 
 # The speed table and its plot: about 12 minutes. Delete benches/speed.jsonl to start afresh.

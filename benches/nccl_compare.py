@@ -12,6 +12,7 @@ from pathlib import Path
 import nccl_results
 import rig_path  # noqa: F401
 from delay_line import LongPath, distant_hosts
+from nccl_data import Data
 from nccl_nic import DELAY_US, software_nic
 from nccl_results import DEFAULT_IB, DEFAULT_SOCKET, TUNED_SOCKETS, Row
 from nccl_rig import Environment, Outcome, Rig, hosts, start, tool, workload
@@ -105,6 +106,7 @@ def describe_machine(rig: Rig) -> str:
 def compare(
     rig: Rig,
     setup: Setup,
+    data: Data,
     contenders: dict[str, Environment],
     ops: Sequence[str],
     sizes: Sequence[int],
@@ -115,14 +117,14 @@ def compare(
 ) -> bool:
     """Appends whichever rows `results` lacks, and prints this setup's table."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    place = (describe_machine(rig), boot, str(setup))
+    place = (describe_machine(rig), boot, str(setup), data.label)
     variants = {name: variant(settings) for name, settings in contenders.items()}
     results.parent.mkdir(parents=True, exist_ok=True)
     results.touch()
     rows = [
         row
         for row in nccl_results.read(results)
-        if (row.machine, row.boot, row.setup) == place
+        if (row.machine, row.boot, row.setup, row.data) == place
         and row.variant == variants.get(row.contender, row.variant)
     ]
     failed: set[str] = set()
@@ -138,7 +140,7 @@ def compare(
     def take_turns(numbers: range, network: Environment, stack: contextlib.ExitStack) -> None:
         # Loading NCCL takes longer than most rounds, so all load once, before any is timed.
         command = rig.command(setup.ranks, ops, sizes)
-        common = network | {"RANK_TURNS": "1"} | setup.settings()
+        common = network | {"RANK_TURNS": "1"} | setup.settings() | data.settings
         rigs = {
             name: stack.enter_context(start(command, common | settings))
             for name, settings in contenders.items()

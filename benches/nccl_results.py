@@ -9,9 +9,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import rig_path  # noqa: F401
+from nccl_data import INTEGERS, describe
 from nccl_rig import RigError
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_SOCKET = "socket"
 TUNED_SOCKETS = ("socket-a", "socket-b", "socket-c")
 DEFAULT_IB = "ib"
@@ -21,10 +22,11 @@ DEFAULT_PEERS = (DEFAULT_SOCKET, DEFAULT_IB)
 
 @dataclass(frozen=True)
 class Row:
-    # Speeds compare only within one machine, boot and setup.
+    # Speeds compare only within one machine, boot, setup and data.
     machine: str
     boot: str
     setup: str
+    data: str
     contender: str
     # Its settings and the digest of its library, so that a rebuilt plugin is measured afresh.
     variant: str
@@ -47,7 +49,10 @@ def read(path: Path) -> list[Row]:
             print(f"{path}:{number}: skipping a row that was cut short", file=sys.stderr)
             continue
         try:
-            if (found := fields.pop("format")) != FORMAT:
+            if (found := fields.pop("format")) == 1:
+                # The rig had no other data then.
+                fields["data"] = INTEGERS
+            elif found != FORMAT:
                 raise RigError(f"{path}:{number}: format {found} is not {FORMAT}; use a new file")
             rows.append(Row(**fields))
         except (AttributeError, KeyError, TypeError):
@@ -92,6 +97,10 @@ def latest(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row.variant == variants[row.contender]]
 
 
+def markdown(head: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (head, ["---"] * len(head), *body))
+
+
 def section(rows: Sequence[Row]) -> str:
     names = list(dict.fromkeys(row.contender for row in rows))
     cases: dict[tuple[str, int], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
@@ -99,20 +108,20 @@ def section(rows: Sequence[Row]) -> str:
         cases[row.op, row.bytes][row.contender].append(row)
     rated = [name for name in names if name not in (*DEFAULT_PEERS, *TUNED_SOCKETS)]
     head = ["Operation", "Size", "Rounds", *names, *(f"{n} vs default, tuned" for n in rated)]
-    lines = [head, ["---"] * len(head)]
+    lines = []
     for (op, size), case in sorted(cases.items()):
         times = {n: statistics.median(row.microseconds for row in case[n]) for n in case}
         rounds = str(min(map(len, case.values())))
         figures = [figure(case.get(name, [])) for name in names]
         lines.append([op, size_text(size), rounds, *figures, *(ratios(n, times) for n in rated)])
-    body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return f"{rows[0].setup}; {rows[0].machine}\n\n{body}\n"
+    title = f"{rows[0].setup}; {rows[0].machine}\nData: {describe(rows[0].data)}"
+    return f"{title}\n\n{markdown(head, lines)}\n"
 
 
 def table(rows: Sequence[Row]) -> str:
-    """Markdown: a table of medians for each setup."""
-    setups: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
+    """Markdown: a table of medians for each setup and data."""
+    setups: dict[tuple[str, str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
-        setups[row.machine, row.boot, row.setup].append(row)
+        setups[row.machine, row.boot, row.setup, row.data].append(row)
     key = "Medians, with cores a rank in brackets. GB/s is bus bandwidth; above 1x is faster."
     return "\n".join([*map(section, setups.values()), key])

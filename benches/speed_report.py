@@ -12,7 +12,8 @@ import matplotlib
 import nccl_results
 import rig_path  # noqa: F401
 from matplotlib.figure import Figure
-from nccl_results import DEFAULT_SOCKET, TUNED_SOCKETS, Row, size_text
+from nccl_data import INTEGERS, RANDOM, describe
+from nccl_results import DEFAULT_SOCKET, TUNED_SOCKETS, Row, markdown, size_text
 from nccl_rig import RigError
 
 TWO, FOUR = "2 ranks, rails: unshaped", "4 ranks, rails: unshaped"
@@ -100,9 +101,9 @@ def lines(rows: Sequence[Row]) -> Iterator[list[str]]:
 
 
 def table(rows: Sequence[Row]) -> str:
-    cells = [["Case", "Weft", "Best peer", "Weft's speed", "Rounds"], ["---"] * 5, *lines(rows)]
+    body = markdown(["Case", "Weft", "Best peer", "Weft's speed", "Rounds"], list(lines(rows)))
     machines = "; ".join(sorted({row.machine for row in rows}))
-    return "\n".join(f"| {' | '.join(line)} |" for line in cells) + f"\n\nMachine: {machines}.\n"
+    return f"{body}\n\nMachine: {machines}. Data: {describe(rows[0].data)}.\n"
 
 
 def plot(rows: Sequence[Row], picture: Path) -> None:
@@ -129,8 +130,14 @@ def plot(rows: Sequence[Row], picture: Path) -> None:
         figure.savefig(picture, metadata={"Date": None})
 
 
+def of_one_data(rows: Sequence[Row]) -> list[Row]:
+    """The rows of random data, or of small integers in a file from before the rig had that."""
+    data = RANDOM if any(row.data == RANDOM for row in rows) else INTEGERS
+    return [row for row in rows if row.data == data]
+
+
 def report(results: Path, page: Path, picture: Path) -> None:
-    rows = nccl_results.read(results)
+    rows = of_one_data(nccl_results.read(results))
     before, start, rest = page.read_text().partition(START)
     _, end, after = rest.partition(END)
     if not (start and end):

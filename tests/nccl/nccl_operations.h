@@ -58,6 +58,15 @@ struct Nccl {
   }
 };
 
+// One of NCCL's data types.
+struct Element {
+  int code;
+  size_t bytes;
+
+  bool operator==(const Element& other) const { return code == other.code; }
+};
+constexpr Element kUint32{3, 4}, kFloat32{7, 4}, kBfloat16{9, 2};
+
 // `count` results from `at` are the sum, over the ranks [from, to), of their inputs from `first`.
 struct Expected {
   size_t at, count;
@@ -65,42 +74,47 @@ struct Expected {
   size_t first;
 };
 
-// One rank's part in an operation on floats. As in nccl-tests, its size is that of the larger buffer.
+// One rank's part in an operation. As in nccl-tests, its size is that of the larger buffer.
 struct Operation {
   enum Kind { kAllReduce, kAllGather, kReduceScatter, kBroadcast, kSendRecv, kAllToAll } kind;
   int rank, ranks;
+  Element element;
   size_t count, share;
 
-  Operation(const std::string& name, size_t bytes, int rank, int ranks) : rank(rank), ranks(ranks) {
+  Operation(const std::string& name, size_t bytes, Element element, int rank, int ranks)
+      : rank(rank), ranks(ranks), element(element) {
     static const std::vector<std::string> names = {"allreduce", "allgather", "reducescatter",
                                                    "broadcast", "sendrecv",  "alltoall"};
     auto found = std::find(names.begin(), names.end(), name);
     CHECK(found == names.end());
     kind = Kind(found - names.begin());
     size_t shares = kind == kAllGather || kind == kReduceScatter || kind == kAllToAll ? ranks : 1;
-    share = std::max<size_t>(bytes / 4 / shares, 1);
+    share = std::max<size_t>(bytes / element.bytes / shares, 1);
     count = share * shares;
   }
 
+  size_t bytes() const { return count * element.bytes; }
   int next() const { return (rank + 1) % ranks; }
   int previous() const { return (rank + ranks - 1) % ranks; }
 
-  void launch(const Nccl& nccl, const float* in, float* out, void* comm, cudaStream_t stream) const {
-    constexpr int kFloat32 = 7, kSum = 0, kRoot = 0;
+  void launch(const Nccl& nccl, const char* in, char* out, void* comm, cudaStream_t stream) const {
+    constexpr int kSum = 0, kRoot = 0;
+    int type = element.code;
     CHECK(nccl.groupStart());
     switch (kind) {
-      case kAllReduce: CHECK(nccl.allReduce(in, out, count, kFloat32, kSum, comm, stream)); break;
-      case kAllGather: CHECK(nccl.allGather(in, out, share, kFloat32, comm, stream)); break;
-      case kReduceScatter: CHECK(nccl.reduceScatter(in, out, share, kFloat32, kSum, comm, stream)); break;
-      case kBroadcast: CHECK(nccl.broadcast(in, out, count, kFloat32, kRoot, comm, stream)); break;
+      case kAllReduce: CHECK(nccl.allReduce(in, out, count, type, kSum, comm, stream)); break;
+      case kAllGather: CHECK(nccl.allGather(in, out, share, type, comm, stream)); break;
+      case kReduceScatter: CHECK(nccl.reduceScatter(in, out, share, type, kSum, comm, stream)); break;
+      case kBroadcast: CHECK(nccl.broadcast(in, out, count, type, kRoot, comm, stream)); break;
       case kSendRecv:
-        CHECK(nccl.send(in, count, kFloat32, next(), comm, stream));
-        CHECK(nccl.recv(out, count, kFloat32, previous(), comm, stream));
+        CHECK(nccl.send(in, count, type, next(), comm, stream));
+        CHECK(nccl.recv(out, count, type, previous(), comm, stream));
         break;
       case kAllToAll:
         for (int peer = 0; peer < ranks; peer++) {
-          CHECK(nccl.send(in + peer * share, share, kFloat32, peer, comm, stream));
-          CHECK(nccl.recv(out + peer * share, share, kFloat32, peer, comm, stream));
+          size_t offset = peer * share * element.bytes;
+          CHECK(nccl.send(in + offset, share, type, peer, comm, stream));
+          CHECK(nccl.recv(out + offset, share, type, peer, comm, stream));
         }
     }
     CHECK(nccl.groupEnd());
@@ -120,6 +134,6 @@ struct Operation {
   // The bytes that cross each rank's link, which make its bus bandwidth.
   double busBytes() const {
     double others = double(ranks - 1) / ranks;
-    return count * 4 * (kind == kAllReduce ? 2 * others : count == share ? 1 : others);
+    return bytes() * (kind == kAllReduce ? 2 * others : count == share ? 1 : others);
   }
 };

@@ -10,6 +10,7 @@
 //   ./nccl_ranks /path/to/libnccl.so.2 2 allreduce,alltoall 8,65536,67108864
 //
 // Give NCCL_NET_PLUGIN as a path: each rank then loads its own copy, as separate hosts would.
+// RANK_DATA=kind or folder chooses what is sent, as README.md lists. The default does not compress.
 // RANK_NETNS=prefix puts rank N into the network namespace /var/run/netns/<prefix>N.
 // RANK_CORES=n confines each rank, with every thread that it starts, to n cores of its own.
 // RANK_WITHOUT_RDMA=1 gives the last rank NCCL_IB_DISABLE=1.
@@ -41,6 +42,7 @@
 #include <thread>
 #include <vector>
 
+#include "nccl_data.h"
 #include "nccl_operations.h"
 
 namespace {
@@ -105,24 +107,14 @@ double cpuSeconds() {
   return u.ru_utime.tv_sec + u.ru_stime.tv_sec + 1e-6 * (u.ru_utime.tv_usec + u.ru_stime.tv_usec);
 }
 
-// Small integers, so float sums are exact in any order. They are the hash's top bits, since its low
-// bits repeat at powers of two and would hide a misplaced chunk.
-float value(uint32_t rank, uint32_t i, uint32_t salt) {
-  return (float)(int)((i + salt * 7919u + rank * 1000003u) * 2654435761u >> 22);
-}
-
-// Adds `count` of a rank's values, from its element `first`, in a loop that vectorises.
-void addValues(float* sums, uint32_t count, int rank, size_t first, uint32_t salt) {
-  for (uint32_t i = 0; i < count; i++) sums[i] += value(rank, (uint32_t)first + i, salt);
-}
-
 struct Rank {
   Nccl nccl;
   int rank, ranks;
   pthread_barrier_t* barrier;
+  const Data* data;
   void *firstComm = nullptr, *comm = nullptr;
   cudaStream_t stream = nullptr;
-  float *in = nullptr, *out = nullptr, *host = nullptr;
+  char *in = nullptr, *out = nullptr, *host = nullptr;
 
   void meet() { pthread_barrier_wait(barrier); }
 
@@ -137,33 +129,18 @@ struct Rank {
   }
 
   void verify(const Operation& op, uint32_t salt) {
-    size_t count = op.count;
-    for (size_t i = 0; i < count; i++) host[i] = value(rank, i, salt);
-    CHECK(cudaMemcpyAsync(in, host, count * 4, cudaMemcpyHostToDevice, stream));
-    CHECK(cudaMemsetAsync(out, 0xff, count * 4, stream));
+    data->fill(host, op.count, rank, salt);
+    CHECK(cudaMemcpyAsync(in, host, op.bytes(), cudaMemcpyHostToDevice, stream));
+    CHECK(cudaMemsetAsync(out, 0xff, op.bytes(), stream));
     wait();
     meet();
     op.launch(nccl, in, out, comm, stream);
     wait();
     meet();
-    CHECK(cudaMemcpyAsync(host, out, count * 4, cudaMemcpyDeviceToHost, stream));
+    CHECK(cudaMemcpyAsync(host, out, op.bytes(), cudaMemcpyDeviceToHost, stream));
     wait();
-    for (const Expected& part : op.results()) compare(part, salt);
-  }
-
-  void compare(const Expected& part, uint32_t salt) {
-    auto [at, count, from, to, first] = part;
-    constexpr size_t kBlock = 4096;
-    for (size_t done = 0; done < count; done += kBlock) {
-      float expected[kBlock] = {}, *got = host + at + done;
-      size_t block = std::min(kBlock, count - done);
-      for (int r = from; r < to; r++) addValues(expected, block, r, first + done, salt);
-      if (memcmp(expected, got, block * 4) == 0) continue;
-      size_t i = std::mismatch(expected, expected + block - 1, got).first - expected;
-      fprintf(stderr, "WRONG: rank %d element %zu is %g, not %g\n", rank, at + done + i, got[i],
-              expected[i]);
-      _exit(1);
-    }
+    for (const Expected& part : op.results())
+      if (!data->check(host, part, rank, salt)) _exit(1);
   }
 
   // Seconds for each of `iterations` operations in a row, until the slowest rank has finished.
@@ -194,8 +171,8 @@ struct Rank {
   }
 
   void measure(const std::string& name, size_t bytes) {
-    Operation op(name, bytes, rank, ranks);
-    int iterations = std::clamp<size_t>((128u << 20) / (op.count * 4), 2, 100);
+    Operation op(name, bytes, data->type(), rank, ranks);
+    int iterations = std::clamp<size_t>((128u << 20) / op.bytes(), 2, 100);
     // On a long path a hundred would take seconds.
     if (const char* most = getenv("RANK_ITERATIONS")) iterations = std::min(iterations, atoi(most));
     verify(op, 1);
@@ -260,6 +237,7 @@ int main(int argc, char** argv) {
   size_t largest = 4 * ranks;
   for (auto& size : split(argv[4])) largest = std::max<size_t>(largest, std::stoull(size));
 
+  const Data data(getenv("RANK_DATA") ? getenv("RANK_DATA") : "random");
   pthread_barrier_t barrier;
   pthread_barrier_init(&barrier, nullptr, ranks);
   std::vector<Rank> all;
@@ -276,7 +254,7 @@ int main(int argc, char** argv) {
     if (plugin.find('/') != std::string::npos)
       setenv("NCCL_NET_PLUGIN", privateCopy(plugin).c_str(), 1);
     enterHost(r);
-    Rank rank{Nccl(copies[r].get()), r, ranks, &barrier};
+    Rank rank{Nccl(copies[r].get()), r, ranks, &barrier, &data};
     CHECK(cudaSetDevice(0));
     CHECK(rank.nccl.uniqueId(&id));
     CHECK(rank.nccl.initRank(&rank.firstComm, 1, id, 0));

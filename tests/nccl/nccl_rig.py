@@ -155,7 +155,7 @@ class Rig:
     def build(nccl: Path | None) -> "Rig":
         library = find_nccl(nccl)
         source, program = RIG_DIR / "nccl_ranks.cpp", BUILT / "nccl_ranks"
-        edited = max(file.stat().st_mtime for file in (source, RIG_DIR / "nccl_operations.h"))
+        edited = max(file.stat().st_mtime for file in (source, *RIG_DIR.glob("*.h")))
         if not program.exists() or program.stat().st_mtime < edited:
             program.parent.mkdir(parents=True, exist_ok=True)
             tool("nvcc", "-std=c++17", "-O3", "-o", program, source, "-ldl")

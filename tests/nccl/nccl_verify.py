@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import secrets
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +19,21 @@ PROTOCOLS = {
     for protocol in ("LL", "LL128", "Simple")
 }
 OLD_TABLES = {f"v{version}": version for version in range(6, 12)}
+# What Weft does to the bytes on their way. A key turns compression off unless it is asked for.
+CODINGS = ("compressed", "keyed", "keyed-compressed")
+# The coding, protocol, ranks and data. Random data would not be compressed, and only small integers
+# have exact sums on four ranks.
+CODED = {
+    "compressed-4": ("compressed", "Simple", 4, "integers"),
+    "compressed-bf16": ("compressed", "Simple", 2, "bf16"),
+} | {
+    f"{coding}-{protocol.lower()}": (coding, protocol, 2, "bf16-in-fp32")
+    for coding in CODINGS
+    for protocol in ("LL", "LL128", "Simple")
+}
+TRAININGS = {"ddp": "", "ddp-compressed": "compressed", "ddp-keyed": "keyed"}
 # The slowest come first, so that the others fill in beside them.
-CASES = ["ddp", *PROTOCOLS, "bare-name", *OLD_TABLES]
+CASES = [*TRAININGS, *PROTOCOLS, *CODED, "bare-name", *OLD_TABLES]
 
 
 @dataclass(frozen=True)
@@ -65,20 +79,33 @@ def export_only(version: int, library: Path, folder: Path) -> Path:
     return wrapper
 
 
-def plan(case: str, library: Path, nccl: Path | None, folder: Path) -> list[Job]:
+def coding_settings(coding: str, folder: Path) -> Environment:
+    settings = {"WEFT_COMPRESSION": "on"} if "compressed" in coding else {}
+    if "keyed" in coding:
+        key = folder / "key"
+        key.touch(mode=0o600)
+        key.write_text(f"{secrets.token_hex(32)}\n")
+        settings["WEFT_KEY_FILE"] = str(key)
+    return settings
+
+
+def plan(case: str, library: Path, nccl: Path | None, folder: Path) -> Job:
     # NCCL_NET turns a silent fallback into an error.
     weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library)}
-    if case == "ddp":
-        return [training(case, weft, "ddp-socket"), training("ddp-socket", {"NCCL_NET": "Socket"})]
+    if case in TRAININGS:
+        return training(case, weft | coding_settings(TRAININGS[case], folder), "ddp-socket")
     ranks = 2
     if case in PROTOCOLS:
         weft["NCCL_PROTO"], ranks = PROTOCOLS[case]
+    elif case in CODED:
+        coding, weft["NCCL_PROTO"], ranks, weft["RANK_DATA"] = CODED[case]
+        weft |= coding_settings(coding, folder)
     elif case in OLD_TABLES:
         weft["NCCL_NET_PLUGIN"] = str(export_only(OLD_TABLES[case], library, folder))
     else:
         weft["NCCL_NET_PLUGIN"] = "weft"
         weft["LD_LIBRARY_PATH"] = str(library.parent)
-    return [Job(case, Rig.build(nccl).command(ranks, OPS, SIZES), weft | {"RANK_UNTIMED": "1"})]
+    return Job(case, Rig.build(nccl).command(ranks, OPS, SIZES), weft | {"RANK_UNTIMED": "1"})
 
 
 def attempt(job: Job, extra: Environment, timeout: float) -> Outcome:
@@ -133,5 +160,7 @@ def verify(
 ) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         cases = select(CASES, patterns)
-        jobs = [job for case in cases for job in plan(case, library, nccl, Path(folder))]
+        jobs = [plan(case, library, nccl, Path(folder)) for case in cases]
+        if any(job.twin for job in jobs):
+            jobs.insert(0, training("ddp-socket", {"NCCL_NET": "Socket"}))
         return run_jobs(jobs, extra, parallel, timeout)
