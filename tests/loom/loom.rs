@@ -10,8 +10,6 @@ mod explore;
 mod models;
 mod sync;
 
-#[path = "../../transports/tcp/src/frames.rs"]
-mod frames;
 #[path = "../../transports/tcp/src/handoff.rs"]
 mod handoff;
 #[path = "../../plugin-api/core/src/ordered_copy.rs"]
@@ -20,6 +18,8 @@ mod ordered_copy;
 mod peer_lock;
 #[path = "../../plugin-api/core/src/per_process.rs"]
 mod per_process;
+#[path = "../../transports/tcp/src/put.rs"]
+mod put;
 #[path = "../../transports/tcp/src/revocation_flags.rs"]
 mod revocation_flags;
 #[path = "../../transports/tcp/src/streams/shared.rs"]
@@ -28,10 +28,3 @@ mod stream_shared;
 // What those files name beside `sync`. None of it takes part in their synchronisation.
 use models::per_process::Process;
 use weft_core::LINE;
-
-mod inbox {
-    pub struct Destination {
-        pub address: usize,
-        pub is_polled: bool,
-    }
-}

@@ -30,7 +30,7 @@ fn a_port_scan_does_not_disturb_a_listener() {
         let mut rng = Rng(1);
         for _ in 0..50 {
             let noise: Vec<u8> =
-                b"wtcp3".iter().copied().chain((0..60).map(|_| rng.below(3) as u8)).collect();
+                b"wtcp4".iter().copied().chain((0..100).map(|_| rng.below(3) as u8)).collect();
             call().write_all(&noise).unwrap();
             assert!(listener.accept().unwrap().is_none());
         }
@@ -67,7 +67,7 @@ fn sockets_that_name_no_open_link_are_closed() {
         for link in 0..420u128 {
             // A data stream or a probe connection.
             let purpose = [[1, 1], [2, 0]][link as usize % 2];
-            let preamble = [&b"wtcp3"[..], &purpose, &link.to_le_bytes(), &[0; 8]].concat();
+            let preamble = [&b"wtcp4"[..], &purpose, &link.to_le_bytes(), &[0; 57]].concat();
             let mut caller = call();
             caller.write_all(&preamble).unwrap();
             callers.push(caller);

@@ -142,15 +142,18 @@ impl Health {
     ) -> Option<GiveUp> {
         let (now, timeout) = (host.now(), host.settings.timeout);
         let outage = self.outage.get_or_insert_with(|| Outage::new(now));
-        let is_gone = match outage.assess(dialers.clone(), now, timeout) {
+        let verdict = outage.assess(dialers.clone(), now, timeout);
+        let is_gone = match verdict {
             Verdict::Gone => true,
+            // A peer that has had a link had the right settings, so these answers are not its own.
+            Verdict::Mismatched if !remote.is_established() => false,
             // With nothing waiting, an outage harms nobody yet and may still end.
             Verdict::Unreachable if waiting.is_some() => false,
             Verdict::Late => {
                 warn_of_late_process(host, remote);
                 return None;
             }
-            Verdict::Unreachable | Verdict::Undecided => return None,
+            Verdict::Mismatched | Verdict::Unreachable | Verdict::Undecided => return None,
         };
         let attempt = |dialer: &Dialer<F>| {
             let (device, to) = (host.device_name(dialer.route.device), &dialer.route.peer);
@@ -181,6 +184,9 @@ impl Health {
                 Remote,
                 "cannot connect to {remote}, whose listener is gone or hidden by a firewall; tried {tried}"
             )),
+            (false, false) if verdict == Verdict::Mismatched => {
+                GiveUp::All(error!(Usage, "cannot connect to {remote}; tried {tried}"))
+            }
             (false, false) => GiveUp::All(error!(
                 Remote,
                 "cannot connect to {remote} in {timeout:?} (WEFT_TIMEOUT); tried {tried}; test the path with `weft doctor --listen` and `--connect`"

@@ -17,6 +17,8 @@ pub enum Verdict {
     Late,
     /// Its host says that nobody listens.
     Gone,
+    /// On every route, the settings of the two ends rule a link out.
+    Mismatched,
     /// Nothing has answered for the whole timeout.
     Unreachable,
 }
@@ -57,11 +59,14 @@ impl Outage {
         self.unreachable += step;
         let has_dialers = dialers.clone().next().is_some();
         let all_refused = has_dialers && dialers.clone().all(Dialer::was_refused);
+        let all_mismatch = has_dialers && dialers.clone().all(Dialer::has_mismatch);
         let one_is_believed = dialers.any(Dialer::has_credible_refusal);
         if all_refused || (one_is_believed && self.unreachable > REFUSAL_GRACE) {
             Verdict::Gone
         } else if self.unreachable > timeout {
             Verdict::Unreachable
+        } else if all_mismatch {
+            Verdict::Mismatched
         } else {
             Verdict::Undecided
         }

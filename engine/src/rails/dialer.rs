@@ -18,6 +18,8 @@ const ATTEMPT: Duration = Duration::from_secs(3);
 const PROMPT: Duration = Duration::from_secs(1);
 /// A peer that is running answers a call within this time, even where that takes an ARP timeout.
 const LATE: Duration = Duration::from_millis(1500);
+/// So many attempts in a row do not all meet a rare fault.
+const MISMATCHES: u32 = 4;
 
 /// What a refusal on a route says of the peer. A firewall can refuse just as a host does.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,6 +73,8 @@ pub struct Dialer<F: Fabric> {
     failures: u32,
     /// When the first of them came.
     failing_since: Duration,
+    /// How many of the last ones in a row were for a setting.
+    mismatches: u32,
     attempted_at: Duration,
 }
 
@@ -86,6 +90,7 @@ impl<F: Fabric> Dialer<F> {
             state: DialState::Resting { until: Duration::ZERO },
             failures: 0,
             failing_since: Duration::ZERO,
+            mismatches: 0,
             attempted_at: Duration::ZERO,
         }
     }
@@ -131,6 +136,12 @@ impl<F: Fabric> Dialer<F> {
     pub fn was_refused(&self) -> bool {
         let refused = self.last_error.as_ref().is_some_and(|e| e.kind() == ErrorKind::Refused);
         refused && !self.awaits_peer()
+    }
+
+    /// Whether attempts keep failing for the settings of the two ends, as when their keys differ.
+    /// One such failure proves nothing, since a damaged handshake looks the same.
+    pub fn has_mismatch(&self) -> bool {
+        self.mismatches >= MISMATCHES
     }
 
     pub fn has_credible_refusal(&self) -> bool {
@@ -193,6 +204,8 @@ impl<F: Fabric> Dialer<F> {
             self.failing_since = now;
         }
         self.failures = self.failures.saturating_add(1);
+        let is_mismatch = error.kind() == ErrorKind::Usage;
+        self.mismatches = if is_mismatch { self.mismatches.saturating_add(1) } else { 0 };
         self.generation = self.generation.next();
         self.last_error = Some(error);
     }
@@ -265,7 +278,7 @@ impl<F: Fabric> Dialer<F> {
                 else {
                     unreachable!("the state was matched above");
                 };
-                (self.proven, self.failures) = (true, 0);
+                (self.proven, self.failures, self.mismatches) = (true, 0, 0);
                 (self.refusals, self.is_unknown_to_peer) = (Refusals::Believed, false);
                 self.last_error.take_if(|error| error.kind() == ErrorKind::Refused);
                 Ok(Some(Welcomed { link, opened, peer }))

@@ -19,11 +19,10 @@ pub struct Channel<F: Fabric = Tcp>(pub(crate) F::Link);
 impl<F: Fabric> Channel<F> {
     /// Sends this end's half of the handshake, which must be its first message.
     pub fn send_first(&mut self, message: &[u8]) -> Result<()> {
-        // A new socket has room for it, unless the other end has reset it.
-        if self.0.tell(message)? == Posted::Yes && self.0.push()? {
-            Ok(())
-        } else {
-            Err(error!(Remote, "the out-of-band channel was reset"))
+        // With a key, a caller's message leaves only while it waits for the answer.
+        match self.send(message)? {
+            Posted::Yes => Ok(()),
+            Posted::Busy => Err(error!(Remote, "the out-of-band channel was reset")),
         }
     }
 

@@ -10,6 +10,7 @@ use socket2::{SockAddr, Socket};
 use std::io;
 use std::sync::Arc;
 use weft_core::DeviceId;
+use weft_encryption::Key;
 
 /// A [`Way`] in the terms of socket calls.
 pub struct Target {
@@ -48,6 +49,7 @@ impl Target {
 
 pub struct Connector {
     pub settings: Arc<Settings>,
+    pub key: Option<Key>,
     target: Target,
     /// The index of every interface that is a NIC.
     nics: Arc<[u32]>,
@@ -57,6 +59,7 @@ impl Connector {
     pub fn new(tcp: &Tcp, device: DeviceId, way: Way, port: u16) -> Self {
         Self {
             settings: Arc::clone(&tcp.settings),
+            key: tcp.key.clone(),
             target: Target::new(&tcp.addressing.devices()[device], way, port),
             nics: Arc::clone(&tcp.nics),
         }

@@ -3,9 +3,10 @@
 use crate::Tcp;
 use crate::address::Offer;
 use crate::connector::Connector;
-use crate::preamble::{LinkId, Preamble};
+use crate::preamble::{Greeting, LinkId, Preamble};
 use crate::socket::Connected;
 use crate::ways::{Kind, Way};
+use crate::wire::Wire;
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, Weak};
@@ -63,6 +64,7 @@ fn visit(paths: &mut HashMap<Key, Path>, key: Key, now: Instant) -> &mut Path {
 /// A control socket, and the way by which it was opened.
 pub struct Dialled {
     pub control: Connected,
+    pub wire: Wire,
     pub link: LinkId,
     pub connector: Connector,
     pub path: PathUser,
@@ -79,6 +81,7 @@ struct Attempt {
 pub struct Dial {
     key: Key,
     link: LinkId,
+    greeting: Greeting,
     untried: VecDeque<Way>,
     /// In the order in which they began.
     attempts: Vec<Attempt>,
@@ -111,9 +114,11 @@ impl Dial {
         let (last_worked, preferred) = (path.last_worked, path.last_worked.filter(is_preferred));
         drop(paths);
         ways.sort_by_key(|&way| Some(way) != preferred);
+        let link = LinkId(u128::from_le_bytes(random_bytes()?));
         let mut dial = Self {
             key,
-            link: LinkId(u128::from_le_bytes(random_bytes()?)),
+            link,
+            greeting: Greeting::new(Preamble::Control { link }, tcp.key.as_ref())?,
             head_start: HEAD_START.min(ALL_STARTED / ways.len().max(1) as u32),
             untried: ways.into(),
             attempts: Vec::new(),
@@ -136,9 +141,9 @@ impl Dial {
         let now = Instant::now();
         let mut index = 0;
         while let Some(Attempt { control, .. }) = self.attempts.get(index) {
-            match (Preamble::Control { link: self.link }).send(control) {
-                Ok(false) => index += 1,
-                Ok(true) => return Ok(Some(self.finish(tcp, index))),
+            match self.greeting.send(control) {
+                Ok(None) => index += 1,
+                Ok(Some(wire)) => return Ok(Some(self.finish(tcp, index, wire))),
                 Err(cause) => {
                     let way = self.attempts.remove(index).way;
                     self.record_failure(way, cause);
@@ -207,7 +212,7 @@ impl Dial {
         }
     }
 
-    fn finish(&mut self, tcp: &Tcp, index: usize) -> Dialled {
+    fn finish(&mut self, tcp: &Tcp, index: usize, wire: Wire) -> Dialled {
         let Attempt { way, control, connector } = self.attempts.swap_remove(index);
         self.attempts.clear();
         self.untried.clear();
@@ -220,7 +225,7 @@ impl Dial {
         let users = &mut path.users[usize::from(way.kind.is_meant())];
         let count = users.upgrade().unwrap_or_default();
         *users = Arc::downgrade(&count);
-        Dialled { control, link: self.link, connector, path: PathUser { _count: count } }
+        Dialled { control, wire, link: self.link, connector, path: PathUser { _count: count } }
     }
 }
 

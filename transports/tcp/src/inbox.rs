@@ -1,34 +1,24 @@
-//! Reads frames from a socket, and lands their puts in the caller's memory.
+//! Reads frames from a socket, checks them, and lands their puts in the caller's memory.
+//!
+//! Nobody can have used the bytes of a frame that fails its check. A note is passed on only after
+//! it. A polled buffer is written only after it. Any other buffer is read only once its puts have
+//! been reported, which that one never is. So the link fails, and the engine sends the rest again.
 
-use crate::frames::{
-    END_OF_STREAM, HEADER, NOTE, PING, PUT, PutHeader, QUANTUM, iovec, message, moved,
-};
-use socket2::Socket;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, RawFd};
-use std::ptr;
-use weft_core::wire::Reader;
-use weft_core::{ByteQueue, Result, copy_in_order, error};
+use crate::frames::{HEADER, Header, Kind, MAX_ASIDE, QUANTUM};
+use crate::put::{Destination, PutHeader};
+use crate::wire::{Received, Wire, iovec, iovec_into};
+use std::os::fd::RawFd;
+use std::{ptr, slice};
+use weft_core::{ByteQueue, Error, Result, copy_in_order, error};
 
 /// What is read of a frame that may be a put. A short note fits whole.
 const PEEK_BYTES: usize = 512;
-/// What is read at once of a put that the kernel may not place.
-const STAGED_BYTES: usize = 64 << 10;
-
-/// Where a put lands.
-#[derive(Clone, Copy)]
-pub struct Destination {
-    pub address: usize,
-    /// The GPU may read it while it fills. No CPU promises the order of the kernel's copy, so
-    /// such a put is read aside and placed by `copy_in_order`.
-    pub is_polled: bool,
-}
 
 /// Takes the frames that an [`Inbox`] reads.
 ///
 /// # Safety
 /// `claim` must return memory that is writable for the put's length until `landed`, or until the
-/// inbox is dropped.
+/// inbox is dropped. Unless it is polled, nothing else may touch it meanwhile.
 pub unsafe trait Recipient {
     fn note(&mut self, note: &[u8]) -> Result<()>;
     fn claim(&mut self, put: PutHeader) -> Result<Destination>;
@@ -37,6 +27,11 @@ pub unsafe trait Recipient {
     /// Only a data stream may end.
     fn end_of_stream(&mut self) -> Result<()> {
         Err(error!(Remote, "the peer sent a data stream's end frame on the control socket"))
+    }
+
+    /// Whether a listener's refusal can come now.
+    fn may_be_refused(&self) -> bool {
+        false
     }
 
     /// Whether the next frame is likelier to be a put than a long note.
@@ -50,252 +45,268 @@ pub unsafe trait Recipient {
     }
 }
 
-/// A put whose payload is being read.
+/// A put that has been claimed, and how much of it is in place.
+#[derive(Clone, Copy)]
 struct Landing {
     put: PutHeader,
-    next: Destination,
-    left: usize,
+    destination: Destination,
+    done: usize,
 }
 
-impl Landing {
-    /// How much of it one call may read.
+/// The frame of a put whose body is being read.
+#[derive(Clone, Copy)]
+struct Body {
+    header: Header,
+    landing: Landing,
+    /// Where it is read to: its place in the destination, or the inbox's own buffer.
+    address: usize,
+    filled: usize,
+}
+
+impl Body {
     #[inline]
-    fn next_read(&self) -> usize {
-        if self.next.is_polled { self.left.min(STAGED_BYTES) } else { self.left }
+    fn missing(&self) -> usize {
+        self.header.body_len as usize - self.filled
     }
-}
-
-/// # Safety
-/// `first` must be writable.
-unsafe fn read_both(socket: RawFd, first: libc::iovec, spare: &mut [u8]) -> isize {
-    let mut vectors = [first, iovec(spare.as_mut_ptr().expose_provenance(), spare.len())];
-    // SAFETY: both ranges are writable.
-    unsafe { libc::recvmsg(socket, &mut message(&mut vectors), 0) }
-}
-
-/// Reads the rest of `landing` into its memory, and what follows into `spare`.
-///
-/// # Safety
-/// That memory must be writable.
-unsafe fn read_in_place(
-    socket: RawFd,
-    landing: &Landing,
-    spare: &mut [u8],
-    recipient: &impl Recipient,
-) -> Result<Option<usize>> {
-    recipient.check_source()?;
-    // SAFETY: the vector is the landing's memory.
-    let read =
-        moved(unsafe { read_both(socket, iovec(landing.next.address, landing.left), spare) })?;
-    recipient.check_source().map(|()| read).inspect_err(|_| {
-        // The pages were taken back during the read, so it may have seen what they hold now.
-        let start = ptr::with_exposed_provenance_mut::<u8>(landing.next.address);
-        // SAFETY: the kernel has just written this much of the landing's memory.
-        unsafe { start.write_bytes(0, read.unwrap_or(0).min(landing.left)) };
-    })
-}
-
-/// As [`read_in_place`], for a buffer that the GPU polls.
-///
-/// # Safety
-/// The landing's memory must be writable.
-#[inline(never)]
-unsafe fn read_in_order(
-    socket: RawFd,
-    landing: &Landing,
-    spare: &mut [u8],
-    recipient: &impl Recipient,
-) -> Result<Option<usize>> {
-    let mut staged = [MaybeUninit::<u8>::uninit(); STAGED_BYTES];
-    let staged = &mut staged[..landing.next_read()];
-    recipient.check_source()?;
-    let room = iovec(staged.as_mut_ptr().expose_provenance(), staged.len());
-    // SAFETY: the vector is `staged`.
-    let read = moved(unsafe { read_both(socket, room, spare) })?;
-    recipient.check_source()?;
-    let len = read.unwrap_or(0).min(staged.len());
-    let destination = ptr::with_exposed_provenance_mut(landing.next.address);
-    // SAFETY: the kernel has filled this much of `staged`, which is no more than the landing lacks.
-    unsafe { copy_in_order(staged[..len].assume_init_ref(), destination) };
-    Ok(read)
 }
 
 /// The frames that have partly arrived.
 pub struct Inbox {
+    /// Headers and notes. It is empty while a body is being read.
     bytes: ByteQueue,
+    /// A put that is between two of its frames.
     landing: Option<Landing>,
+    body: Option<Body>,
+    /// Holds a body that cannot go straight to its place, and after it what that decompresses to.
+    aside: Vec<u8>,
+    is_corrupt: bool,
 }
 
 impl Inbox {
-    /// No frame but a put may be longer than `capacity`.
+    /// No frame but a put's may be longer than `capacity`.
     pub fn new(capacity: usize) -> Self {
-        Self { bytes: ByteQueue::new(capacity), landing: None }
+        let bytes = ByteQueue::new(capacity);
+        Self { bytes, landing: None, body: None, aside: Vec::new(), is_corrupt: false }
+    }
+
+    /// Whether a read has failed because bytes changed on the way.
+    pub fn is_corrupt(&self) -> bool {
+        self.is_corrupt
     }
 
     /// Reads until the socket is empty or a quantum is used up. Returns whether it is still open.
     #[inline]
-    pub fn read(&mut self, socket: &Socket, recipient: &mut impl Recipient) -> Result<bool> {
-        let (fd, mut total) = (socket.as_raw_fd(), 0);
-        while total < QUANTUM {
-            let direct = self.landing.as_ref().map_or(0, Landing::next_read);
-            // A put's payload should not be copied twice, and what follows one is usually another.
-            let ahead = match direct {
-                0 if recipient.expects_put() && self.bytes.is_empty() => {
-                    PEEK_BYTES.min(self.bytes.room())
-                }
-                0 => self.bytes.room(),
-                _ if self.landing.as_ref().is_some_and(|landing| landing.left > direct) => 0,
-                _ => HEADER,
-            };
-            let spare = self.bytes.spare(ahead);
-            // SAFETY: `claim` has promised the landing's memory.
-            let read = unsafe {
-                match &self.landing {
-                    None => moved(libc::recv(fd, spare.as_mut_ptr().cast(), ahead, 0)),
-                    Some(landing) if landing.next.is_polled => {
-                        read_in_order(fd, landing, spare, recipient)
-                    }
-                    Some(landing) => read_in_place(fd, landing, spare, recipient),
-                }
-            };
-            let len = match read? {
-                None => break,
-                Some(0) => return Ok(false),
-                Some(len) => len,
-            };
-            self.advance(len.min(direct), recipient)?;
-            self.bytes.commit(len.saturating_sub(direct));
-            self.parse(recipient)?;
-            if len < direct + ahead {
-                break;
+    pub fn read(
+        &mut self,
+        socket: RawFd,
+        wire: &mut Wire,
+        recipient: &mut impl Recipient,
+    ) -> Result<bool> {
+        self.read_frames(socket, wire, recipient).map_err(|error| {
+            if wire.is_corrupt() {
+                self.corruption("a record failed authentication")
+            } else {
+                error
             }
-            total += len;
+        })
+    }
+
+    #[inline]
+    fn read_frames(
+        &mut self,
+        socket: RawFd,
+        wire: &mut Wire,
+        recipient: &mut impl Recipient,
+    ) -> Result<bool> {
+        let mut total = 0;
+        while total < QUANTUM || wire.has_unread()? {
+            let received = match self.body {
+                Some(body) => self.read_body(body, socket, wire, recipient)?,
+                None => {
+                    // A put's payload should not be copied twice.
+                    let is_wary = recipient.expects_put() && self.bytes.is_empty();
+                    let ahead =
+                        self.bytes.room().min(if is_wary { PEEK_BYTES } else { usize::MAX });
+                    // SAFETY: the vector is the queue's own room, of which `parse` leaves some.
+                    let received =
+                        unsafe { wire.receive(socket, &[iovec_into(self.bytes.spare(ahead))]) }?;
+                    self.bytes.commit(received.len);
+                    received
+                }
+            };
+            if received.len > 0 {
+                self.parse(recipient)?;
+            }
+            if !received.has_more {
+                return Ok(!received.is_closed);
+            }
+            total += received.len;
         }
         Ok(true)
     }
 
-    #[inline]
-    fn advance(&mut self, len: usize, recipient: &mut impl Recipient) -> Result<()> {
-        let Some(landing) = &mut self.landing else { return Ok(()) };
-        landing.next.address += len;
-        landing.left -= len;
-        self.landing
-            .take_if(|landing| landing.left == 0)
-            .map_or(Ok(()), |done| recipient.landed(done.put))
+    /// Reads the rest of `body`, and the next header, which is usually that of another put.
+    fn read_body(
+        &mut self,
+        mut body: Body,
+        socket: RawFd,
+        wire: &mut Wire,
+        recipient: &mut impl Recipient,
+    ) -> Result<Received> {
+        let (start, missing) = (body.address + body.filled, body.missing());
+        let vectors = [iovec(start, missing), iovec_into(self.bytes.spare(HEADER))];
+        recipient.check_source()?;
+        // SAFETY: `begin_body` has found room for the whole body, and the other vector is the queue's.
+        let received = unsafe { wire.receive(socket, &vectors) }?;
+        let len = received.len.min(missing);
+        recipient.check_source().inspect_err(|_| {
+            // The pages were taken back during the read, so it may have seen what they hold now.
+            // SAFETY: the read has just written this much there.
+            unsafe { ptr::with_exposed_provenance_mut::<u8>(start).write_bytes(0, len) };
+        })?;
+        self.bytes.commit(received.len - len);
+        body.filled += len;
+        self.advance(body, recipient).map(|()| received)
     }
 
     #[inline]
     fn parse(&mut self, recipient: &mut impl Recipient) -> Result<()> {
-        while let Some((header, body)) = self.bytes.bytes().split_first_chunk::<HEADER>() {
-            let (kind, mut fields) = (header[0], Reader::new(&header[4..]));
-            let put = PutHeader {
-                slot: header[1],
-                len: fields.get()?,
-                offset: fields.get()?,
-                stamp: fields.get()?,
+        while let Some((header, rest)) = self.bytes.bytes().split_first_chunk() {
+            let Some(header) = Header::decode(header)? else {
+                return Err(self.corruption("a frame's header failed its checksum"));
             };
-            let len = put.len as usize;
-            let here = &body[..len.min(body.len())];
-            let consumed = HEADER + here.len();
-            match kind {
-                NOTE if here.len() == len => recipient.note(here)?,
-                NOTE if len - here.len() <= self.bytes.room() => break,
-                PING if len == 0 => {}
-                END_OF_STREAM if len == 0 => recipient.end_of_stream()?,
-                PUT if len > 0 => {
-                    let next = recipient.claim(put)?;
-                    // SAFETY: `claim` promises `len` bytes, and `here` has no more.
-                    unsafe { copy_in_order(here, ptr::with_exposed_provenance_mut(next.address)) };
-                    self.landing = Some(Landing { put, next, left: len });
-                    self.advance(consumed - HEADER, recipient)?;
+            let len = header.body_len as usize;
+            let here = len.min(rest.len());
+            match header.kind {
+                Kind::Note if here == len => {
+                    if !header.matches(&rest[..len]) {
+                        return Err(self.corruption("a note failed its checksum"));
+                    }
+                    recipient.note(&rest[..len])?;
                 }
-                _ => {
-                    return Err(error!(
-                        Remote,
-                        "the peer sent a frame of kind {kind} and {len} bytes"
-                    ));
+                Kind::Note if len - here <= self.bytes.room() => break,
+                Kind::Ping if len == 0 => {}
+                Kind::EndOfStream if len == 0 && self.landing.is_none() => {
+                    recipient.end_of_stream()?;
+                }
+                Kind::Put | Kind::CompressedPut if len > 0 => {
+                    let body = self.begin_body(header, recipient)?;
+                    let start = ptr::with_exposed_provenance_mut::<u8>(body.address);
+                    // SAFETY: `begin_body` has found room for `len` bytes, and `here` is no more.
+                    unsafe { start.copy_from(self.bytes.bytes()[HEADER..].as_ptr(), here) };
+                    self.advance(Body { filled: here, ..body }, recipient)?;
+                }
+                Kind::Refusal if recipient.may_be_refused() => {
+                    return Err(crate::wire::refused(header.put.slot));
+                }
+                kind => {
+                    return Err(error!(Remote, "the peer sent a {kind:?} frame of {len} bytes"));
                 }
             }
-            self.bytes.consume(consumed);
+            self.bytes.consume(HEADER + here);
         }
         Ok(())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::frames::{Outbox, Outgoing};
-    use socket2::{Domain, Type};
-
-    #[derive(Default)]
-    struct Recorder {
-        notes: Vec<Vec<u8>>,
-        memory: Vec<u8>,
-        landed: Vec<u32>,
+    /// Finds room for the body that `header` announces, and checks that it fits its put.
+    fn begin_body(&mut self, header: Header, recipient: &mut impl Recipient) -> Result<Body> {
+        let (put, body_len, part_len) =
+            (header.put, header.body_len as usize, header.part_len as usize);
+        let landing = match self.landing.take() {
+            Some(landing) => landing,
+            None => Landing { put, destination: recipient.claim(put)?, done: 0 },
+        };
+        let is_compressed = header.kind == Kind::CompressedPut;
+        let is_aside = is_compressed || landing.destination.is_polled;
+        let fits = landing.put == put
+            && part_len <= put.len as usize - landing.done
+            && (body_len == part_len || (is_compressed && body_len < part_len))
+            && (part_len <= MAX_ASIDE || !is_aside);
+        if !fits {
+            return Err(error!(Remote, "the peer sent a frame that does not fit its put"));
+        }
+        let mut address = landing.destination.address + landing.done;
+        if is_aside {
+            let expanded =
+                if is_compressed && landing.destination.is_polled { part_len } else { 0 };
+            if self.aside.len() < body_len + expanded {
+                self.aside = vec![0; (part_len + expanded).next_power_of_two()];
+            }
+            address = self.aside.as_mut_ptr().expose_provenance();
+        }
+        Ok(Body { header, landing, address, filled: 0 })
     }
 
-    // SAFETY: the tests size `memory` for every put, and never resize it.
-    unsafe impl Recipient for Recorder {
-        fn note(&mut self, note: &[u8]) -> Result<()> {
-            self.notes.push(note.to_vec());
-            Ok(())
+    /// Keeps `body` until it is whole. Then checks it, places it, and reports a put that it ends.
+    fn advance(&mut self, body: Body, recipient: &mut impl Recipient) -> Result<()> {
+        self.body = Some(body).filter(|body| body.missing() > 0);
+        if self.body.is_some() {
+            return Ok(());
         }
-
-        fn claim(&mut self, put: PutHeader) -> Result<Destination> {
-            let address = self.memory.as_mut_ptr().expose_provenance() + put.offset as usize;
-            Ok(Destination { address, is_polled: put.stamp.is_multiple_of(2) })
+        let Body { header, mut landing, address, filled } = body;
+        // SAFETY: all of it has been written, and nothing else touches the room of a body.
+        let bytes = unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), filled) };
+        if !header.matches(bytes) {
+            return Err(self.corruption("a payload failed its checksum"));
         }
-
-        fn landed(&mut self, put: PutHeader) -> Result<()> {
-            self.landed.push(put.stamp);
-            Ok(())
+        // SAFETY: `claim` has promised the put's memory, in which `begin_body` has found this part.
+        unsafe { self.place(&header, &landing) }?;
+        landing.done += header.part_len as usize;
+        if landing.done == landing.put.len as usize {
+            return recipient.landed(landing.put);
         }
+        self.landing = Some(landing);
+        Ok(())
     }
 
-    fn pair() -> (Socket, Socket) {
-        let (left, right) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-        left.set_send_buffer_size(4096).unwrap();
-        (left, right)
+    /// Moves a body that was read aside to its place.
+    ///
+    /// # Safety
+    /// The destination must be writable for the frame's part, after what is done.
+    unsafe fn place(&mut self, header: &Header, landing: &Landing) -> Result<()> {
+        let (body_len, part_len) = (header.body_len as usize, header.part_len as usize);
+        let Destination { address, is_polled } = landing.destination;
+        let place = ptr::with_exposed_provenance_mut(address + landing.done);
+        let decompress = |block: &[u8], part: &mut [u8]| {
+            weft_codec::decompress(block, part)
+                .map_err(|_| error!(Remote, "the peer sent a block that does not decompress"))
+        };
+        let part = match (header.kind == Kind::CompressedPut, is_polled) {
+            (false, false) => return Ok(()),
+            (false, true) => &self.aside[..part_len],
+            (true, false) => {
+                // SAFETY: the part is writable, and nothing else touches a buffer that is not polled.
+                let part = unsafe { slice::from_raw_parts_mut(place, part_len) };
+                return decompress(&self.aside[..body_len], part);
+            }
+            (true, true) => {
+                let (block, part) = self.aside[..body_len + part_len].split_at_mut(body_len);
+                decompress(block, part)?;
+                part
+            }
+        };
+        // SAFETY: `part` is as long as the writable part of the destination.
+        unsafe { copy_in_order(part, place) };
+        Ok(())
     }
 
-    #[test]
-    fn notes_and_puts_survive_any_cutting_by_the_socket() {
-        let lens = [1, 15, 16, 17, 70_000, 3, 4000, 129, 9000, 2, 2, 2];
-        let source: Vec<u8> = (0..lens.iter().sum::<u32>()).map(|at| (at % 251) as u8).collect();
-        let notes: Vec<Vec<u8>> =
-            (0..lens.len()).map(|index| vec![index as u8; index * 5]).collect();
-        let (mut outbox, mut offset) = (Outbox::new(4096, 16), 0);
-        for ((op, len), note) in (0..).zip(lens).zip(&notes) {
-            let (header, at) = (PutHeader { slot: 0, len, offset, stamp: op }, offset as usize);
-            // SAFETY: `source` outlives the outbox's use.
-            assert!(unsafe {
-                outbox.add_put(Outgoing {
-                    header,
-                    source: source[at..].as_ptr().expose_provenance(),
-                    op,
-                    may_lend: true,
-                })
-            });
-            assert!(outbox.add_note(note));
-            offset += len;
-        }
-        let ((left, right), mut inbox, mut sent) = (pair(), Inbox::new(HEADER + 55), Vec::new());
-        let mut recorder = Recorder { memory: vec![0; source.len()], ..Recorder::default() };
-        for _ in 0..1000 {
-            outbox.write(&left, |op| sent.push(op)).unwrap();
-            inbox.read(&right, &mut recorder).unwrap();
-        }
-        let all: Vec<u32> = (0..lens.len() as u32).collect();
-        assert_eq!((&sent, &recorder.landed, &recorder.notes), (&all, &all, &notes));
-        assert!(recorder.memory == source && outbox.is_empty());
+    #[cold]
+    fn corruption(&mut self, what: &str) -> Error {
+        self.is_corrupt = true;
+        error!(
+            Remote,
+            "bytes changed on the way ({what}); check the NICs, cables and switches of this path"
+        )
     }
 
-    #[test]
-    fn a_note_that_can_never_fit_is_an_error() {
-        let ((left, right), mut outbox) = (pair(), Outbox::new(200, 0));
-        assert!(outbox.add_note(&[0; 100]));
-        outbox.write(&left, |_| {}).unwrap();
-        assert!(Inbox::new(HEADER + 99).read(&right, &mut Recorder::default()).is_err());
+    pub fn has_buffer(&self) -> bool {
+        !self.aside.is_empty()
+    }
+
+    /// Gives back the room for bodies, unless it is in use.
+    pub fn shrink(&mut self) {
+        if self.body.is_none() {
+            self.aside = Vec::new();
+        }
     }
 }

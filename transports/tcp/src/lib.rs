@@ -3,15 +3,20 @@
 //! A link is one *control* socket, which the calling thread drives. While long puts flow it also
 //! has a few *data streams*, which a pool of workers shared by all links drives, if cores allow.
 //! Notes and short puts take the control socket; each long put takes whichever stream is free.
+//!
+//! On each socket an encoder cuts puts into frames, sums them and may compress them. Below the
+//! frames, the socket's wire encrypts its bytes if there is a key.
 
 mod address;
 mod addressing;
+mod bottleneck;
 mod cables;
 mod connector;
 mod cores;
 #[doc(hidden)]
 pub mod diagnosis;
 mod dial;
+mod encoder;
 mod frames;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -24,9 +29,11 @@ mod link;
 mod listener;
 mod misrouting;
 mod neighbour;
+mod outbox;
 mod path_watch;
 mod pool;
 mod preamble;
+mod put;
 mod revocation_flags;
 mod route;
 mod selection;
@@ -39,6 +46,7 @@ mod sync;
 #[cfg(test)]
 mod tests;
 mod ways;
+mod wire;
 
 #[doc(hidden)]
 pub use interfaces::{Subnet, subnets};
@@ -55,6 +63,7 @@ use std::sync::Arc;
 use weft_core::fabric::{Address, Fabric, Reach, Readiness, Tuning};
 use weft_core::settings::{Bytes, Count, Declaration, Protocols};
 use weft_core::{Device, DeviceId, Env, Memory, Qos, Report, Result, Verdict};
+use weft_encryption::Key;
 
 /// Beyond this many streams, a link gains nothing and only uses more descriptors.
 const MAX_DEFAULT_STREAMS: usize = 8;
@@ -64,6 +73,7 @@ const STREAMS_FOR_SHORT_PIECES: usize = 4;
 /// The TCP fabric.
 pub struct Tcp {
     settings: Arc<Settings>,
+    key: Option<Key>,
     devices: Vec<Device>,
     addressing: Addressing,
     /// The index of every interface that is a NIC.
@@ -94,6 +104,7 @@ impl Tcp {
         report: &mut Report,
     ) -> Result<Self> {
         settings.try_out()?;
+        let key = Key::from_env(env)?;
         let addressing = Addressing::discover(&settings, env, purpose, report)?;
         let cores = cores::share(env);
         let workers = settings.workers.map_or_else(|| cores::workers_for(cores), |count| count.0);
@@ -107,6 +118,7 @@ impl Tcp {
         Ok(Self {
             devices: addressing.devices().iter().map(|nic| nic.device()).collect(),
             nics: addressing.found.iter().filter(|it| it.is_nic()).map(|it| it.index).collect(),
+            key,
             addressing,
             polled_bytes: Protocols::longest_polled_receive(env),
             streams,
@@ -161,7 +173,8 @@ impl Fabric for Tcp {
         if self.settings.advertise.is_some() {
             bindings.truncate(1);
         }
-        let (listener, port) = Listener::open(&self.addressing, &mut bindings, &self.settings)?;
+        let (listener, port) =
+            Listener::open(&self.addressing, &mut bindings, &self.settings, self.key.clone())?;
         let mut offer = addressing::offer_of(&bindings, port);
         if let Some(advertised) = self.settings.advertise {
             offer.addresses = vec![advertised];

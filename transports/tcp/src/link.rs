@@ -1,26 +1,33 @@
 //! An open link.
 
 use crate::Tcp;
+use crate::bottleneck::Bottleneck;
 use crate::connector::Connector;
 use crate::dial::{Dialled, PathUser};
-use crate::frames::{HEADER, Outbox, Outgoing, PutHeader};
-use crate::inbox::{Destination, Inbox, Recipient};
+use crate::encoder::{Encoder, Encoding};
+use crate::frames::HEADER;
+use crate::inbox::{Inbox, Recipient};
 use crate::inline::Inlining;
 use crate::lending::Retraction;
 use crate::listener::Accepted;
+use crate::outbox::Outbox;
 use crate::path_watch::PathWatch;
 use crate::pool::Pools;
 use crate::preamble::LinkId;
+use crate::put::{Destination, Outgoing, PutHeader};
 use crate::settings::Settings;
 use crate::socket::{self, Connected, SendStatus};
 use crate::streams::{InboundStreams, OutboundStreams, StreamShared, log_failure_to_open};
+use crate::wire::Wire;
 use rustix::io::ioctl_fionread;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use weft_core::fabric::{Event, LONG_PATH, Link, NOTE_BYTES, Posted, Put, Readiness, Span, Target};
+use weft_core::fabric::{
+    Event, LONG_PATH, Link, NOTE_BYTES, Posted, Put, Readiness, Span, Target, WireCounts,
+};
 use weft_core::staging::{Placer, Stageable};
-use weft_core::{Error, Result, error};
+use weft_core::{Error, ErrorKind, Result, error};
 
 /// The control socket's room for frames besides one of the longest.
 const SLACK: usize = 2048;
@@ -32,6 +39,9 @@ const LAST_READS: usize = 1024;
 const CONTROL_KEEPALIVE: Duration = Duration::from_secs(2);
 /// How long puts stay on the control socket after no stream could be opened.
 pub(crate) const STREAM_RETRY: Duration = Duration::from_secs(3);
+
+/// How long the control socket of an idle link keeps the buffers that its puts needed.
+const BUFFER_TIME: Duration = Duration::from_secs(2);
 
 /// What the end that dialled needs to open further sockets.
 struct Origin {
@@ -60,6 +70,12 @@ pub struct TcpLink {
     inbox: Option<Inbox>,
     outbox: Outbox,
     control: Connected,
+    wire: Wire,
+    encoding: Arc<Encoding>,
+    /// At the end that dialled, if it decides when to compress.
+    bottleneck: Option<Bottleneck>,
+    /// Since when it has held buffers that nothing seems to need.
+    idle_buffers_since: Option<Duration>,
     /// A write failed. The peer's last notes may still be unread, so it is reported after them.
     write_error: Option<Error>,
     /// The control socket may hold notes or puts that the peer's kernel has not acknowledged.
@@ -87,7 +103,7 @@ pub struct TcpLink {
 
 impl TcpLink {
     pub(crate) fn dialled(dialled: Dialled, tcp: &Tcp) -> Result<Self> {
-        let Dialled { control, link, connector, path } = dialled;
+        let Dialled { control, wire, link, connector, path } = dialled;
         let origin = Origin {
             link,
             connector,
@@ -96,19 +112,19 @@ impl TcpLink {
             next_stream_attempt: Instant::now(),
             _path: path,
         };
-        Self::new(control, Some(Box::new(origin)), tcp)
+        Self::new(control, wire, Some(Box::new(origin)), tcp)
     }
 
     pub(crate) fn accepted(accepted: Accepted, tcp: &Tcp) -> Result<Self> {
-        let Accepted { control, link, arrivals } = accepted;
-        let mut this = Self::new(control, None, tcp)?;
+        let Accepted { control, wire, link, arrivals } = accepted;
+        let mut this = Self::new(control, wire, None, tcp)?;
         let (shared, pools) = (Arc::clone(&this.shared), Arc::clone(&tcp.pools));
         let probes = tcp.settings.keepalive_probes_for(this.least_round_trip);
         this.inbound = Some(InboundStreams::new(link, arrivals, shared, pools, probes));
         Ok(this)
     }
 
-    fn new(control: Connected, origin: Option<Box<Origin>>, tcp: &Tcp) -> Result<Self> {
+    fn new(control: Connected, wire: Wire, origin: Option<Box<Origin>>, tcp: &Tcp) -> Result<Self> {
         let (settings, receives) = (&tcp.settings, origin.is_none());
         let least_round_trip = socket::least_round_trip(&control);
         suit_control(&control, settings, least_round_trip)?;
@@ -121,6 +137,11 @@ impl TcpLink {
             _ => settings.inline_limit.map(|bytes| bytes.0),
         };
         let spin = tcp.pools.uses_workers(tcp.streams).then_some(settings.spin);
+        let is_clear = tcp.key.is_none();
+        let compresses = settings.compression == Some(true);
+        let encoding = Arc::new(Encoding::new(settings.checksum && is_clear, compresses));
+        // Lengths show through encryption, and those of compressed frames tell of their content.
+        let decides = settings.compression.is_none() && is_clear && !receives;
         Ok(Self {
             outbound: None,
             inbound: None,
@@ -128,8 +149,12 @@ impl TcpLink {
             origin,
             awaits_first_note: !receives,
             inbox: Some(Inbox::new(inbox_bytes)),
-            outbox: Outbox::new(outbox_bytes, inline_puts),
+            outbox: Outbox::new(outbox_bytes, inline_puts, Encoder::new(Arc::clone(&encoding))),
             control,
+            wire,
+            encoding,
+            bottleneck: decides.then(|| Bottleneck::new(Instant::now())),
+            idle_buffers_since: None,
             write_error: None,
             has_unacknowledged: false,
             path: PathWatch::new(settings.patience_for(least_round_trip)),
@@ -151,8 +176,9 @@ impl TcpLink {
     fn write(&mut self) {
         if !self.outbox.is_empty() && self.write_error.is_none() {
             self.has_unacknowledged = true;
+            let sent = |op| self.sent_inline.push(op);
             self.write_error =
-                self.outbox.write(&self.control, |op| self.sent_inline.push(op)).err();
+                self.outbox.write(self.control.as_raw_fd(), &mut self.wire, sent).err();
         }
     }
 
@@ -165,8 +191,16 @@ impl TcpLink {
             awaits_first_note: &mut self.awaits_first_note,
             sink,
         };
-        let is_open = inbox.read(&self.control, &mut recipient)?;
-        if is_open { Ok(()) } else { Err(error!(Remote, "the peer closed the socket")) }
+        match inbox.read(self.control.as_raw_fd(), &mut self.wire, &mut recipient) {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(error!(Remote, "the peer closed the socket")),
+            Err(error) => {
+                if inbox.is_corrupt() {
+                    self.shared.count_corrupt_frame();
+                }
+                Err(error)
+            }
+        }
     }
 
     /// One read stops at a quantum, and a sender that has left may have filled the socket.
@@ -197,7 +231,8 @@ impl TcpLink {
         let (len, offset) = (put.source.len as u32, put.offset as u32);
         let header = PutHeader { slot: put.target.address as u8, len, offset, stamp: put.stamp };
         let source = put.source.address.expose_provenance();
-        let outgoing = Outgoing { header, source, op: put.op, may_lend };
+        let outgoing =
+            Outgoing { header, source, op: put.op, may_lend, is_polled: put.target.key != 0 };
         let is_taken = if !self.inlining.takes(put.source.len, Instant::now)
             && let Some(streams) = self.streams_for_put()
         {
@@ -209,6 +244,9 @@ impl TcpLink {
             // outbox's last use of it, or until the link is dropped, which drops the outbox.
             self.sent_inline.len() < INLINE_PUTS && unsafe { self.outbox.add_put(outgoing) }
         };
+        if is_taken && let Some(bottleneck) = &mut self.bottleneck {
+            bottleneck.handle_put(len as usize, Instant::now);
+        }
         Ok(if is_taken { Posted::Yes } else { Posted::Busy })
     }
 
@@ -228,12 +266,44 @@ impl TcpLink {
             round_trip,
             pools,
             &self.shared,
+            &self.encoding,
         ) {
             Ok(streams) => self.outbound = Some(Box::new(streams)),
             Err(cause) => {
                 log_failure_to_open(&cause);
                 origin.next_stream_attempt = now + STREAM_RETRY;
             }
+        }
+    }
+
+    #[inline]
+    fn choose_compression(&mut self) {
+        let Some(bottleneck) = self.bottleneck.as_mut().filter(|it| it.is_looking()) else {
+            return;
+        };
+        let queued = || {
+            let of_streams = self.outbound.as_ref().map_or(0, |it| it.queued_for_network());
+            socket::queued_for_network(&self.control) + of_streams
+        };
+        if let Some(is_network) = bottleneck.look(Instant::now(), queued) {
+            self.encoding.set_compression(is_network);
+        }
+    }
+
+    fn has_buffers(&self) -> bool {
+        self.outbox.has_buffer()
+            || self.wire.has_buffers()
+            || self.inbox.as_ref().is_some_and(Inbox::has_buffer)
+    }
+
+    fn tend_buffers(&mut self, now: Duration) {
+        if !self.has_buffers() || self.depends_on_peer() {
+            self.idle_buffers_since = None;
+        } else if now >= *self.idle_buffers_since.get_or_insert(now) + BUFFER_TIME {
+            self.idle_buffers_since = None;
+            self.outbox.shrink();
+            self.wire.shrink();
+            self.inbox.as_mut().map(Inbox::shrink);
         }
     }
 
@@ -340,6 +410,10 @@ unsafe impl<S: FnMut(Event<'_>)> Recipient for ControlRecipient<'_, S> {
         Ok(())
     }
 
+    fn may_be_refused(&self) -> bool {
+        *self.awaits_first_note
+    }
+
     fn expects_put(&self) -> bool {
         self.exposed > 0
     }
@@ -366,7 +440,7 @@ unsafe impl Link for TcpLink {
         self.exposed += 1;
         let is_polled = buffer.len <= self.polled_bytes;
         self.shared.expose(slot, buffer.address.expose_provenance(), buffer.len as u32, is_polled);
-        Ok(Target { address: slot.into(), key: 0 })
+        Ok(Target { address: slot.into(), key: is_polled.into() })
     }
 
     fn withdraw(&mut self, slot: u8) {
@@ -396,6 +470,7 @@ unsafe impl Link for TcpLink {
 
     #[inline]
     fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
+        self.choose_compression();
         self.write();
         if let Some(streams) = &mut self.outbound {
             streams.drive();
@@ -409,8 +484,11 @@ unsafe impl Link for TcpLink {
         // Even after a failure elsewhere, the control socket may hold the peer's last notes.
         let read = self.read(sink);
         let Some(failure) = failure else { return read };
-        if read.is_ok() {
-            self.read_last_notes(sink);
+        match read {
+            Ok(()) => self.read_last_notes(sink),
+            // A refusal explains why the write failed.
+            Err(refusal) if refusal.kind() == ErrorKind::Usage => return Err(refusal),
+            Err(_) => {}
         }
         Err(failure)
     }
@@ -420,6 +498,7 @@ unsafe impl Link for TcpLink {
             self.measure_path()?;
         }
         self.tend_streams(now)?;
+        self.tend_buffers(now);
         self.tend_path(now)
     }
 
@@ -431,7 +510,8 @@ unsafe impl Link for TcpLink {
         let has_output = !self.outbox.is_empty() || self.has_unacknowledged;
         let has_reports =
             !self.sent_inline.is_empty() || self.write_error.is_some() || self.shared.has_reports();
-        !has_output && !has_reports && !self.depends_on_peer() && self.path.is_quiet()
+        let is_idle = !has_output && !has_reports && !self.has_buffers();
+        is_idle && !self.depends_on_peer() && self.path.is_quiet()
     }
 
     fn is_delivered(&self) -> bool {
@@ -467,6 +547,14 @@ unsafe impl Link for TcpLink {
     fn retransmits(&self) -> u64 {
         let of_streams = self.outbound.as_ref().map_or(0, |streams| streams.retransmits());
         socket::retransmits(self.control.as_raw_fd()) + of_streams + self.past_retransmits
+    }
+
+    fn wire_counts(&self) -> WireCounts {
+        let mut counts = WireCounts::default();
+        (counts.bytes_before_compression, counts.bytes_after_compression) =
+            self.encoding.compressed_bytes();
+        counts.corrupt_frames = self.shared.corrupt_frames();
+        counts
     }
 }
 

@@ -2,10 +2,11 @@
 //! number of handshakes proceed side by side, so a stranger delays nobody.
 
 use crate::addressing::{Addressing, Binding};
-use crate::preamble::{LinkId, Preamble};
+use crate::preamble::{Greeting, LinkId, Preamble, Verdict};
 use crate::settings::Settings;
 use crate::socket::{self, Connected, next_ready, token};
 use crate::streams::{Arrival, Arrivals};
+use crate::wire::Wire;
 use rustix::event::{Timespec, epoll};
 use socket2::{Domain, Socket};
 use std::collections::HashMap;
@@ -13,7 +14,8 @@ use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
-use weft_core::{AcceptQueue, CloseOnFork, Result, descriptors_are_scarce, error, info};
+use weft_core::{AcceptQueue, CloseOnFork, Result, descriptors_are_scarce, error, info, warn};
+use weft_encryption::{Key, Refusal};
 
 /// Past either limit the oldest is dropped. A real peer dials again.
 const MAX_SILENT: usize = 256;
@@ -30,26 +32,25 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// The kernel finds a port that is free on one address, and the device's others need it too.
 const RANDOM_PORT_TRIES: usize = 8;
 
-/// A socket whose preamble has not all come.
+/// A socket whose greeting has not all come.
 struct Silent {
     socket: Connected,
-    preamble: [u8; Preamble::LEN],
+    greeting: [u8; Greeting::LEN],
     filled: usize,
 }
 
 impl Silent {
-    /// `None` while more is to come. It fails for a stranger.
-    fn read_preamble(&mut self) -> io::Result<Option<Preamble>> {
-        match (&*self.socket).read(&mut self.preamble[self.filled..]) {
-            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-            Ok(len) => self.filled += len,
+    /// `None` while more is to come.
+    fn read_greeting(&mut self, key: Option<&Key>) -> Option<Verdict> {
+        match (&*self.socket).read(&mut self.greeting[self.filled..]) {
+            Ok(len @ 1..) => self.filled += len,
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Err(error) => return Err(error),
+            Ok(0) | Err(_) => return Some(Verdict::Stranger),
         }
-        if self.filled < Preamble::LEN && Preamble::may_begin_with(&self.preamble[..self.filled]) {
-            return Ok(None);
+        if self.filled == Greeting::LEN {
+            return Some(Greeting::answer(&self.greeting, key, &self.socket));
         }
-        Preamble::decode(&self.preamble).map(Some).ok_or(ErrorKind::InvalidData.into())
+        (!Greeting::may_begin_with(&self.greeting[..self.filled])).then_some(Verdict::Stranger)
     }
 }
 
@@ -72,6 +73,7 @@ impl Probe {
 /// The control socket of a new link.
 pub struct Accepted {
     pub control: Connected,
+    pub wire: Wire,
     pub link: LinkId,
     /// The listener puts the link's streams here for as long as the link keeps it.
     pub arrivals: Arc<Arrivals>,
@@ -87,7 +89,9 @@ pub struct Listener {
     silent: AcceptQueue<Silent>,
     probes: AcceptQueue<Probe>,
     links: HashMap<LinkId, Weak<Arrivals>>,
+    key: Option<Key>,
     strangers: u64,
+    refusals: u64,
 }
 
 impl Listener {
@@ -96,6 +100,7 @@ impl Listener {
         addressing: &Addressing,
         bindings: &mut Vec<Binding<'_>>,
         settings: &Settings,
+        key: Option<Key>,
     ) -> Result<(Self, u16)> {
         let (mut sockets, port) = listen_on_a_free_port(bindings, settings)?;
         for (index, binding) in bindings.iter().enumerate() {
@@ -120,7 +125,9 @@ impl Listener {
             silent: AcceptQueue::new(MAX_SILENT, SILENT_DEADLINE),
             probes: AcceptQueue::new(MAX_PROBES, PROBE_DEADLINE),
             links: HashMap::new(),
+            key,
             strangers: 0,
+            refusals: 0,
         };
         listener.listening.iter().try_for_each(|socket| listener.watch(socket))?;
         Ok((listener, port))
@@ -173,13 +180,14 @@ impl Listener {
         }
         let is_ready = |silent: &mut Silent| silent.socket.as_raw_fd() == ready;
         // It is read in its place, so that a trickle of bytes cannot move its deadline.
-        let outcome =
-            self.silent.iter_mut().find_map(|it| is_ready(it).then(|| it.read_preamble()));
-        if let Some(outcome) = outcome.and_then(Result::transpose)
+        let key = self.key.as_ref();
+        let verdict =
+            self.silent.iter_mut().find_map(|it| is_ready(it).then(|| it.read_greeting(key)));
+        if let Some(verdict) = verdict.flatten()
             && let Some(Silent { socket, .. }) = self.silent.take_first(is_ready)
         {
             epoll::delete(&*self.epoll, &*socket).map_err(io::Error::from)?;
-            return Ok(self.dispatch(socket, outcome.ok(), now));
+            return Ok(self.dispatch(socket, verdict, now));
         }
         self.probes.take_first(|probe| probe.socket.as_raw_fd() == ready && !probe.drain());
         Ok(None)
@@ -190,9 +198,9 @@ impl Listener {
         match CloseOnFork::open(|| accept().map(|(socket, _)| socket)) {
             // It inherits the listener's options.
             Ok(socket) => {
-                let mut silent = Silent { socket, preamble: [0; _], filled: 0 };
-                if let Some(outcome) = silent.read_preamble().transpose() {
-                    return Ok(self.dispatch(silent.socket, outcome.ok(), now));
+                let mut silent = Silent { socket, greeting: [0; _], filled: 0 };
+                if let Some(verdict) = silent.read_greeting(self.key.as_ref()) {
+                    return Ok(self.dispatch(silent.socket, verdict, now));
                 }
                 if self.watch(&silent.socket).is_err() || self.silent.push(silent, now).is_some() {
                     self.count_stranger();
@@ -216,34 +224,37 @@ impl Listener {
     }
 
     /// Puts `socket` to the use that its preamble names. A stranger has none.
-    fn dispatch(
-        &mut self,
-        socket: Connected,
-        preamble: Option<Preamble>,
-        now: Instant,
-    ) -> Option<Accepted> {
+    fn dispatch(&mut self, socket: Connected, verdict: Verdict, now: Instant) -> Option<Accepted> {
         let open_link = |link| self.links.get(&link).and_then(Weak::upgrade);
-        match preamble {
-            Some(Preamble::Control { link }) if open_link(link).is_none() => {
-                return Some(Accepted { control: socket, link, arrivals: self.register(link) });
+        match verdict {
+            Verdict::Admitted(Preamble::Control { link }, wire) if open_link(link).is_none() => {
+                return Some(Accepted {
+                    control: socket,
+                    wire,
+                    link,
+                    arrivals: self.register(link),
+                });
             }
-            Some(Preamble::Stream { link, streams, page }) => {
+            Verdict::Admitted(Preamble::Stream { link, streams, page }, wire) => {
                 // One that waited in the backlog may have been given up, and its link be quiet.
                 if let Some(arrivals) = open_link(link)
                     && !socket::has_read_to_end(&socket)
                     && !descriptors_are_scarce()
                 {
-                    arrivals.add(Arrival { socket, streams: streams.into(), page });
+                    arrivals.add(Arrival { socket, wire, streams: streams.into(), page });
                 }
             }
-            Some(Preamble::Probe { link }) => {
+            Verdict::Admitted(Preamble::Probe { link }, _) => {
                 if let Some(arrivals) = open_link(link)
                     && self.watch(&socket).is_ok()
                 {
                     self.probes.push(Probe { socket, link: Arc::downgrade(&arrivals) }, now);
                 }
             }
-            Some(Preamble::Control { .. }) | None => self.count_stranger(),
+            Verdict::Refused(refusal) => self.warn_of_refusal(&socket, refusal),
+            Verdict::Admitted(Preamble::Control { .. }, _) | Verdict::Stranger => {
+                self.count_stranger()
+            }
         }
         None
     }
@@ -256,6 +267,16 @@ impl Listener {
         let arrivals = Arc::default();
         self.links.insert(link, Arc::downgrade(&arrivals));
         arrivals
+    }
+
+    /// Anyone can cause a refusal, so this warns ever more rarely.
+    fn warn_of_refusal(&mut self, socket: &Socket, refusal: Refusal) {
+        self.refusals += 1;
+        if self.refusals == 100u64.pow(self.refusals.ilog(100)) {
+            let address = socket.peer_addr().ok().and_then(|address| address.as_socket());
+            let caller = address.map_or("a host that has left".into(), |it| it.ip().to_string());
+            warn!("refused a call from {caller}: {}", refusal.for_listener());
+        }
     }
 
     fn count_stranger(&mut self) {

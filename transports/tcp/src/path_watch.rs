@@ -6,7 +6,7 @@
 //! opens a *probe connection*, which carries nothing else.
 
 use crate::connector::Connector;
-use crate::preamble::{LinkId, Preamble};
+use crate::preamble::{Greeting, LinkId, Preamble};
 use crate::socket::{Connected, ConnectionState, Progress, SendStatus};
 use crate::stall::SendWatch;
 use std::time::Duration;
@@ -21,7 +21,8 @@ const PROBE_RETRY: Duration = Duration::from_secs(1);
 
 struct ProbeConnection {
     socket: Connected,
-    is_connected: bool,
+    /// `None` once it is sent.
+    greeting: Option<Greeting>,
 }
 
 pub struct PathWatch {
@@ -32,7 +33,7 @@ pub struct PathWatch {
     /// The control socket holds bytes that the peer has had no room for since the check before.
     is_blocked: bool,
     stall: SendWatch,
-    probe: Option<ProbeConnection>,
+    probe: Option<Box<ProbeConnection>>,
     next_probe_attempt: Duration,
 }
 
@@ -113,14 +114,18 @@ impl PathWatch {
     ) -> Option<SendStatus> {
         if self.probe.is_none() && now >= self.next_probe_attempt {
             self.next_probe_attempt = now + PROBE_RETRY;
+            let greeting = Greeting::new(Preamble::Probe { link }, connector.key.as_ref()).ok()?;
             let socket = connector.connect().ok()?;
-            self.probe = Some(ProbeConnection { socket, is_connected: false });
+            self.probe = Some(ProbeConnection { socket, greeting: Some(greeting) }.into());
         }
         let mut probe = self.probe.take()?;
-        if !probe.is_connected {
-            probe.is_connected = Preamble::Probe { link }.send(&probe.socket).ok()?;
+        // Its pings say nothing, so it has no use for a wire.
+        if let Some(greeting) = &mut probe.greeting
+            && greeting.send(&probe.socket).ok()?.is_some()
+        {
+            probe.greeting = None;
         }
-        let status = probe.is_connected.then(|| SendStatus::of(&probe.socket));
+        let status = probe.greeting.is_none().then(|| SendStatus::of(&probe.socket));
         let is_spent = |it: &SendStatus| it.state != ConnectionState::Open || it.is_window_closed;
         if status.as_ref().is_some_and(is_spent) {
             return None;

@@ -69,10 +69,16 @@ settings! {
         /// is 32 KiB, or 16 KiB while pieces come often enough to keep the workers awake.
         inline_limit: Option<Bytes<0, { 1 << 30 }>> = ("WEFT_TCP_INLINE_LIMIT", "auto"),
         /// Streams hand the kernel references to a message's pages instead of a copy. They copy
-        /// where the kernel or the memory does not allow that, on a round trip of 2 ms or more, and
+        /// with a key, where the kernel or the memory does not allow that, on a round trip of 2 ms or more, and
         /// on a path where Weft could not tell when the pages are free again, such as from a
         /// container's veth to another host.
         zero_copy: bool = ("WEFT_TCP_ZERO_COPY", "on"),
+        /// Compresses tensors over TCP, without loss. `auto` does so while the network and not the
+        /// CPU limits a link, and never with a key. `on` does so whenever the data shrinks.
+        compression: Option<bool> = ("WEFT_COMPRESSION", "auto"),
+        /// Sends a CRC-32C with every payload and note over TCP. Bytes that fail it are sent again.
+        /// With a key, authentication takes its place.
+        checksum: bool = ("WEFT_CHECKSUM", "on"),
         /// The congestion control algorithm. `auto` keeps the system's, except that on a round trip
         /// under 2 ms it replaces BBR, whose pacing delays every burst, with CUBIC.
         congestion: Option<String> = ("WEFT_TCP_CONGESTION", "auto"),

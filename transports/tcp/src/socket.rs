@@ -206,8 +206,8 @@ pub fn unacknowledged(socket: RawFd) -> u64 {
     bytes as u64
 }
 
-/// Whether a queue or a device below TCP still holds packets of `socket`.
-pub fn has_packets_out(socket: RawFd) -> bool {
+/// The memory of the packets of `socket` that a queue or a device below TCP still holds.
+fn bytes_below_tcp(socket: RawFd) -> u32 {
     const SO_MEMINFO: c_int = 55;
     const WMEM_ALLOC: usize = 2;
     let mut counters = [0u32; WMEM_ALLOC + 1];
@@ -222,5 +222,34 @@ pub fn has_packets_out(socket: RawFd) -> bool {
             &mut len,
         )
     };
-    counters[WMEM_ALLOC] > 0
+    counters[WMEM_ALLOC]
+}
+
+/// Whether a queue or a device below TCP still holds packets of `socket`.
+pub fn has_packets_out(socket: RawFd) -> bool {
+    bytes_below_tcp(socket) > 0
+}
+
+/// The bytes that wait for the network, and not for the peer to read.
+pub fn queued_for_network(socket: &Socket) -> u64 {
+    /// A NIC reports packets sent only some time after they have left. With a shorter round trip
+    /// than this, that is all that the bytes below TCP show.
+    const QUEUED_ROUND_TRIP_MICROS: u32 = 200;
+    let fd = socket.as_raw_fd();
+    let unacknowledged = unacknowledged(fd);
+    if unacknowledged == 0 {
+        return 0;
+    }
+    let (info, len) = info(fd);
+    let unsent = u64::from(info.tcpi_notsent_bytes);
+    let in_flight = unacknowledged.saturating_sub(unsent);
+    let allowed = if len > std::mem::offset_of!(libc::tcp_info, tcpi_snd_wnd) {
+        u64::from(info.tcpi_snd_wnd).saturating_sub(in_flight)
+    } else if in_flight > 0 {
+        unsent
+    } else {
+        0
+    };
+    let has_queued = info.tcpi_rtt >= QUEUED_ROUND_TRIP_MICROS;
+    unsent.min(allowed) + if has_queued { bytes_below_tcp(fd).into() } else { 0 }
 }

@@ -1,12 +1,11 @@
-//! Writes one put to a data stream, if possible without copying it.
+//! Writes the caller's memory to a data stream without copying it.
 //!
 //! `vmsplice` puts references to the caller's pages into a pipe, and `splice` moves those to the
 //! socket. The kernel never says when it has finished with them; [`lending`](crate::lending) works
 //! that out. `MSG_ZEROCOPY` would add a notification for each call, and counts against the memlock
 //! limit.
 
-use crate::frames::{HEADER, Outgoing, QUANTUM, iovec, message, moved};
-use socket2::Socket;
+use crate::wire::{iovec, moved};
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsRawFd, RawFd};
@@ -79,77 +78,36 @@ impl Pipe {
     }
 }
 
-/// A put that a stream has begun.
-pub struct Transfer {
-    put: Outgoing,
-    /// How much of the header and the payload the socket has taken.
-    pub written: usize,
-    /// Its memory may not be lent, or cannot be, as with some that a driver has mapped.
-    must_copy: bool,
-    /// The socket may refer to some of its pages.
-    pub has_lent: bool,
-}
-
-impl Transfer {
-    pub fn new(put: Outgoing, may_lend: bool) -> Self {
-        Self { put, written: 0, must_copy: !(may_lend && put.may_lend), has_lent: false }
-    }
-
-    /// Writes a quantum at most, and returns the put's `op` once the socket has all of it.
-    ///
-    /// # Safety
-    /// The source must stay readable and unchanged until the peer has it and the kernel has let it
-    /// go, or until a [`Retraction`](crate::lending::Retraction) is complete.
-    pub unsafe fn advance(
-        &mut self,
-        socket: &Socket,
-        pipe: &mut Option<Pipe>,
-    ) -> Result<Option<u32>> {
-        let (fd, total) = (socket.as_raw_fd(), HEADER + self.put.header.len as usize);
-        let header = self.put.header.encode();
-        let header = &header[self.written.min(HEADER)..];
-        let done = self.written.saturating_sub(HEADER);
-        let (address, len) = (self.put.source + done, (total - HEADER - done).min(QUANTUM));
-        let lender = pipe.as_ref().filter(|_| !self.must_copy);
-        if let Some((lender, loaded)) =
-            lender.and_then(|pipe| Some((pipe, pipe.load(address, len)?)))
-        {
-            let mut spliced = Ok(Some(0));
-            self.has_lent = true;
-            if !header.is_empty() {
-                // SAFETY: the pointer and length describe `header`.
-                spliced = moved(unsafe {
-                    libc::send(
-                        fd,
-                        header.as_ptr().cast(),
-                        header.len(),
-                        libc::MSG_NOSIGNAL | libc::MSG_MORE,
-                    )
-                });
-                self.written += spliced.as_ref().map_or(0, |len| len.unwrap_or(0));
+/// Writes `header`, and then as much of the `len` bytes at `address` as the socket takes, by lending
+/// their pages. Returns how many bytes that was in all, or `None` if the pages cannot be lent.
+pub fn lend(
+    pipe: &mut Option<Pipe>,
+    socket: RawFd,
+    header: &[u8],
+    (address, len): (usize, usize),
+) -> Option<Result<usize>> {
+    let lender = pipe.as_ref()?;
+    let loaded = lender.load(address, len)?;
+    let mut left = loaded;
+    let mut write = || {
+        if !header.is_empty() {
+            let flags = libc::MSG_NOSIGNAL | libc::MSG_MORE;
+            // SAFETY: the pointer and length describe `header`.
+            let sent = unsafe { libc::send(socket, header.as_ptr().cast(), header.len(), flags) };
+            let sent = moved(sent)?.unwrap_or(0);
+            if sent < header.len() {
+                return Ok(sent);
             }
-            let mut left = loaded;
-            if self.written >= HEADER {
-                spliced = moved(splice(lender.reader.as_raw_fd(), fd, loaded));
-                left -= spliced.as_ref().map_or(0, |len| len.unwrap_or(0));
-                self.written += loaded - left;
-            }
-            if !lender.discard(left) {
-                // Whatever is left in it must never reach another stream.
-                *pipe = None;
-            }
-            spliced?;
-        } else {
-            self.must_copy = true;
-            let mut vectors =
-                [iovec(header.as_ptr().expose_provenance(), header.len()), iovec(address, len)];
-            // SAFETY: the vectors describe `header` and part of the source.
-            self.written +=
-                moved(unsafe { libc::sendmsg(fd, &message(&mut vectors), libc::MSG_NOSIGNAL) })?
-                    .unwrap_or(0);
         }
-        Ok((self.written == total).then_some(self.put.op))
+        left -= moved(splice(lender.reader.as_raw_fd(), socket, loaded))?.unwrap_or(0);
+        Ok(header.len() + loaded - left)
+    };
+    let written = write();
+    if !lender.discard(left) {
+        // Whatever is left in it must never reach another stream.
+        *pipe = None;
     }
+    Some(written)
 }
 
 #[cfg(test)]

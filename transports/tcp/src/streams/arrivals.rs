@@ -3,6 +3,7 @@
 use crate::lending::Location;
 use crate::preamble::MAX_STREAMS;
 use crate::socket::Connected;
+use crate::wire::Wire;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use weft_core::lock;
@@ -10,6 +11,7 @@ use weft_core::lock;
 /// A stream whose preamble has been read.
 pub struct Arrival {
     pub socket: Connected,
+    pub wire: Wire,
     /// How many streams the peer opened together.
     pub streams: usize,
     pub page: Option<Location>,

@@ -7,6 +7,7 @@ use crate::pool::{Driver, EventFlags, Pools};
 use crate::preamble::{LinkId, MAX_STREAMS};
 use crate::socket::{self, Connected};
 use crate::stall::STREAM_KEEPALIVE;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use weft_core::Result;
 
@@ -95,18 +96,19 @@ impl InboundStreams {
         }
     }
 
-    fn accept(&self, Arrival { socket, streams, page }: Arrival) -> Result<Member> {
+    fn accept(&self, Arrival { socket, mut wire, streams, page }: Arrival) -> Result<Member> {
         socket::keep_alive(&socket, STREAM_KEEPALIVE, self.keepalive_probes)?;
         let page = page.and_then(|location| Revocation::find(self.link.0, location));
         let acceptance = if page.is_some() { Acceptance::WithPage } else { Acceptance::Plain };
-        let socket = Arc::new(socket);
-        let stream = ReceivingStream::new(Arc::clone(&socket), page, Arc::clone(&self.shared));
-        let member = Member { stream: stream.into(), socket, driver: self.pools.driver(streams)? };
+        let driver = self.pools.driver(streams)?;
+        self.shared.reserve();
+        wire.send_whole(socket.as_raw_fd(), &[acceptance as u8])?;
+        let (socket, shared) = (Arc::new(socket), Arc::clone(&self.shared));
+        let stream = ReceivingStream::new(Arc::clone(&socket), wire, page, shared);
+        let member = Member { stream: stream.into(), socket, driver };
         if let Driver::Workers(pool) = &member.driver {
             pool.poller.add(&member.socket, EventFlags::IN, Arc::clone(&member.stream) as _)?;
         }
-        self.shared.reserve();
-        member.socket.send_with_flags(&[acceptance as u8], libc::MSG_NOSIGNAL)?;
         Ok(member)
     }
 }

@@ -15,6 +15,7 @@ mod outbound;
 mod receiving;
 mod sending;
 mod shared;
+mod transfer;
 mod width;
 
 pub use arrivals::{Arrival, Arrivals};
@@ -40,7 +41,7 @@ pub fn log_failure_to_open(cause: &Error) {
 
 /// The only byte that the receiver writes on a stream.
 #[derive(Clone, Copy, PartialEq)]
-enum Acceptance {
+pub enum Acceptance {
     Plain = 1,
     /// It checks the sender's [`Revocation`](crate::lending::Revocation) on this stream.
     WithPage = 2,

@@ -1,14 +1,15 @@
 //! The data streams of a link that was dialled, from their opening to their close.
 
-use super::opening::Opening;
+use super::opening::{Opened, Opening};
 use super::sending::SendingStream;
 use super::width::Width;
 use super::{Acceptance, IDLE_TIME, StreamShared, log_failure_to_open};
 use crate::connector::Connector;
-use crate::frames::{END_OF_STREAM, Outgoing, bare_frame};
+use crate::encoder::{Encoder, Encoding};
 use crate::lending::{Proof, Retraction};
 use crate::pool::{Driver, EventFlags, Pools};
 use crate::preamble::{LinkId, MAX_STREAMS};
+use crate::put::Outgoing;
 use crate::settings::Settings;
 use crate::socket::{self, Connected, ConnectionState, Pace, SendStatus};
 use crate::splice;
@@ -64,6 +65,7 @@ pub struct OutboundStreams {
     proof: Proof,
     driver: Driver,
     shared: Arc<StreamShared>,
+    encoding: Arc<Encoding>,
     settings: Arc<Settings>,
     /// The least of the link.
     round_trip: Duration,
@@ -78,6 +80,7 @@ impl OutboundStreams {
         round_trip: Duration,
         pools: &Pools,
         shared: &Arc<StreamShared>,
+        encoding: &Arc<Encoding>,
     ) -> Result<Self> {
         let wanted = connector.settings.streams_for(round_trip, usual);
         let probes = connector.settings.keepalive_probes_for(round_trip);
@@ -95,6 +98,7 @@ impl OutboundStreams {
             unfinished: false,
             proof,
             shared: Arc::clone(shared),
+            encoding: Arc::clone(encoding),
             settings: Arc::clone(&connector.settings),
             round_trip,
         })
@@ -157,22 +161,25 @@ impl OutboundStreams {
         let Some(opening) = &mut self.opening else { return };
         let accepted = opening.poll();
         self.opening.take_if(|opening| opening.pending() == 0);
-        for (socket, acceptance) in accepted {
-            if let Err(cause) = self.admit(socket, acceptance) {
+        for opened in accepted {
+            if let Err(cause) = self.admit(opened) {
                 log_failure_to_open(&cause);
             }
         }
     }
 
-    fn admit(&mut self, socket: Connected, acceptance: Acceptance) -> Result<()> {
+    fn admit(&mut self, Opened { socket, wire, acceptance }: Opened) -> Result<()> {
         self.settings.suit_path(&socket, self.round_trip);
         if self.width.as_ref().is_some_and(|width| width.streams > 1) {
             socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
         }
         let may_lend = self.proof.allows_lending(acceptance == Acceptance::WithPage);
         let (socket, position) = (Arc::new(socket), self.members.len());
-        let shared = Arc::clone(&self.shared);
-        let stream = Arc::new(SendingStream::new(Arc::clone(&socket), position, may_lend, shared));
+        let (encoder, shared) =
+            (Encoder::new(Arc::clone(&self.encoding)), Arc::clone(&self.shared));
+        let stream =
+            SendingStream::new(Arc::clone(&socket), wire, encoder, position, may_lend, shared);
+        let stream = Arc::new(stream);
         if let Driver::Workers(pool) = &self.driver {
             pool.poller.add(&socket, EventFlags::empty(), Arc::clone(&stream) as _)?;
         }
@@ -299,14 +306,13 @@ impl OutboundStreams {
     fn write_end_frames(&mut self) -> Result<()> {
         self.phase = Phase::Ending;
         self.opening = None;
-        let frame = bare_frame(END_OF_STREAM);
-        for member in &self.members {
-            // No worker has a put to write, and the socket is empty, so it takes the whole frame.
-            if member.socket.send_with_flags(&frame, libc::MSG_NOSIGNAL)? < frame.len() {
-                return Err(error!(System, "an empty socket did not take {} bytes", frame.len()));
-            }
-        }
-        Ok(())
+        // No worker has a put to write, and the peer has acknowledged the last.
+        self.members.iter().try_for_each(|member| member.stream.write_end_frame())
+    }
+
+    /// See [`socket::queued_for_network`].
+    pub fn queued_for_network(&self) -> u64 {
+        self.members.iter().map(|member| member.stream.queued_for_network()).sum()
     }
 
     pub fn acknowledged_bytes(&self) -> u64 {

@@ -1,13 +1,16 @@
 //! One data stream, at the end that receives.
 
 use super::StreamShared;
-use crate::frames::{HEADER, PutHeader};
-use crate::inbox::{Destination, Inbox, Recipient};
+use crate::frames::HEADER;
+use crate::inbox::{Inbox, Recipient};
 use crate::lending::Revocation;
 use crate::pool::{EventFlags, Job, Poller};
+use crate::put::{Destination, PutHeader};
 use crate::socket::{self, Connected};
 use crate::splice::Pipe;
+use crate::wire::Wire;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use weft_core::{Result, error, lock};
@@ -66,6 +69,7 @@ unsafe impl Recipient for StreamRecipient<'_> {
 
 struct Open {
     socket: Arc<Connected>,
+    wire: Wire,
     inbox: Inbox,
     usage: Usage,
 }
@@ -82,10 +86,11 @@ pub struct ReceivingStream {
 impl ReceivingStream {
     pub fn new(
         socket: Arc<Connected>,
+        wire: Wire,
         page: Option<Revocation>,
         shared: Arc<StreamShared>,
     ) -> Self {
-        let open = Open { socket, inbox: Inbox::new(HEADER), usage: Usage::Unused };
+        let open = Open { socket, wire, inbox: Inbox::new(HEADER), usage: Usage::Unused };
         Self { open: Some(open).into(), is_finished: false.into(), page, shared }
     }
 
@@ -95,13 +100,21 @@ impl ReceivingStream {
             return;
         }
         let mut open = lock(&self.open);
-        let Some(Open { socket, inbox, usage }) = &mut *open else { return };
-        let is_open = inbox.read(socket, &mut StreamRecipient { stream: self, socket, usage });
-        match (is_open, *usage) {
+        let Some(Open { socket, wire, inbox, usage }) = &mut *open else { return };
+        let mut recipient = StreamRecipient { stream: self, socket, usage };
+        match (inbox.read(socket.as_raw_fd(), wire, &mut recipient), *usage) {
+            (Err(error), _) if inbox.is_corrupt() => {
+                self.finish();
+                self.shared.count_corrupt_frame();
+                self.shared.fail(error);
+            }
             (_, Usage::Ended) | (Ok(false) | Err(_), Usage::Unused) => self.finish(),
             (Ok(true), _) => rearm(socket).unwrap_or_else(|cause| self.shared.fail(cause.into())),
             (Ok(false), Usage::Used) => self.shared.handle_unexpected_close(),
-            (Err(error), Usage::Used) => self.shared.fail(error),
+            (Err(error), Usage::Used) => {
+                self.finish();
+                self.shared.fail(error);
+            }
         }
     }
 

@@ -2,10 +2,14 @@
 
 use super::StreamShared;
 use super::shared::{MAX_UNREPORTED_PUTS, NextPut};
+use super::transfer::Transfer;
+use crate::encoder::Encoder;
+use crate::frames::{Header, Kind};
 use crate::lending::LentPuts;
 use crate::pool::{EventFlags, Job, Poller};
-use crate::socket::Connected;
-use crate::splice::{Pipe, Transfer};
+use crate::socket::{self, Connected};
+use crate::splice::Pipe;
+use crate::wire::Wire;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -18,6 +22,8 @@ const PUTS_PER_TURN: usize = 4;
 
 struct Open {
     socket: Arc<Connected>,
+    wire: Wire,
+    encoder: Encoder,
     /// The put that the stream has begun.
     current: Option<Transfer>,
     lent: LentPuts,
@@ -39,15 +45,18 @@ pub struct SendingStream {
 impl SendingStream {
     pub fn new(
         socket: Arc<Connected>,
+        wire: Wire,
+        encoder: Encoder,
         position: usize,
         may_lend: bool,
         shared: Arc<StreamShared>,
     ) -> Self {
+        let may_lend = may_lend && matches!(wire, Wire::Clear);
         let lent = LentPuts::with_capacity(if may_lend { MAX_UNREPORTED_PUTS } else { 0 });
         Self {
             position,
             may_lend,
-            open: Some(Open { socket, current: None, lent }).into(),
+            open: Some(Open { socket, wire, encoder, current: None, lent }).into(),
             is_finished: false.into(),
             has_lent_puts: false.into(),
             shared,
@@ -73,7 +82,7 @@ impl SendingStream {
 
     /// Returns whether the stream has more to do.
     fn send(&self, open: &mut Open, pipe: &mut Option<Pipe>) -> Result<bool> {
-        let Open { socket, current, lent } = open;
+        let Open { socket, wire, encoder, current, lent } = open;
         for turn in 0..=PUTS_PER_TURN {
             let transfer = match current {
                 Some(transfer) => transfer,
@@ -86,7 +95,7 @@ impl SendingStream {
             let before = transfer.written;
             // SAFETY: a queued put's source stays valid until it is reported sent or the link is
             // dropped, and dropping the link retracts whatever the kernel still holds.
-            let finished = unsafe { transfer.advance(socket, pipe) }?;
+            let finished = unsafe { transfer.advance(socket.as_raw_fd(), wire, encoder, pipe) }?;
             lent.written += (transfer.written - before) as u64;
             match finished {
                 Some(op) if transfer.has_lent => lent.push(op),
@@ -117,6 +126,20 @@ impl SendingStream {
         {
             self.report_returned(socket, lent);
         }
+    }
+
+    /// See [`socket::queued_for_network`]. A stream that is being written counts as empty, since
+    /// its bytes may only be passing through.
+    pub fn queued_for_network(&self) -> u64 {
+        let open = self.open.try_lock();
+        let open = open.as_deref().ok().and_then(Option::as_ref);
+        open.map_or(0, |open| socket::queued_for_network(&open.socket))
+    }
+
+    /// The stream must have no put, and its socket must be empty.
+    pub fn write_end_frame(&self) -> Result<()> {
+        let Some(Open { socket, wire, .. }) = &mut *lock(&self.open) else { return Ok(()) };
+        wire.send_whole(socket.as_raw_fd(), &Header::bare(Kind::EndOfStream).encode())
     }
 
     /// Comes before the stream is woken. Its turn reports what the kernel has let go, and would

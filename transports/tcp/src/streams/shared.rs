@@ -1,8 +1,7 @@
 //! What a link's data streams share with the thread that calls the link: the exposed buffers, the
 //! puts that wait for a stream, and the events that wait for a poll.
 
-use crate::frames::{Outgoing, PutHeader};
-use crate::inbox::Destination;
+use crate::put::{Destination, Outgoing, PutHeader};
 use crate::sync::{AtomicBool, Mutex, lock};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -60,6 +59,7 @@ struct State {
     /// The room that a list of events needs while streams are open, and otherwise 0.
     event_capacity: usize,
     failure: Option<Error>,
+    corrupt_frames: u64,
     /// When the peer closed a stream that the sender had not ended, as a process that exits does.
     closed_at: Option<Instant>,
 }
@@ -102,6 +102,7 @@ impl StreamShared {
             events: Vec::new(),
             event_capacity: 0,
             failure: None,
+            corrupt_frames: 0,
             closed_at: None,
         };
         Self { state: state.into(), has_reports: false.into() }
@@ -278,6 +279,14 @@ impl StreamShared {
     pub fn fail(&self, error: Error) {
         lock(&self.state).failure.get_or_insert(error);
         self.has_reports.store(true, Relaxed);
+    }
+
+    pub fn count_corrupt_frame(&self) {
+        lock(&self.state).corrupt_frames += 1;
+    }
+
+    pub fn corrupt_frames(&self) -> u64 {
+        lock(&self.state).corrupt_frames
     }
 
     pub fn handle_worker_panic(&self) {

@@ -1,5 +1,6 @@
 //! One link between two network namespaces, driven as the engine drives it.
 
+mod framing;
 mod liveness;
 mod round_trip;
 mod streams;
