@@ -41,3 +41,4 @@ pub use job::fuzzing;
 pub use job::{Launch, MAX_RANKS};
 pub use mesh::Route;
 pub use operands::{Element, Elements, Operands};
+pub use weft_encryption::Key;

@@ -1,18 +1,19 @@
 //! The control connection between a member and the rendezvous server. Each message is a 32-bit
-//! length, a tag and its fields.
+//! length, a tag and its fields. With a key, all that follows the handshake is encrypted.
 
 use super::MAX_RANKS;
 use socket2::{Domain, Socket, Type};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 use weft_core::transport::Handle;
 use weft_core::wire::Reader;
 use weft_core::{CloseOnFork, Error, ErrorKind, Result, error};
+use weft_encryption::{HANDSHAKE_BYTES, Refusal, Session};
 
 /// Rises with any change to these messages, to labels, or to a schedule or its limits.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const MAX_TEXT: usize = 2048;
 const MAX_MESSAGE: usize = MAX_RANKS * size_of::<Handle>() + MAX_TEXT + 64;
 const KINDS: [ErrorKind; 4] =
@@ -45,6 +46,12 @@ pub enum Message {
         rank: u32,
         collectives: u64,
     },
+    /// What a server with a key says first, in place of its hello.
+    KeyRequired,
+    /// The caller's, and then the server's.
+    Handshake([u8; HANDSHAKE_BYTES]),
+    /// From whichever end sees that the two have no key in common.
+    Refused(Refusal),
 }
 
 impl Message {
@@ -70,6 +77,9 @@ impl Message {
             Self::Left { rank, collectives } => {
                 [&[7][..], &rank.to_le_bytes(), &collectives.to_le_bytes()].concat()
             }
+            Self::KeyRequired => vec![8],
+            Self::Handshake(message) => [&[9][..], message].concat(),
+            Self::Refused(refusal) => vec![10, refusal.to_byte()],
         };
         [&(body.len() as u32).to_le_bytes()[..], &body].concat()
     }
@@ -93,6 +103,12 @@ impl Message {
             5 => Self::Ping,
             6 => Self::Pong,
             7 => Self::Left { rank: fields.get()?, collectives: fields.get()? },
+            8 => Self::KeyRequired,
+            9 => Self::Handshake(fields.get()?),
+            10 => Self::Refused(
+                Refusal::from_byte(fields.get()?)
+                    .ok_or_else(|| error!(Remote, "unknown refusal"))?,
+            ),
             tag => return Err(error!(Remote, "unknown message {tag}")),
         })
     }
@@ -103,12 +119,14 @@ impl Message {
 pub enum Disconnect {
     /// The other process closed it or died, or it is no part of this job.
     Closed,
-    /// The path failed, which says nothing about the other process.
+    /// The path failed or changed the bytes, which says nothing about the other process.
     Lost,
 }
 
 pub struct Connection {
     socket: CloseOnFork<Socket>,
+    session: Option<Session>,
+    /// Messages, after any decryption. The last may be incomplete.
     received: Vec<u8>,
 }
 
@@ -119,7 +137,7 @@ impl Connection {
         // Rank 0's own connection has no such option, and neither is essential.
         let _ = socket.set_tcp_nodelay(true);
         let _ = socket.set_write_timeout(Some(Duration::from_secs(5)));
-        Ok(Self { socket, received: Vec::new() })
+        Ok(Self { socket, session: None, received: Vec::new() })
     }
 
     /// Calls `address`, and waits up to `limit` for an answer.
@@ -140,9 +158,33 @@ impl Connection {
         Ok((Self::open(|| Ok(near))?, Self::open(|| Ok(far))?))
     }
 
+    /// Encrypts all that follows the last message sent and the last one returned.
+    pub fn encrypt(&mut self, session: Session) -> Result<(), Disconnect> {
+        self.session = Some(session);
+        // What came behind the handshake must not pass for plaintext.
+        let behind = std::mem::take(&mut self.received);
+        self.handle_bytes(&behind)
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.session.is_some()
+    }
+
+    pub fn peer(&self) -> Option<IpAddr> {
+        Some(self.socket.peer_addr().ok()?.as_socket()?.ip())
+    }
+
     /// A failure shows when the connection is next read.
-    pub fn send(&self, message: &Message) {
-        let bytes = message.encode();
+    pub fn send(&mut self, message: &Message) {
+        let mut bytes = message.encode();
+        if let Some(session) = &mut self.session {
+            if session.seal(&bytes).is_err() {
+                return self.shutdown();
+            }
+            bytes = session.unsent().to_vec();
+            session.handle_sent(bytes.len());
+            session.shrink();
+        }
         let mut rest = &bytes[..];
         while !rest.is_empty() {
             match self.socket.send_with_flags(rest, libc::MSG_NOSIGNAL) {
@@ -174,9 +216,30 @@ impl Connection {
             };
             match usize::try_from(read).map_err(|_| io::Error::last_os_error().kind()) {
                 Ok(0) | Err(io::ErrorKind::ConnectionReset) => return Err(Disconnect::Closed),
-                Ok(read) => self.received.extend(&bytes[..read]),
+                Ok(read) => self.handle_bytes(&bytes[..read])?,
                 Err(io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => return Ok(None),
                 Err(_) => return Err(Disconnect::Lost),
+            }
+        }
+    }
+
+    fn handle_bytes(&mut self, mut bytes: &[u8]) -> Result<(), Disconnect> {
+        let Some(session) = &mut self.session else {
+            self.received.extend(bytes);
+            return Ok(());
+        };
+        loop {
+            let plain = session.plaintext().map_err(|_| Disconnect::Lost)?;
+            if let len @ 1.. = plain.len() {
+                self.received.extend(plain);
+                session.consume(len);
+            } else if bytes.is_empty() {
+                // Rank 0 has a session for each rank, and long messages come only once.
+                session.shrink();
+                return Ok(());
+            } else {
+                let len = io::Read::read(&mut bytes, session.receive_room()).unwrap_or_default();
+                session.handle_received(len);
             }
         }
     }

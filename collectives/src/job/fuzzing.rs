@@ -8,6 +8,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::sync::LazyLock;
 use std::time::Duration;
 use weft_core::CloseOnFork;
+use weft_encryption::Key;
 
 const RANKS: usize = 3;
 const CALLERS: usize = 4;
@@ -22,13 +23,16 @@ fn pair() -> (Socket, Socket) {
 
 /// Has the server of job 0 read `writes`: each names a caller, says whether its bytes get a true
 /// length before them, and hangs up if there are none. The bytes are read as a label too.
-pub fn rendezvous(writes: &[(u8, bool, &[u8])]) {
+///
+/// A server with a key must then have told rank 0 nothing, since no caller has that key.
+pub fn rendezvous(has_key: bool, writes: &[(u8, bool, &[u8])]) {
+    let key = has_key.then(|| Key::from_bytes([7; 32]));
     let connection = |socket: Socket| Connection::open(|| Ok(socket)).unwrap();
     let (own, server_end) = pair();
     let (mut own, listener) =
         (connection(own), CloseOnFork::open(|| LISTENER.try_clone()).unwrap());
     let mut server =
-        RendezvousServer::new(0, RANKS, listener, connection(server_end), Duration::ZERO);
+        RendezvousServer::new(0, key, RANKS, listener, connection(server_end), Duration::ZERO);
     let (ranks, handles) = (RANKS as u32, vec![[0; _]; RANKS]);
     own.send(&Message::Join { job: 0, rank: 0, ranks, transport: String::new(), handles });
     let mut callers = [const { None }; CALLERS];
@@ -54,6 +58,7 @@ pub fn rendezvous(writes: &[(u8, bool, &[u8])]) {
         caller.take_if(|_| bytes.is_empty());
         server.poll_once(new_connection);
         while let Some(message) = own.receive().ok().expect("rank 0 can read the server") {
+            assert!(!has_key, "a stranger was heard");
             if let Message::Welcome(handles) = message {
                 assert_eq!(handles.len(), RANKS);
             }

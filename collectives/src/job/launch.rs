@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, TcpListener, ToSocketAddrs};
 use std::time::Duration;
 use weft_core::settings::Count;
 use weft_core::{Context, Env, Result, error};
+use weft_encryption::Key;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_PORT: &str = "29500";
@@ -63,6 +64,7 @@ pub struct Launch {
     pub(super) timeout: Duration,
     /// Tells this job from a neighbour's on the same ports. It is no secret.
     pub(super) job: u64,
+    pub(super) key: Option<Key>,
     local_rank: usize,
     on_one_host: bool,
     host: String,
@@ -72,7 +74,13 @@ pub struct Launch {
 
 impl Launch {
     /// Rank `rank` of `ranks`. Rank 0 listens at `host` and `port`, and the others call there.
+    ///
+    /// They meet under the key of this process's `WEFT_KEY_FILE`, if that is set.
     pub fn new(rank: usize, ranks: usize, host: &str, port: u16) -> Result<Self> {
+        Ok(Self::without_key(rank, ranks, host, port)?.with_key(Key::from_env(&Env::capture())?))
+    }
+
+    fn without_key(rank: usize, ranks: usize, host: &str, port: u16) -> Result<Self> {
         if !(1..=MAX_RANKS).contains(&ranks) {
             return Err(error!(Argument, "a job has 1 to {MAX_RANKS} ranks, not {ranks}"));
         }
@@ -90,6 +98,7 @@ impl Launch {
             ranks,
             timeout: DEFAULT_TIMEOUT,
             job: fingerprint(port, ""),
+            key: None,
             local_rank: 0,
             on_one_host: false,
             host: host.trim_matches(['[', ']']).into(),
@@ -116,7 +125,7 @@ impl Launch {
     }
 
     /// The place that torchrun, mpirun or Slurm gave this process. The ranks meet at `MASTER_ADDR`
-    /// and `MASTER_PORT`, and the timeout is `WEFT_TIMEOUT`.
+    /// and `MASTER_PORT`, under the key of `WEFT_KEY_FILE`, and the timeout is `WEFT_TIMEOUT`.
     pub fn from_env(env: &Env) -> Result<Self> {
         let launcher = launcher(env).ok_or_else(|| {
             error!(
@@ -141,13 +150,14 @@ impl Launch {
         let port = env.read::<Count<1, 65535>>("MASTER_PORT", DEFAULT_PORT)?.0 as u16;
         // torchrun's own store has the port, and logs a warning about each caller that it does not know.
         let port = if env.get(TORCHRUN).is_some() { after(port) } else { port };
-        let launch = Self::new(rank, ranks, host, port)
+        let launch = Self::without_key(rank, ranks, host, port)
             .context(|| format!("{} and {}", launcher.rank, launcher.ranks))?;
         let job: Vec<_> = launcher.job.iter().filter_map(|name| env.get(name)).collect();
         Self {
             job: fingerprint(port, &job.join(".")),
             local_rank: env.read::<Count<0, MAX_RANKS>>(launcher.local_rank, "0")?.0,
             on_one_host,
+            key: Key::from_env(env)?,
             ..launch
         }
         .with_timeout_from(env)
@@ -157,6 +167,12 @@ impl Launch {
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Sets the key under which the ranks meet. The transport reads its own from its settings.
+    #[must_use]
+    pub fn with_key(self, key: Option<Key>) -> Self {
+        Self { key, ..self }
     }
 
     /// Takes the timeout from `WEFT_TIMEOUT`, if that is set.

@@ -1,6 +1,7 @@
 //! A rank's side of its connection to the server.
 
 use super::control::{self, Connection, Disconnect, Message, VERSION};
+use super::greeting::{Answer, Call};
 use super::server::{self, RendezvousServer};
 use super::{Launch, diagnosis_time};
 use std::io::ErrorKind;
@@ -10,6 +11,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use weft_core::transport::Handle;
 use weft_core::{CloseOnFork, Context, Error, Result, error};
+use weft_encryption::Refusal;
 
 /// How long a port may take to show the server's hello, before the next one is tried as well.
 const HELLO_TIME: Duration = Duration::from_millis(500);
@@ -18,6 +20,9 @@ const DIAL_TIME: Duration = Duration::from_secs(3);
 const REDIAL: Duration = Duration::from_millis(20);
 /// How often the next port is tried although the first is free.
 const NEXT_PORT_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a rank that was refused for its key goes on looking for its server, in case it has
+/// called a neighbour's.
+const REFUSAL_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Member {
     rank: usize,
@@ -57,13 +62,13 @@ impl Member {
         if ranks == 1 {
             return Ok((member, handles));
         }
-        let connection = if rank == 0 {
+        let mut connection = if rank == 0 {
             let listener = launch.listen()?;
             let listener = CloseOnFork::open(|| Ok(listener))?;
             listener.set_nonblocking(true)?;
             let (ours, theirs) = Connection::pair().context(|| "cannot open a socket")?;
-            let server =
-                RendezvousServer::new(job, ranks, listener, theirs, diagnosis_time(timeout) / 2);
+            let grace = diagnosis_time(timeout) / 2;
+            let server = RendezvousServer::new(job, launch.key, ranks, listener, theirs, grace);
             member.server = Some(weft_core::spawn("weft-hub", || server.serve())?);
             ours
         } else {
@@ -132,7 +137,7 @@ impl Member {
     /// Tells the server, and waits a little to learn the job's first failure.
     fn report(&mut self, message: &Message) {
         let (start, limit) = (Instant::now(), diagnosis_time(self.timeout));
-        self.connection.iter().for_each(|connection| connection.send(message));
+        self.connection.iter_mut().for_each(|connection| connection.send(message));
         while self.failure.is_none() && self.connection.is_some() && start.elapsed() < limit {
             self.wait(limit.saturating_sub(start.elapsed()));
             self.poll();
@@ -170,7 +175,7 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        if let Some(connection) = self.connection.take() {
+        if let Some(mut connection) = self.connection.take() {
             connection
                 .send(&Message::Left { rank: self.rank as u32, collectives: self.collectives });
             connection.shutdown();
@@ -185,9 +190,13 @@ impl Drop for Member {
 fn dial(launch: &Launch, start: Instant) -> Result<Connection> {
     let mut last_error = error!(Remote, "no time to try");
     // A call that has had no hello yet stays open: the server may only be slow.
-    let mut calls: Vec<(SocketAddr, Connection, Instant)> = Vec::new();
+    let mut calls: Vec<(SocketAddr, Call, Instant)> = Vec::new();
     let mut next_port_tried = start;
-    while let Some(left) = launch.timeout.checked_sub(start.elapsed()) {
+    let mut neighbour = String::new();
+    let mut refused: Option<(Refusal, SocketAddr, Instant)> = None;
+    while let Some(left) = launch.timeout.checked_sub(start.elapsed())
+        && refused.is_none_or(|(.., since)| since.elapsed() < REFUSAL_GRACE)
+    {
         let tries_next_port = next_port_tried.elapsed() > NEXT_PORT_INTERVAL;
         if tries_next_port {
             next_port_tried = Instant::now();
@@ -195,16 +204,17 @@ fn dial(launch: &Launch, start: Instant) -> Result<Connection> {
         // In a cluster that is still starting, even the name may come late.
         let hosts = launch.resolve().map_err(|cause| last_error = cause).unwrap_or_default();
         for host in hosts {
+            let mut earlier_port_is_free = false;
             for address in launch.ports().map(|port| SocketAddr::new(host, port)) {
                 let open = calls.iter().position(|(called, ..)| *called == address);
-                let (_, mut connection, since) = match open {
+                let (_, mut call, since) = match open {
                     Some(open) => calls.swap_remove(open),
                     None => match Connection::connect(address, left.clamp(REDIAL, DIAL_TIME)) {
-                        Ok(connection) => (address, connection, Instant::now()),
+                        Ok(connection) => (address, Call::new(connection), Instant::now()),
                         Err(cause) => {
-                            let refused = cause.kind() == ErrorKind::ConnectionRefused;
+                            earlier_port_is_free = cause.kind() == ErrorKind::ConnectionRefused;
                             last_error = cause.into();
-                            if refused && (tries_next_port || !calls.is_empty()) {
+                            if earlier_port_is_free && (tries_next_port || !calls.is_empty()) {
                                 continue;
                             }
                             break;
@@ -212,29 +222,40 @@ fn dial(launch: &Launch, start: Instant) -> Result<Connection> {
                     },
                 };
                 last_error = error!(Remote, "something else holds port {}", address.port());
-                match connection.receive() {
-                    Ok(Some(Message::Hello { job, version })) if job == launch.job => {
-                        return same_version(launch.rank, version).map(|()| connection);
+                match call.poll(launch.job, launch.key.as_ref())? {
+                    Answer::Server(version) => {
+                        return same_version(launch.rank, version).map(|()| call.connection);
                     }
-                    Ok(None) => {
-                        calls.push((address, connection, since));
+                    // Most likely a neighbour's, and our own server has yet to start.
+                    Answer::Refused(refusal) if earlier_port_is_free => {
+                        neighbour = format!(". At {address}, {}", refusal.for_caller());
+                    }
+                    Answer::Refused(refusal) => {
+                        refused.get_or_insert((refusal, address, Instant::now()));
+                    }
+                    Answer::Pending => {
+                        calls.push((address, call, since));
                         if since.elapsed() < HELLO_TIME {
                             break;
                         }
                     }
-                    _ => {}
+                    Answer::Stranger => {}
                 }
             }
         }
-        control::wait(calls.iter().map(|(_, connection, _)| connection.as_raw_fd()), Some(REDIAL));
+        control::wait(calls.iter().map(|(_, call, _)| call.connection.as_raw_fd()), Some(REDIAL));
         if calls.is_empty() {
             thread::sleep(REDIAL);
         }
     }
+    if let Some((refusal, address, _)) = refused {
+        let (rank, why) = (launch.rank, refusal.for_caller());
+        return Err(error!(Usage, "rank {rank} cannot join the job at {address}: {why}"));
+    }
     Err(error!(
         Remote,
         "rank 0 never arrived: rank {} called {} for {:?} ({last_error}); check that rank 0 starts, \
-         and that MASTER_ADDR is its host",
+         and that MASTER_ADDR is its host{neighbour}",
         launch.rank,
         launch.place(),
         launch.timeout

@@ -8,6 +8,7 @@
 mod control;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod greeting;
 mod launch;
 mod member;
 mod server;

@@ -2,13 +2,15 @@
 //! broadcasts the first failure. It ends when rank 0 disconnects.
 
 use super::OR_FALLBACK;
-use super::control::{self, Connection, Disconnect, Message, VERSION};
+use super::control::{self, Connection, Disconnect, Message};
+use super::greeting::{Caller, Greeter};
 use std::io;
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 use weft_core::transport::Handle;
 use weft_core::{AcceptQueue, CloseOnFork, Context, Error, error};
+use weft_encryption::Key;
 
 /// The callers that may be silent at once, beyond one for each rank. The oldest makes room.
 const EXTRA_CALLERS: usize = 16;
@@ -24,6 +26,7 @@ struct Rank {
 
 pub struct RendezvousServer {
     job: u64,
+    greeter: Greeter,
     /// Closed once every rank has arrived.
     listener: Option<CloseOnFork<TcpListener>>,
     /// They never expire: all are dropped when the listener closes.
@@ -43,6 +46,7 @@ impl RendezvousServer {
     /// `listener` must not block, and `own` is rank 0's connection.
     pub fn new(
         job: u64,
+        key: Option<Key>,
         rank_count: usize,
         listener: CloseOnFork<TcpListener>,
         own: Connection,
@@ -52,6 +56,7 @@ impl RendezvousServer {
         ranks[0].connection = Some(own);
         Self {
             job,
+            greeter: Greeter::new(job, key),
             listener: Some(listener),
             callers: AcceptQueue::new(rank_count + EXTRA_CALLERS, Duration::ZERO),
             ranks,
@@ -100,8 +105,8 @@ impl RendezvousServer {
     fn accept(&mut self) {
         while let Some(listener) = &self.listener {
             match Connection::open(|| Ok(listener.accept()?.0)) {
-                Ok(caller) => {
-                    caller.send(&Message::Hello { job: self.job, version: VERSION });
+                Ok(mut caller) => {
+                    self.greeter.greet(&mut caller);
                     if self.callers.push(caller, Instant::now()).is_some() {
                         // The queue is full, so read from it before evicting more.
                         return;
@@ -120,13 +125,13 @@ impl RendezvousServer {
 
     fn poll_callers(&mut self) {
         let mut first_messages = Vec::new();
-        self.callers.advance_each(|mut caller| match caller.receive() {
-            Ok(None) => Some(caller),
-            Ok(Some(message)) => {
+        self.callers.advance_each(|caller| match self.greeter.poll(caller) {
+            Caller::Pending(caller) => Some(caller),
+            Caller::Spoke(caller, message) => {
                 first_messages.push((caller, message));
                 None
             }
-            Err(_) => None,
+            Caller::Dropped => None,
         });
         for (caller, message) in first_messages {
             self.admit(caller, message);
@@ -138,7 +143,7 @@ impl RendezvousServer {
 
     /// Makes `caller` a rank if `message` joins this job. Any other caller is dropped without an
     /// error, so that a stranger cannot end the job by accident.
-    fn admit(&mut self, caller: Connection, message: Message) {
+    fn admit(&mut self, mut caller: Connection, message: Message) {
         let Message::Join { job, rank, ranks: claimed, transport, handles } = message else {
             return;
         };
@@ -190,11 +195,15 @@ impl RendezvousServer {
                  WEFT_TRANSPORT to one that every host has"
             ));
         }
-        for (rank, state) in self.ranks.iter().enumerate() {
-            let welcome = Message::Welcome(joins.iter().map(|(_, made)| made[rank]).collect());
-            state.connection.iter().for_each(|connection| connection.send(&welcome));
+        let made: Vec<_> = self
+            .ranks
+            .iter_mut()
+            .flat_map(|state| state.joined.replace(Default::default()))
+            .collect();
+        for (rank, state) in self.ranks.iter_mut().enumerate() {
+            let welcome = Message::Welcome(made.iter().map(|(_, handles)| handles[rank]).collect());
+            state.connection.iter_mut().for_each(|connection| connection.send(&welcome));
         }
-        self.ranks.iter_mut().for_each(|state| state.joined = Some(Default::default()));
     }
 
     fn poll_rank(&mut self, rank: usize) {
@@ -221,10 +230,12 @@ impl RendezvousServer {
             Message::Stalled(stall) if self.listener.is_some() => {
                 let missing =
                     self.describe_ranks(|state| state.joined.is_none()).unwrap_or_default();
+                let refusal = self.greeter.describe_refusal();
+                let refusal = refusal.map(|text| format!(". Also, {text}")).unwrap_or_default();
                 self.fail(error!(
                     Remote,
                     "{missing} never arrived ({stall}); check that every rank starts, with the \
-                     same MASTER_ADDR and MASTER_PORT"
+                     same MASTER_ADDR and MASTER_PORT{refusal}"
                 ));
             }
             Message::Stalled(stall) if self.ping.is_none() && self.failure.is_none() => {
@@ -290,8 +301,9 @@ impl RendezvousServer {
         }
     }
 
-    fn broadcast(&self, message: &Message) {
-        self.connections().for_each(|connection| connection.send(message));
+    fn broadcast(&mut self, message: &Message) {
+        let connections = self.ranks.iter_mut().filter_map(|state| state.connection.as_mut());
+        connections.for_each(|connection| connection.send(message));
     }
 
     fn connections(&self) -> impl Iterator<Item = &Connection> {

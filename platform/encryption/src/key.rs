@@ -50,7 +50,7 @@ impl Key {
 
     fn from_file(path: &Path) -> Result<Self> {
         let key = key_file::read(path).and_then(|secret| Self::from_secret(&secret));
-        key.context(|| format!("{KEY_FILE}={}", key_file::printable(path)))
+        key.context(|| format!("{KEY_FILE}={}", key_file::printable_path(path)))
     }
 
     /// The key that a file with these contents holds.
@@ -58,7 +58,7 @@ impl Key {
     /// Editors and secret stores change the spaces and line ends of text, so those do not count.
     /// Anything that is not text counts byte for byte.
     pub fn from_secret(contents: &[u8]) -> Result<Self> {
-        let text = str::from_utf8(contents).ok().map(|text| text.replace(is_layout, ""));
+        let text = as_text(contents).map(|text| text.replace(is_layout, ""));
         let secret = text.as_ref().map_or(contents, String::as_bytes);
         if secret.len() < SHORTEST_SECRET {
             return Err(error!(
@@ -73,9 +73,28 @@ impl Key {
         Ok(Self(key))
     }
 
+    /// The key that is these bytes, which must be random.
+    pub fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
     pub(crate) fn bytes(&self) -> &[u8; 32] {
         &self.0
     }
+}
+
+/// UTF-8, or the UTF-16 that PowerShell writes.
+fn as_text(contents: &[u8]) -> Option<String> {
+    let unit = match contents {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8(contents.to_vec()).ok(),
+    };
+    let (pairs, []) = contents[2..].as_chunks() else { return None };
+    // Random bytes may begin with the same mark, and most of those are valid UTF-16.
+    String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>())
+        .ok()
+        .filter(|text| text.is_ascii())
 }
 
 fn is_layout(character: char) -> bool {

@@ -67,7 +67,7 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// The path for a message, unless it looks like a key that was given in place of its file's name.
-pub(crate) fn printable(path: &Path) -> String {
+pub fn printable_path(path: &Path) -> String {
     let text = path.to_string_lossy();
     let is_encoded = |byte: u8| byte.is_ascii_alphanumeric() || b"+/=-_".contains(&byte);
     let has_directory = path.parent().is_some_and(Path::is_dir);

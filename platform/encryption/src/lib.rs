@@ -31,6 +31,6 @@ mod session;
 
 pub use handshake::{HANDSHAKE_BYTES, Initiator, respond};
 pub use key::{KEY_FILE, Key, SETTINGS};
-pub use key_file::create_key_file;
+pub use key_file::{create_key_file, printable_path};
 pub use refusal::Refusal;
 pub use session::{RECORD_OVERHEAD, RECORD_PLAINTEXT, Session};
