@@ -8,6 +8,7 @@ mod completions;
 mod defaults;
 mod doctor;
 mod exit;
+mod key;
 mod log;
 mod man;
 mod monitor;
@@ -51,6 +52,7 @@ enum Command {
     Top(monitor::top::Args),
     Metrics(monitor::metrics::Args),
     Run(run::Args),
+    Key(key::Args),
     New(new::Args),
     Completions(completions::Args),
     Man(man::Args),
@@ -79,6 +81,7 @@ fn main() -> ExitCode {
         Command::Top(args) => monitor::top::main(args, &mut output),
         Command::Metrics(args) => monitor::metrics::main(args, &mut output),
         Command::Run(args) => run::main(args, &mut output),
+        Command::Key(args) => key::main(args, &mut output),
         Command::New(args) => new::main(args, &mut output),
         Command::Completions(args) => completions::main(args, &mut output),
         Command::Man(args) => man::main(args, &mut output),

@@ -2,7 +2,7 @@
 
 use crate::child::{self, ChildMessage, Supervised};
 use crate::exit::{Failure, Result, Status};
-use crate::output::Output;
+use crate::output::{Output, note};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 use weft_core::transport::Transport;
 use weft_core::{Device, DeviceId, Env, Report};
+use weft_encryption::{KEY_FILE, Key};
 use weft_foreign::{ABI_VERSIONS, Foreign};
 
 #[derive(clap::Args)]
@@ -78,6 +79,16 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// Another maker's plugin runs as it always does, and the user must not think otherwise.
+    fn warn_of_unused_key(&self) {
+        if self.path.is_some() && self.name != "weft" && Env::capture().contains(KEY_FILE) {
+            note(&format!(
+                "{KEY_FILE} is set, but {} is not Weft's plugin, and may not encrypt",
+                self.label
+            ));
+        }
+    }
+
     /// Fails unless `device` exists.
     pub fn device(&self, device: DeviceId) -> Result<&str> {
         self.devices.get(device).map(String::as_str).ok_or_else(|| {
@@ -104,6 +115,8 @@ impl std::fmt::Display for Identity {
 impl Target {
     /// Loads it into this process. A failure has the exit status of a loading error.
     pub fn open(&self) -> Result<(Box<dyn Transport>, Identity)> {
+        // A plugin might put this error off until its first connection.
+        Key::from_env(&Env::capture()).map_err(Failure::usage)?;
         let (transport, file): (Box<dyn Transport>, _) = match self {
             Self::Plugin { name, abi } => {
                 // SAFETY: running the plugin that the user named is what this program is for.
@@ -123,6 +136,7 @@ impl Target {
             abi: file.map(|(_, abi)| abi),
             devices: transport.devices().into_iter().map(|Device { name, .. }| name).collect(),
         };
+        identity.warn_of_unused_key();
         Ok((transport, identity))
     }
 
@@ -173,7 +187,7 @@ pub fn probe(child: &mut Command, patience: Duration) -> Result<Identity> {
             last_line.unwrap_or_default()
         ))
     };
-    answer.unwrap_or_else(no_answer).map_err(Failure::usage)
+    answer.unwrap_or_else(no_answer).inspect(Identity::warn_of_unused_key).map_err(Failure::usage)
 }
 
 pub fn open_linked(name: Option<&str>) -> weft_core::Result<Box<dyn Transport>> {

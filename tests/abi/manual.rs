@@ -10,10 +10,11 @@ also work in `nccl.conf`.
 
 - A value may have spaces or quotes around it, and a carriage return after it. Letter case matters
   only in device names and paths. An
-  empty value counts as unset.
+  empty value counts as unset, except in `WEFT_KEY_FILE`.
 - Sizes take units, all binary: `4M`, `4MB` and `4MiB` are equal.
 - A bad value stops Weft from starting, with a warning that names the variable and the valid choices.
-  NCCL then falls back to its own transports, unless `NCCL_NET=weft` makes that an error.
+  NCCL then falls back to its own transports, unless `NCCL_NET=weft` makes that an error or there
+  is a [key](security.md#no-fallback-to-the-clear).
 - An unknown name that starts with `WEFT_` gets a warning. `NCCL_DEBUG=WARN` shows warnings.
 ";
 

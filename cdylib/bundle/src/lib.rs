@@ -9,11 +9,13 @@ use weft_core::fabric::Fabric;
 use weft_core::settings::{Declaration, Value};
 use weft_core::transport::Transport;
 use weft_core::{Context, Env, Report, Result, Verdict, error, settings};
+use weft_encryption::{KEY_FILE, Key};
 use weft_engine::{Engine, Mixed};
 use weft_loader::{Library, Wanted};
 
 const LIBFABRIC: &str = weft_libfabric::Libfabric::NAME;
 const TCP: &str = weft_tcp::Tcp::NAME;
+const CANNOT_ENCRYPT: &str = "it cannot encrypt, and WEFT_KEY_FILE is set";
 
 /// What `auto` takes from an RDMA host to a peer that RDMA does not reach.
 type Fallback = weft_staging::Staged<weft_tcp::Tcp>;
@@ -35,7 +37,19 @@ pub struct Bundled {
 }
 
 fn open_engine<F: Fabric>(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
+    if ignores_key(F::NAME, env) {
+        return Err(error!(
+            Usage,
+            "{CANNOT_ENCRYPT}; set WEFT_TRANSPORT=tcp, or unset {KEY_FILE} to run unencrypted"
+        ));
+    }
     Ok(Box::new(Engine::<F>::open(env, report)?))
+}
+
+/// Whether there is a key that `transport` would not use. The others' payload never passes
+/// through the CPU, or does so inside another library.
+fn ignores_key(transport: &str, env: &Env) -> bool {
+    env.contains(KEY_FILE) && transport != TCP
 }
 
 impl Bundled {
@@ -46,6 +60,11 @@ impl Bundled {
 
     const fn with_fallback<F: Fabric>(passed_over: fn(&Env) -> Option<String>) -> Self {
         Self { open_for_auto: open_engine::<Mixed<F, Fallback>>, ..Self::of::<F>(passed_over) }
+    }
+
+    fn reason_to_pass_over(&self, env: &Env) -> Option<String> {
+        let for_key = ignores_key(self.name, env).then(|| CANNOT_ENCRYPT.into());
+        for_key.or_else(|| (self.passed_over)(env))
     }
 }
 
@@ -89,7 +108,8 @@ settings! {
 pub fn settings() -> Vec<&'static Declaration> {
     let of_transports = TRANSPORTS.iter().rev().flat_map(|bundled| bundled.settings);
     let mut all: Vec<&Declaration> = Vec::new();
-    for declaration in Settings::DECLARED.iter().chain(weft_engine::SETTINGS).chain(of_transports) {
+    let general = [Settings::DECLARED, weft_encryption::SETTINGS, weft_engine::SETTINGS];
+    for declaration in general.into_iter().flatten().chain(of_transports) {
         if all.iter().all(|known| known.name != declaration.name) {
             all.push(declaration);
         }
@@ -129,6 +149,9 @@ pub fn wants_scaled_speeds(transport: &dyn Transport) -> bool {
 
 /// Whether a job here would try libfabric, the one transport that has [`JobDefault`]s.
 pub fn may_have_defaults(env: &Env) -> bool {
+    if ignores_key(LIBFABRIC, env) {
+        return false;
+    }
     Settings::read(env).is_ok_and(|settings| match settings.transport {
         Some(Named(chosen)) => chosen.name == LIBFABRIC,
         None => weft_libfabric::passed_over(env).is_none(),
@@ -156,12 +179,13 @@ pub fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
     for ours in settings.iter().filter(|declaration| declaration.name.starts_with("WEFT_")) {
         (ours.check)(env)?;
     }
+    Key::from_env(env)?;
     if let Some(Named(chosen)) = Settings::read(env)?.transport {
         return (chosen.open)(env, report).context(|| format!("WEFT_TRANSPORT={}", chosen.name));
     }
     let (mut reasons, mut native_failure) = (Vec::new(), None::<String>);
     for bundled in TRANSPORTS {
-        let reason = match (bundled.passed_over)(env) {
+        let reason = match bundled.reason_to_pass_over(env) {
             Some(reason) => reason,
             None => match (bundled.open_for_auto)(env, report) {
                 Ok(transport) => {

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 use weft_core::Env;
+use weft_encryption::{KEY_FILE, printable_path};
 
 const ENVIRONMENT: &str = "environment";
 /// NCCL's own variables that decide whether Weft is used.
@@ -137,7 +138,12 @@ impl Config {
             declared.map(|setting| (setting.name, env.get(setting.name), setting.default));
         let setting = |(name, given, default): (&'static str, Option<&str>, &str)| {
             let origin = given.and(self.0.get(name)).map_or("default", |(_, origin)| origin).into();
-            let value = given.or(Some(default)).filter(|value| !value.is_empty()).map(Into::into);
+            let value = given.or(Some(default)).filter(|value| !value.is_empty());
+            let show = |value: &str| match name {
+                KEY_FILE => printable_path(value.as_ref()),
+                _ => value.into(),
+            };
+            let value = value.map(show);
             Setting { name, value, origin }
         };
         selectors.into_iter().chain(declared).map(setting).collect()

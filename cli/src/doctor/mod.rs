@@ -4,6 +4,7 @@ mod arp;
 mod config;
 mod defaults;
 mod findings;
+mod key;
 mod limits;
 mod matrix;
 mod plugin;
@@ -72,6 +73,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let plugin = plugin::examine(&config, args.timeout, &mut findings);
     let env = defaults::examine(&config, Env::capture(), &mut findings);
     let transports = transports::examine(&env, &mut findings);
+    key::examine(&env, &mut findings);
     arp::examine(&env, &mut findings);
     let selected = transports.iter().find(|entry| entry.selected).map(|entry| entry.name);
     limits::examine(&env, selected, &mut findings);

@@ -10,13 +10,17 @@ use std::thread;
 use std::time::Duration;
 use weft_core::settings::PortRange;
 use weft_core::{Env, Result, error};
+use weft_encryption::{HANDSHAKE_BYTES, Initiator, Key, respond};
 use weft_tcp::diagnosis::{Candidate, Diagnosis, Subnet, Trial};
 
 /// As many as Weft uses.
 pub const MAX_INTERFACES: usize = 16;
 
-/// Tells our two ends from whoever else may answer at an address.
-pub type Token = [u8; 16];
+/// Tells our two ends from whoever else may answer at an address. It is agreed over the control
+/// channel and is the key of each probe's handshake, so it is as secret as that channel is.
+pub type Token = [u8; 32];
+
+const PROLOGUE: &[u8] = b"weft doctor";
 
 /// One interface, listening.
 #[derive(Clone, Serialize, Deserialize)]
@@ -60,13 +64,13 @@ impl Endpoint {
             let mut socket = trial.connect(timeout / trials.len() as u32)?;
             socket.set_read_timeout(Some(timeout))?;
             socket.set_tcp_nodelay(true)?;
-            socket.write_all(&token)?;
-            let mut answer = Token::default();
+            let (initiator, first) =
+                Initiator::start(&Key::from_bytes(token), PROLOGUE).map_err(io::Error::other)?;
+            socket.write_all(&first)?;
+            let mut answer = [0; HANDSHAKE_BYTES];
             socket.read_exact(&mut answer)?;
-            match answer == token.map(|byte| !byte) {
-                true => Ok(socket),
-                false => Err(io::Error::other("something else answered")),
-            }
+            initiator.finish(&answer).map_err(|_| io::Error::other("something else answered"))?;
+            io::Result::Ok(socket)
         };
         // One segment exactly: a longer write could cross a virtual link unsegmented.
         let fill = |mut socket: Socket| {
@@ -176,11 +180,11 @@ fn mtu(name: &str) -> io::Result<u32> {
 /// Answers probes until `stop` is set.
 pub fn serve(listeners: &[Socket], token: Token, timeout: Duration, stop: &AtomicBool) {
     let answer = move |mut socket: Socket| {
-        let mut greeting = Token::default();
+        let mut greeting = [0; HANDSHAKE_BYTES];
         socket.set_read_timeout(Some(2 * timeout))?;
         socket.read_exact(&mut greeting)?;
-        if greeting == token {
-            socket.write_all(&token.map(|byte| !byte))?;
+        if let Ok((_, answer)) = respond(&Key::from_bytes(token), PROLOGUE, &greeting) {
+            socket.write_all(&answer)?;
             let mut segment = io::BufReader::new((&socket).take(1 << 16));
             io::BufRead::skip_until(&mut segment, 1)?;
             socket.write_all(&[1])?;

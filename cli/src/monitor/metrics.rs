@@ -4,11 +4,13 @@ use super::{HostSnapshot, fields, server};
 use crate::exit::{Failure, Result, Status};
 use crate::output::{Output, note};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use weft_core::Env;
+use weft_encryption::KEY_FILE;
 
 /// Print or serve the counters of this host's ranks, for Prometheus
 ///
 /// Shows the processes of your own user, or all of them to root. Whoever can reach the address of
-/// --listen sees the same.
+/// --listen sees the same. HTTP is not encrypted, so with WEFT_KEY_FILE set that must be loopback.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -30,6 +32,13 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 
 pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let Some(address) = args.listen else { return print(output) };
+    // Prometheus cannot speak Noise.
+    if Env::capture().contains(KEY_FILE) && !address.ip().to_canonical().is_loopback() {
+        return Err(Failure::usage(format!(
+            "{KEY_FILE} is set, and HTTP on {address} would not be encrypted; listen on loopback \
+             behind a TLS proxy, or unset it for this command"
+        )));
+    }
     let bound = TcpListener::bind(address).and_then(|socket| Ok((socket.local_addr()?, socket)));
     let (address, socket) = bound.map_err(|cause| {
         Failure::usage(format!("cannot listen on {address}: {cause}; give --listen another"))

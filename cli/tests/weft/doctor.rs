@@ -9,7 +9,7 @@ use weft_testing::hosts::{Host, isolated};
 
 /// Fails unless one finding of `level` has all the `words`.
 #[track_caller]
-fn assert_finding(report: &Value, level: &str, words: &[&str]) {
+pub fn assert_finding(report: &Value, level: &str, words: &[&str]) {
     let fits = |finding: &Value| {
         let text =
             format!("{}: {} -> {}", finding["subject"], finding["reason"], finding["remedy"]);
@@ -22,7 +22,7 @@ fn assert_finding(report: &Value, level: &str, words: &[&str]) {
     assert!(findings.iter().filter(needs_remedy).all(|finding| finding["remedy"].is_string()));
 }
 
-fn named<'a>(entries: &'a Value, name: &str) -> &'a Value {
+pub fn named<'a>(entries: &'a Value, name: &str) -> &'a Value {
     list(entries).iter().find(|entry| entry["name"] == name).expect(name)
 }
 

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod collective;
 mod doctor;
+mod key;
 mod kit;
 mod loading;
 mod monitor;

@@ -7,6 +7,7 @@
 mod comm;
 mod devices;
 mod guard;
+mod key;
 mod logger;
 mod plugin;
 mod setup;
@@ -43,6 +44,7 @@ pub unsafe trait Plugin {
 #[doc(hidden)]
 pub fn open_fabric<F: Fabric>(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
     let known: Vec<_> = weft_engine::SETTINGS.iter().chain(F::SETTINGS).collect();
+    key::check_is_read(F::SETTINGS, env)?;
     env.report_unknown(&known, report);
     Ok(Box::new(weft_engine::Engine::<F>::open(env, report)?))
 }
@@ -58,7 +60,8 @@ pub fn open_fabric<F: Fabric>(env: &Env, report: &mut Report) -> Result<Box<dyn 
 /// ```
 ///
 /// A library that chooses among several passes `open =` and a function from `(&Env, &mut Report)`
-/// to `Result<Box<dyn Transport>>` instead.
+/// to `Result<Box<dyn Transport>>` instead. That function must encrypt or fail if `WEFT_KEY_FILE`
+/// is set. A fabric is refused then, unless that variable is among its settings.
 ///
 /// The transport opens in the first `init` that succeeds and lives as long as the process. Its
 /// report, its log events, its errors and its panics all go to NCCL's logger.

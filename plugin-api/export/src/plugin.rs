@@ -2,7 +2,7 @@
 
 use crate::devices::Devices;
 use crate::guard::Guard;
-use crate::{Plugin, logger};
+use crate::{Plugin, key, logger};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
@@ -134,7 +134,7 @@ fn open<P: Plugin>(env: &Env) -> Result<State> {
             info!("{finding}");
         }
     }
-    let transport = transport?;
+    let transport = transport.or_else(|cause| key::block_fallback(env, cause))?;
     Ok(State {
         devices: Devices::new(&*transport)?,
         transport: Box::leak(transport),

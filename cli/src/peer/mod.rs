@@ -1,7 +1,10 @@
 //! The control channel between the two processes of a test: lines of JSON over a socket.
 //!
 //! Both ends run the same code and meet in [`Channel::exchange`]. The *leader* is the one that
-//! connected or that started the other, and its choices hold.
+//! connected or that started the other, and its choices hold. Between hosts, a key encrypts it.
+
+mod accept;
+mod wire;
 
 use crate::child;
 use crate::exit::{Failure, Result};
@@ -9,20 +12,21 @@ use crate::output::note;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::process::Child;
 use std::thread;
 use std::time::{Duration, Instant};
-use weft_core::AcceptQueue;
+use weft_core::Env;
+use weft_encryption::{Initiator, Key, Refusal};
+use wire::{Opening, PROLOGUE, Wire};
 
 const DEFAULT_PORT: u16 = 18_600;
 /// Rises with any change to what the two ends exchange.
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 const MAX_LINE: u64 = 4 << 20;
-const MAX_HANDSHAKE: u64 = 4 << 10;
 /// How long an end that has failed waits to hear that the other failed first.
 const CLOSE_GRACE: Duration = Duration::from_secs(2);
 
@@ -65,9 +69,10 @@ impl Role {
     /// same arguments. Each later read waits for at most `timeout`.
     pub fn meet(&self, command: &str, timeout: Duration) -> Result<Channel> {
         let ours = Handshake { weft: command.into(), protocol: PROTOCOL };
+        let key = Key::from_env(&Env::capture()).map_err(Failure::usage)?;
         let (channel, theirs) = match (&self.listen, &self.connect) {
             (Some(place), _) => {
-                let (mut channel, theirs) = accept(listen(place)?, timeout)?;
+                let (mut channel, theirs) = accept::accept(listen(place)?, key, timeout)?;
                 channel.send(&ours)?;
                 (channel, theirs)
             }
@@ -77,6 +82,9 @@ impl Role {
                     None if self.follow => inherit(timeout)?,
                     None => spawn(timeout)?,
                 };
+                if let (Some(_), Some(key)) = (host, key) {
+                    channel.encrypt(&key)?;
+                }
                 let theirs = channel.exchange::<Handshake>(&ours)?;
                 (channel, theirs)
             }
@@ -93,7 +101,7 @@ impl Role {
 }
 
 pub struct Channel {
-    reader: BufReader<Socket>,
+    reader: BufReader<Wire>,
     leads: bool,
     timeout: Duration,
     child: Option<Child>,
@@ -103,18 +111,35 @@ fn broken(cause: io::Error) -> Failure {
     Failure::failed(format!("the control connection failed: {cause}"))
 }
 
+fn other_protocol() -> Failure {
+    Failure::failed("the other end does not speak this program's protocol; check its address")
+}
+
+fn refused(refusal: Refusal) -> Failure {
+    Failure::usage(format!("the other end refuses this one: {}", refusal.for_caller()))
+}
+
 impl Channel {
     fn new(socket: Socket, leads: bool, timeout: Duration) -> Result<Self> {
-        Self::buffered(BufReader::new(socket), leads, timeout)
+        Self::buffered(BufReader::new(Wire::new(socket)), leads, timeout)
     }
 
-    fn buffered(reader: BufReader<Socket>, leads: bool, timeout: Duration) -> Result<Self> {
-        let socket = reader.get_ref();
+    fn buffered(reader: BufReader<Wire>, leads: bool, timeout: Duration) -> Result<Self> {
+        let socket = reader.get_ref().socket();
         socket.set_read_timeout(Some(timeout)).map_err(broken)?;
         socket.set_write_timeout(Some(timeout)).map_err(broken)?;
         // A local socket has no such option.
         let _ = socket.set_tcp_nodelay(true);
         Ok(Self { reader, leads, timeout, child: None })
+    }
+
+    /// The caller's half of the key exchange.
+    fn encrypt(&mut self, key: &Key) -> Result<()> {
+        let (initiator, first) = Initiator::start(key, PROLOGUE)?;
+        self.write(&Opening::Noise(first.into()))?;
+        let answer = Opening::parse(&self.read_line()?).and_then(Opening::into_noise);
+        let session = initiator.finish(&answer.ok_or_else(other_protocol)?)?;
+        Wire::encrypt(&mut self.reader, session).map_err(broken)
     }
 
     pub fn leads(&self) -> bool {
@@ -134,7 +159,7 @@ impl Channel {
 
     /// Fails with the peer's reason if it has left. It does not wait.
     pub fn check(&mut self) -> Result<()> {
-        let fd = self.reader.get_ref().as_raw_fd();
+        let fd = self.reader.get_ref().socket().as_raw_fd();
         let mut poll = libc::pollfd { fd, events: libc::POLLRDHUP, revents: 0 };
         // SAFETY: the pointer is to one `pollfd`.
         while unsafe { libc::poll(&mut poll, 1, 0) } > 0 {
@@ -156,7 +181,7 @@ impl Channel {
     }
 
     fn read_peer_failure(&mut self) -> Option<String> {
-        let socket = self.reader.get_ref();
+        let socket = self.reader.get_ref().socket();
         // This is what the peer's `check` looks for. It fails if the peer has gone.
         let _ = socket.shutdown(Shutdown::Write);
         socket.set_read_timeout(Some(CLOSE_GRACE.min(self.timeout))).ok()?;
@@ -190,18 +215,26 @@ impl Channel {
     }
 
     fn write(&mut self, frame: &impl Serialize) -> Result<()> {
-        let line = serde_json::to_string(frame).map_err(Failure::failed)? + "\n";
-        self.reader.get_mut().write_all(line.as_bytes()).map_err(broken)
+        self.reader.get_mut().write_line(frame).map_err(broken)
     }
 
     fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        match serde_json::from_slice::<Result<T, String>>(&self.read_line()?) {
+            Ok(Ok(value)) => Ok(value),
+            Ok(Err(reason)) => Err(Failure::failed(format!("the other end failed: {reason}"))),
+            Err(_) => Err(other_protocol()),
+        }
+    }
+
+    /// The next line, unless it is a refusal.
+    fn read_line(&mut self) -> Result<Vec<u8>> {
         let mut line = Vec::new();
         let reason = match self.reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut line) {
-            Ok(1..) => match serde_json::from_slice::<Result<T, String>>(&line) {
-                Ok(Ok(value)) => return Ok(value),
-                Ok(Err(reason)) => format!("failed: {reason}"),
-                Err(_) => "does not speak this program's protocol; check its address".into(),
-            },
+            Ok(1..) => {
+                let refusal = Opening::parse(&line).and_then(Opening::into_refusal);
+                return refusal.map_or(Ok(line), |refusal| Err(refused(refusal)));
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => return Err(broken(cause)),
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
                 format!("said nothing for {:?}; if it is only slow, raise --timeout", self.timeout)
             }
@@ -259,59 +292,6 @@ fn listen(place: &str) -> Result<TcpListener> {
     let address = listener.local_addr().map_err(failure)?;
     note(&format!("listening on {address}"));
     Ok(listener)
-}
-
-/// An accepted connection whose handshake has not all arrived.
-struct Caller {
-    /// It does not block.
-    reader: BufReader<Socket>,
-    line: Vec<u8>,
-}
-
-impl Caller {
-    fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nonblocking(true)?;
-        Ok(Self { reader: BufReader::new(stream.into()), line: Vec::new() })
-    }
-
-    /// Reads what has arrived. `WouldBlock` means that more may follow.
-    fn read_handshake(&mut self) -> io::Result<Handshake> {
-        let room = MAX_HANDSHAKE - self.line.len() as u64;
-        self.reader.by_ref().take(room).read_until(b'\n', &mut self.line)?;
-        serde_json::from_slice::<Result<_, String>>(&self.line)?.map_err(io::Error::other)
-    }
-
-    fn into_channel(self, timeout: Duration) -> Result<Channel> {
-        self.reader.get_ref().set_nonblocking(false).map_err(broken)?;
-        Channel::buffered(self.reader, false, timeout)
-    }
-}
-
-/// Waits for the first caller that sends a handshake. A silent caller delays nobody.
-fn accept(listener: TcpListener, timeout: Duration) -> Result<(Channel, Handshake)> {
-    const MAX_CALLERS: usize = 64;
-    listener.set_nonblocking(true).map_err(broken)?;
-    let mut callers = AcceptQueue::new(MAX_CALLERS, timeout);
-    loop {
-        callers.expire(Instant::now());
-        // No more than the queue holds, so that each is read before it can be evicted.
-        let accepted = listener.incoming().map_while(io::Result::ok).take(MAX_CALLERS);
-        for caller in accepted.flat_map(Caller::new) {
-            callers.push(caller, Instant::now());
-        }
-        let mut peer = None;
-        callers.advance_each(|mut caller| match caller.read_handshake() {
-            Ok(handshake) => {
-                peer.get_or_insert((caller, handshake));
-                None
-            }
-            Err(cause) => (cause.kind() == io::ErrorKind::WouldBlock).then_some(caller),
-        });
-        if let Some((caller, handshake)) = peer {
-            return Ok((caller.into_channel(timeout)?, handshake));
-        }
-        thread::sleep(Duration::from_millis(20));
-    }
 }
 
 /// Keeps trying for `timeout`, since the two ends are often started together.
