@@ -4,7 +4,7 @@ use crate::ids::RailId;
 use crate::rails::quality::Symptom;
 use std::time::Duration;
 use weft_core::DeviceId;
-use weft_core::fabric::Link;
+use weft_core::fabric::{Link, WireCounts};
 
 /// What one rail to a peer has done, over all of its links.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +19,16 @@ pub struct RailCounters {
     pub losses: u64,
     /// Losses after which another rail carried on.
     pub failovers: u64,
+    /// What its links compressed, and found corrupt.
+    pub wire: WireCounts,
+}
+
+impl RailCounters {
+    /// Adds what `link` counts for itself, which may cost system calls.
+    pub(crate) fn add_link(&mut self, link: &impl Link) {
+        self.retransmits += link.retransmits();
+        self.wire += link.wire_counts();
+    }
 }
 
 /// One rail to a peer.
@@ -38,7 +48,7 @@ pub struct RailStatus {
 pub struct RailView<'a, L> {
     pub rail: RailId,
     pub device: DeviceId,
-    /// These leave out the retransmits of `link`.
+    /// These leave out what `link` counts for itself.
     pub counters: RailCounters,
     pub link: Option<&'a L>,
     /// If it has no link, that is a loss. It was not dropped on purpose, as far as is known yet.
@@ -49,8 +59,17 @@ pub struct RailView<'a, L> {
 impl<L: Link> RailView<'_, L> {
     /// All the counters, which may cost system calls.
     pub fn totals(&self) -> RailCounters {
-        let retransmits = self.counters.retransmits + self.link.map_or(0, Link::retransmits);
-        RailCounters { retransmits, ..self.counters }
+        let mut totals = self.counters;
+        if let Some(link) = self.link {
+            totals.add_link(link);
+        }
+        totals
+    }
+
+    /// All the counters but the retransmits of `link`, which alone cost system calls.
+    pub fn cheap_totals(&self) -> RailCounters {
+        let wire = self.counters.wire + self.link.map(Link::wire_counts).unwrap_or_default();
+        RailCounters { wire, ..self.counters }
     }
 }
 

@@ -5,7 +5,7 @@ use weft_metrics::{Encoder, decode};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = decode(bytes);
-    let page = [b"WEFTSTAT\x01\0\0\0", &(bytes.len() as u32).to_le_bytes()[..], &[0; 8], bytes];
+    let page = [b"WEFTSTAT\x03\0\0\0", &(bytes.len() as u32).to_le_bytes()[..], &[0; 8], bytes];
     let Ok(Some(snapshot)) = decode(&page.concat()) else { return };
     assert!(snapshot.peers.is_sorted_by(|a, b| a.name < b.name));
 

@@ -71,6 +71,24 @@ const RAIL: &[Field<Rail>] = &[
     Field("retransmits", Kind::Counter, "Packets that the fabric sent again.", |rail| {
         rail.retransmits.into()
     }),
+    Field(
+        "bytes_before_compression",
+        Kind::Counter,
+        "The payload bytes that were sent compressed.",
+        |rail| rail.bytes_before_compression.into(),
+    ),
+    Field(
+        "bytes_after_compression",
+        Kind::Counter,
+        "What the bytes that were sent compressed came to on the wire.",
+        |rail| rail.bytes_after_compression.into(),
+    ),
+    Field(
+        "corrupt_frames",
+        Kind::Counter,
+        "Frames received with a bad checksum or authentication tag.",
+        |rail| rail.corrupt_frames.into(),
+    ),
     Field("losses", Kind::Counter, "Links lost while their connection was open.", |rail| {
         rail.losses.into()
     }),

@@ -1,7 +1,9 @@
 //! Draws `weft top`.
 
 use super::NOBODY;
-use super::summary::{Health, RAIL_COLUMNS, RANK_COLUMNS, Summary, TableRow, WAIT_COLUMNS};
+use super::summary::{
+    Health, OPTIONAL_COLUMNS, RAIL_COLUMNS, RANK_COLUMNS, Summary, TableRow, WAIT_COLUMNS,
+};
 use crate::text::printable;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
@@ -62,23 +64,29 @@ fn table(
         true => format!("{title} {}-{} of {}", first + 1, first + shown.len(), lines.len()),
         false => title.into(),
     };
-    let width = |(at, name): (usize, &&str)| {
+    let is_worth_showing = |&at: &usize| {
+        !OPTIONAL_COLUMNS.iter().any(|&(name, blank)| {
+            name == columns[at] && lines.iter().all(|line| line.cells[at] == blank)
+        })
+    };
+    let places = || (0..columns.len()).filter(is_worth_showing);
+    let width = |at: usize| {
+        let name = columns[at];
         // Rates keep their room, so that the columns stand still.
-        let least =
-            if matches!(*name, "SEND" | "RECEIVE") { "1.00 GB/s".len() } else { name.len() };
+        let least = if matches!(name, "SEND" | "RECEIVE") { "1.00 GB/s".len() } else { name.len() };
         let widths = shown.iter().map(|line| printable(&line.cells[at]).chars().count());
         let width = widths.fold(least, usize::max).min(WIDEST_COLUMN) as u16;
         if at + 1 == columns.len() { Constraint::Min(least as u16) } else { Constraint::Max(width) }
     };
     let row = |line: &TableRow| {
-        Row::new(line.cells.iter().map(|cell| printable(cell))).style(match line.health {
+        Row::new(places().map(|at| printable(&line.cells[at]))).style(match line.health {
             Health::Fine => Style::new(),
             Health::Notable => Style::new().yellow(),
             Health::Bad => Style::new().red().bold(),
         })
     };
-    let table = Table::new(shown.iter().map(row), columns.iter().enumerate().map(width))
-        .header(Row::new(columns.iter().copied()).reversed())
+    let table = Table::new(shown.iter().map(row), places().map(width))
+        .header(Row::new(places().map(|at| columns[at])).reversed())
         .column_spacing(if area.width < 100 { 1 } else { 3 })
         .block(titled(&title));
     frame.render_widget(table, area);

@@ -24,10 +24,15 @@ const SYMPTOMS: [(&str, Count); 4] = [
 
 pub const RANK_COLUMNS: [&str; 9] =
     ["RANK", "PID", "TRANSPORT", "CONNS", "SEND", "RECEIVE", "MSG/S", "ON PEER", "STATE"];
-pub const RAIL_COLUMNS: [&str; 9] =
-    ["RANK", "RAIL", "LINKS", "SEND", "RECEIVE", "RETX", "FAILOVER", "RECONN", "STATE"];
+pub const RAIL_COLUMNS: [&str; 11] = [
+    "RANK", "RAIL", "LINKS", "SEND", "RECEIVE", "RATIO", "RETX", "CORRUPT", "FAILOVER", "RECONN",
+    "STATE",
+];
 pub const WAIT_COLUMNS: [&str; 7] =
     ["RANK", "FOR", "REQUEST", "PEER", "PENDING", "BYTES", "WAITS FOR"];
+
+/// Columns that are left out while every row has this cell, so that 80 columns hold a long state.
+pub const OPTIONAL_COLUMNS: [(&str, &str); 2] = [("RATIO", "-"), ("CORRUPT", "0")];
 
 /// How much attention a row deserves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -162,13 +167,22 @@ impl Change<'_> {
             }
             states => (if up == 0.0 { Health::Bad } else { Health::Notable }, states.join(", ")),
         };
+        let corrupt_frames = total(|rail| rail.corrupt_frames);
+        let health = if corrupt_frames > 0.0 { health.max(Health::Notable) } else { health };
+        let ratio = compression_ratio(
+            total(|rail| rail.sent_bytes),
+            total(|rail| rail.bytes_before_compression),
+            total(|rail| rail.bytes_after_compression),
+        );
         let cells = vec![
             self.name(),
             device.into(),
             format!("{up}/{}", up + unfit),
             speed(self.rate(|snapshot| sum(snapshot, |rail| rail.sent_bytes))),
             speed(self.rate(|snapshot| sum(snapshot, |rail| rail.received_bytes))),
+            ratio.map_or("-".into(), |ratio| format!("{ratio:.2}x")),
             total(|rail| rail.retransmits).to_string(),
+            corrupt_frames.to_string(),
             total(|rail| rail.failovers).to_string(),
             total(|rail| rail.reconnects).to_string(),
             state,
@@ -203,6 +217,12 @@ impl Change<'_> {
 
 fn flows(snapshot: &Snapshot) -> impl Iterator<Item = &Flow> {
     snapshot.peers.iter().flat_map(|peer| [&peer.send, &peer.receive])
+}
+
+/// Over all that was `sent`, since a little that shrank well says nothing of what the rail gains.
+fn compression_ratio(sent: f64, before: f64, after: f64) -> Option<f64> {
+    let uncompressed = (sent - before).max(0.0);
+    (after > 0.0).then(|| (uncompressed + before) / (uncompressed + after))
 }
 
 fn bytes(count: f64) -> String {

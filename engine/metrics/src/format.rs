@@ -4,9 +4,11 @@
 //! ```text
 //! page = "WEFTSTAT" version:u32 body_len:u32 checksum:u64 body (leftovers of longer bodies)
 //! body = pid:u32 rank:u32 unix_time:u64 transport:name peer*
-//! peer = name send:flow receive:flow rails:u8 (device:name u64*11)*
+//! peer = name send:flow receive:flow rails:u8 (device:name u64*14)*
 //! flow = u64*8 cause:u8 [time:u64 after_messages:u64]
 //! ```
+//!
+//! Version 2 is still read. Its rails lack the last three numbers.
 //!
 //! The writer never waits for a reader. A read that overlaps a write fails the checksum.
 #![forbid(unsafe_code)]
@@ -17,7 +19,8 @@ use weft_core::wire::{Field, Reader, Writer};
 use weft_core::{Result, error};
 
 const MAGIC: [u8; 8] = *b"WEFTSTAT";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
+const OLDEST_VERSION: u32 = 2;
 const HEADER: usize = 24;
 const NO_RANK: u32 = u32::MAX;
 
@@ -55,6 +58,8 @@ impl Encoder {
             self.put(rail.reconnects).put(rail.losses).put(rail.failovers);
             self.put(rail.links_up).put(rail.links_down);
             self.put(rail.links_slow).put(rail.links_lossy).put(rail.links_mtu);
+            self.put(rail.bytes_before_compression).put(rail.bytes_after_compression);
+            self.put(rail.corrupt_frames);
         }
     }
 
@@ -114,36 +119,36 @@ pub fn decode(page: &[u8]) -> Result<Option<Snapshot>> {
         return Err(error!(Argument, "it is not a snapshot of Weft's"));
     }
     let (version, len, sum): (u32, u32, u64) = (header.get()?, header.get()?, header.get()?);
-    if version != VERSION {
+    if !(OLDEST_VERSION..=VERSION).contains(&version) {
         return Err(error!(
             Usage,
-            "its format has version {version}, and this program reads version {VERSION}; use the \
-             weft program that came with the job's plugin"
+            "its format has version {version}, and this program reads versions {OLDEST_VERSION} to \
+             {VERSION}; use the weft program that came with the job's plugin"
         ));
     }
     // A fuzzer would never get past the checksum.
     let whole = rest.get(..len as usize).filter(|body| cfg!(fuzzing) || checksum(body) == sum);
     let malformed = |_| error!(Argument, "its snapshot is malformed");
-    whole.map(|body| snapshot(&mut Reader::new(body)).map_err(malformed)).transpose()
+    whole.map(|body| snapshot(&mut Reader::new(body), version).map_err(malformed)).transpose()
 }
 
-fn snapshot(reader: &mut Reader<'_>) -> Result<Snapshot> {
+fn snapshot(reader: &mut Reader<'_>, version: u32) -> Result<Snapshot> {
     let (pid, rank) = (reader.get()?, Some(reader.get()?).filter(|&rank| rank != NO_RANK));
     let (time, transport) = (UNIX_EPOCH + duration(reader)?, name(reader)?);
     let mut peers = Vec::new();
     while !reader.rest().is_empty() {
-        peers.push(peer(reader)?);
+        peers.push(peer(reader, version)?);
     }
     peers.sort_by(|a, b| a.name.cmp(&b.name));
     peers.dedup_by(|a, b| a.name == b.name);
     Ok(Snapshot { pid, rank, transport, time, peers })
 }
 
-fn peer(reader: &mut Reader<'_>) -> Result<Peer> {
+fn peer(reader: &mut Reader<'_>, version: u32) -> Result<Peer> {
     let mut peer =
         Peer { name: name(reader)?, send: flow(reader)?, receive: flow(reader)?, rails: vec![] };
     for _ in 0..reader.get::<u8>()? {
-        peer.rails.push((name(reader)?, rail(reader)?));
+        peer.rails.push((name(reader)?, rail(reader, version)?));
     }
     peer.rails.sort_by(|a, b| a.0.cmp(&b.0));
     peer.rails.dedup_by(|a, b| a.0 == b.0);
@@ -175,8 +180,8 @@ fn wait(reader: &mut Reader<'_>) -> Result<Option<Wait>> {
     Ok(Some(Wait { cause, time: duration(reader)?, after_messages: reader.get()? }))
 }
 
-fn rail(reader: &mut Reader<'_>) -> Result<Rail> {
-    Ok(Rail {
+fn rail(reader: &mut Reader<'_>, version: u32) -> Result<Rail> {
+    let mut rail = Rail {
         sent_bytes: reader.get()?,
         received_bytes: reader.get()?,
         retransmits: reader.get()?,
@@ -188,7 +193,14 @@ fn rail(reader: &mut Reader<'_>) -> Result<Rail> {
         links_slow: reader.get()?,
         links_lossy: reader.get()?,
         links_mtu: reader.get()?,
-    })
+        ..Rail::default()
+    };
+    if version >= 3 {
+        rail.bytes_before_compression = reader.get()?;
+        rail.bytes_after_compression = reader.get()?;
+        rail.corrupt_frames = reader.get()?;
+    }
+    Ok(rail)
 }
 
 fn duration(reader: &mut Reader<'_>) -> Result<Duration> {
@@ -229,6 +241,9 @@ mod tests {
             links_slow: base + 18,
             links_lossy: base + 19,
             links_mtu: base + 20,
+            bytes_before_compression: base + 21,
+            bytes_after_compression: base + 22,
+            corrupt_frames: base + 23,
         };
         let rails = vec![("eth0".into(), rail), ("eth1".into(), Rail::default())];
         Peer { name: "hôte:7".into(), send, receive: Flow::default(), rails }
@@ -272,11 +287,22 @@ mod tests {
     }
 
     #[test]
+    fn a_page_of_version_2_is_read_with_nothing_compressed() {
+        let rail = Rail { sent_bytes: 1, links_mtu: 2, ..Rail::default() };
+        let peers = [Peer { rails: vec![("eth0".into(), rail)], ..sample(1) }];
+        let mut encoder = encode(&peers);
+        encoder.0.truncate(encoder.0.len() - 3 * size_of::<u64>());
+        let mut page = encoder.finish().to_vec();
+        page[MAGIC.len()] = 2;
+        assert_eq!(decode(&page).unwrap().unwrap().peers, peers);
+    }
+
+    #[test]
     fn another_version_is_refused_with_both_numbers() {
         let mut page = encode(&[]).finish().to_vec();
         page[MAGIC.len()] = 9;
         let error = decode(&page).unwrap_err().to_string();
-        assert!(error.contains("has version 9, and this program reads version 2"), "{error}");
+        assert!(error.contains("has version 9, and this program reads versions 2 to 3"), "{error}");
     }
 
     #[test]

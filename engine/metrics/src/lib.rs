@@ -114,4 +114,10 @@ pub struct Rail {
     pub links_lossy: u64,
     /// The links that full-sized packets do not cross.
     pub links_mtu: u64,
+    /// The payload bytes that were sent compressed.
+    pub bytes_before_compression: u64,
+    /// What those came to on the wire.
+    pub bytes_after_compression: u64,
+    /// Frames received with a bad checksum or authentication tag.
+    pub corrupt_frames: u64,
 }

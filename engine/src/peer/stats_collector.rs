@@ -77,14 +77,26 @@ impl StatsCollector {
             let before = self.collected.rails[view.rail].counters;
             // Asking every link of thousands of quiet peers would cost as many system calls.
             let is_busy = flows.is_moving || view.counters.bytes != before.bytes;
-            let mut counters = if is_busy { view.totals() } else { view.counters };
-            counters.retransmits = counters.retransmits.max(before.retransmits);
+            let mut counters = if is_busy { view.totals() } else { view.cheap_totals() };
+            keep_from_falling(&mut counters, &before);
             let is_up = view.link.is_some();
             let symptom = view.symptom.or((!is_up && view.is_missed).then_some(Symptom::Down));
             let symptom = symptom.filter(|_| wants_links);
             rails[view.rail] = RailReading { device: view.device, counters, is_up, symptom };
         }
         Reading { flows, rails }
+    }
+}
+
+/// What links count for themselves may be missing from a reading, and is not ours to trust.
+fn keep_from_falling(counters: &mut RailCounters, before: &RailCounters) {
+    for (count, least) in [
+        (&mut counters.retransmits, before.retransmits),
+        (&mut counters.wire.bytes_before_compression, before.wire.bytes_before_compression),
+        (&mut counters.wire.bytes_after_compression, before.wire.bytes_after_compression),
+        (&mut counters.wire.corrupt_frames, before.wire.corrupt_frames),
+    ] {
+        *count = least.max(*count);
     }
 }
 
@@ -136,6 +148,11 @@ impl RailReading {
         rail.reconnects += self.counters.reconnects - before.reconnects;
         rail.losses += self.counters.losses - before.losses;
         rail.failovers += self.counters.failovers - before.failovers;
+        let (new, old) = (&self.counters.wire, &before.wire);
+        rail.bytes_before_compression +=
+            new.bytes_before_compression - old.bytes_before_compression;
+        rail.bytes_after_compression += new.bytes_after_compression - old.bytes_after_compression;
+        rail.corrupt_frames += new.corrupt_frames - old.corrupt_frames;
         self.gauge(rail).into_iter().for_each(|links| *links += 1);
     }
 
@@ -147,6 +164,30 @@ impl RailReading {
             Some(Symptom::Lossy) => Some(&mut rail.links_lossy),
             Some(Symptom::Mtu) => Some(&mut rail.links_mtu),
             Some(Symptom::Down) => Some(&mut rail.links_down),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wire_counts_are_added_once_and_never_fall() {
+        let (mut rail, mut before) = (Rail::default(), RailCounters::default());
+        for (reported, expected) in [(10, 10), (10, 10), (0, 10), (12, 12)] {
+            let mut counters = RailCounters::default();
+            counters.wire.bytes_before_compression = 3 * reported;
+            counters.wire.bytes_after_compression = 2 * reported;
+            counters.wire.corrupt_frames = reported;
+            keep_from_falling(&mut counters, &before);
+            let reading = RailReading { counters, ..RailReading::default() };
+            reading.add_to(&mut rail, &before, Role::Sender);
+            before = counters;
+            assert_eq!(
+                [rail.bytes_before_compression, rail.bytes_after_compression, rail.corrupt_frames],
+                [3 * expected, 2 * expected, expected]
+            );
         }
     }
 }

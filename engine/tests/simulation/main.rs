@@ -7,6 +7,7 @@ mod long_path;
 mod mixed;
 mod sharing;
 mod spares;
+mod wire_counts;
 
 use std::time::Duration;
 use weft_core::fabric::Tuning;

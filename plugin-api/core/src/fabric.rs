@@ -464,8 +464,9 @@ pub unsafe trait Link: Send + 'static {
         0
     }
 
-    /// What the link has compressed, and what it has found corrupt. The engine asks once more after
-    /// an error, so the frame that failed the link must be counted by then.
+    /// What the link has compressed, and what it has found corrupt. The engine asks often, so it
+    /// must cost no system call. It asks once more after an error, so the frame that failed the
+    /// link must be counted by then.
     fn wire_counts(&self) -> WireCounts {
         WireCounts::default()
     }

@@ -1,7 +1,7 @@
 use crate::key::{Key, Loan};
 use crate::network::{Arrived, Network, State, Transfer, Wire};
 use std::time::Duration;
-use weft_core::fabric::{Event, Link, Posted, Put, Span, Target};
+use weft_core::fabric::{Event, Link, Posted, Put, Span, Target, WireCounts};
 use weft_core::{Result, error};
 
 /// How long a cable is cut before a link on it notices.
@@ -24,6 +24,7 @@ pub struct SimLink {
     cut_since: Option<Duration>,
     round_trip: Option<Duration>,
     copies_puts: bool,
+    put_bytes: u64,
 }
 
 impl SimLink {
@@ -43,6 +44,7 @@ impl SimLink {
             cut_since: None,
             round_trip,
             copies_puts,
+            put_bytes: 0,
         }
     }
 
@@ -105,7 +107,11 @@ unsafe impl Link for SimLink {
             bytes: None,
             written: 0,
         };
-        self.post(true, Work::Put(transfer))
+        let posted = self.post(true, Work::Put(transfer))?;
+        if posted == Posted::Yes {
+            self.put_bytes += put.source.len as u64;
+        }
+        Ok(posted)
     }
 
     unsafe fn flush(&mut self, op: u32, _: Span<'_, Key>) -> Result<Posted> {
@@ -166,6 +172,15 @@ unsafe impl Link for SimLink {
 
     fn least_round_trip(&self) -> Option<Duration> {
         self.round_trip
+    }
+
+    /// It claims to halve every put.
+    fn wire_counts(&self) -> WireCounts {
+        let mut counts = WireCounts::default();
+        counts.bytes_before_compression = self.put_bytes;
+        counts.bytes_after_compression = self.put_bytes / 2;
+        counts.corrupt_frames = self.wire(&mut self.network.state()).ends[self.end].corrupt_frames;
+        counts
     }
 }
 

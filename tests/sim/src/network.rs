@@ -46,6 +46,7 @@ pub struct End {
     pub dropped: bool,
     /// This end knows that the wire is broken.
     pub failed: bool,
+    pub corrupt_frames: u64,
     pub outgoing: VecDeque<Vec<u8>>,
     pub arrived: VecDeque<Arrived>,
 }
@@ -244,6 +245,14 @@ impl Network {
         let mut state = self.state();
         let ends = state.wires.values_mut().flat_map(|wire| &mut wire.ends);
         ends.filter(|end| end.dropped).for_each(|end| end.outgoing.clear());
+    }
+
+    /// Breaks every wire by a frame that reaches `end` corrupt: 0 dialled, and 1 accepted.
+    pub fn corrupt_frames_to(&self, end: usize) {
+        for wire in self.state().wires.values_mut() {
+            wire.ends[end].corrupt_frames += 1;
+            wire.ends[end].failed = true;
+        }
     }
 
     /// How many links there are that either end still holds.

@@ -201,11 +201,11 @@ fn an_unreadable_page_is_named_and_hides_no_other() {
     private(|| {
         let (_good, mut newer, mut damaged) =
             (page_named("good"), Page::default(), page_named("x"));
-        newer.publish(&[&b"WEFTSTAT"[..], &[3], &[0; 15]].concat()).unwrap();
+        newer.publish(&[&b"WEFTSTAT"[..], &[9], &[0; 15]].concat()).unwrap();
         damaged.publish(&[&b"WEFTSTAT"[..], &[2, 0, 0, 0, 9], &[0; 11]].concat()).unwrap();
         let ran = run(&mut weft("metrics")).exits(1);
         assert_says(&ran.stdout, &["\nweft_engines 1\n", "\nweft_unreadable_engines 2\n", "good"]);
-        assert_says(&ran.stderr, &["process 1", "has version 3", "is damaged"]);
+        assert_says(&ran.stderr, &["process 1", "has version 9", "is damaged"]);
     });
 }
 

@@ -3,6 +3,7 @@
 use super::{HOSTILE, Job, eventually, page_named, private};
 use crate::support::{assert_says, clean, list, run, weft};
 use tempfile::TempDir;
+use weft_metrics::{Encoder, Flow, Page, Rail};
 
 /// A tmux server of the test's own, with `weft top` in its one window.
 struct Terminal(TempDir);
@@ -77,6 +78,44 @@ fn top_and_the_metrics_name_what_ails_a_rail() {
         let is_marked =
             |line: &str| line.starts_with("weft_rail_links_mtu") && line.ends_with(r#""rail1"} 1"#);
         assert!(metrics.lines().any(is_marked), "{metrics}");
+    });
+}
+
+#[test]
+fn compression_and_corrupt_frames_show_once_there_are_any() {
+    private(|| {
+        let (terminal, mut page) = (Terminal::open(80, 24), Page::default());
+        let mut publish = |rail: Rail| {
+            let mut encoder = Encoder::default();
+            encoder.begin(Some(7), "tcp");
+            encoder.peer("peer:1", &[Flow::default(); 2], [("eth0", &rail)].into_iter());
+            page.publish(encoder.finish()).unwrap();
+        };
+        let plain = Rail { sent_bytes: 1000, links_up: 1, ..Rail::default() };
+        publish(plain);
+        let screen = terminal.await_line(&["eth0", "1/1", "up"], || {});
+        assert!(!screen.contains("RATIO") && !screen.contains("CORRUPT"), "{screen}");
+
+        publish(Rail {
+            bytes_before_compression: 900,
+            bytes_after_compression: 300,
+            corrupt_frames: 17,
+            ..plain
+        });
+        let screen = terminal.await_line(&["eth0", "2.50x", " 17 ", "up"], || {});
+        assert_says(&screen, &["RATIO", "CORRUPT"]);
+        let rail = &super::engines()[0]["peers"][0]["rails"][0];
+        let metrics = run(&mut weft("metrics")).exits(0).stdout;
+        for (name, count) in [
+            ("bytes_before_compression", 900),
+            ("bytes_after_compression", 300),
+            ("corrupt_frames", 17),
+        ] {
+            assert_eq!(rail[name], count);
+            let (start, end) = (format!("weft_rail_{name}_total{{"), format!("}} {count}"));
+            let is_it = |line: &str| line.starts_with(&start) && line.ends_with(&end);
+            assert!(metrics.lines().any(is_it), "{metrics}");
+        }
     });
 }
 

@@ -12,7 +12,7 @@ use crate::rails::pairing::{self, Route};
 use crate::wire::handshake::Handshake;
 use crate::wire::record::{Record, Recover, Recovered};
 use std::time::Duration;
-use weft_core::fabric::{Fabric, Link, Target};
+use weft_core::fabric::{Fabric, Target};
 use weft_core::{DeviceId, Qos};
 
 /// A live sender redials within this time, so only then is it asked whether it still exists.
@@ -84,7 +84,7 @@ impl<F: Fabric> Receiving<F> {
         self.joined.remove(rail);
         self.generations[rail] = self.generations[rail].next();
         self.control.take_if(|control| *control == rail);
-        self.protocol.tallies[rail].counters.retransmits += link.retransmits();
+        self.protocol.tallies[rail].counters.add_link(&link);
         self.protocol.slots.handle_link_lost(rail);
         self.protocol.landed[rail] = 0;
         self.protocol.progressed.remove(rail);

@@ -15,7 +15,7 @@ use crate::rails::quality::Standing;
 use crate::wire::handshake::{Handshake, Hello, ListenAddress, PeerInfo};
 use crate::wire::record::{Generations, Record};
 use std::time::Duration;
-use weft_core::fabric::{Fabric, Link, Target};
+use weft_core::fabric::{Fabric, Target};
 use weft_core::{Error, ErrorKind, error, info};
 
 /// The preferred rails get this head start before the others are dialled.
@@ -62,7 +62,7 @@ impl<F: Fabric> Sending<F> {
             self.note_arrivals(key);
         }
         let Some(link) = self.rail(rail).link.take() else { return };
-        self.rail(rail).tally.counters.retransmits += link.retransmits();
+        self.rail(rail).tally.counters.add_link(&link);
         self.common.close_link(link);
         self.live.remove(rail);
         self.rail(rail).trial = None;
