@@ -15,7 +15,7 @@ SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME
 
 .PHONY: all library collectives kernels program run test lint deps generate gpu-verify gpu-compare gpu-failover failover-plot clean
 .PHONY: test-long simulate soak scale bench-failover bench-sick-rails bench-veth bench-long-path speed speed-report
-.PHONY: gpudirect-verify gpu-rdma gpu-train
+.PHONY: gpudirect-verify gpu-rdma gpu-train bench-compression
 .PHONY: test-conda test-soft-roce
 .NOTPARALLEL:
 
@@ -73,6 +73,9 @@ bench-veth: deps library program
 
 bench-long-path: deps library program
 	benches/long_path.py $(ARGS)
+
+bench-compression: deps library program
+	benches/compression.py $(ARGS)
 
 # The libfabric and UCX tests again, on conda-forge's newer builds. It needs micromamba.
 test-conda: deps all $(TARGET)/conda/installed

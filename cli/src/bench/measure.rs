@@ -166,8 +166,8 @@ impl<'a> Session<'a> {
         {
             let len = plan.ring_bytes();
             lanes.push(Lane {
-                outgoing: Ring::new(sender, len)?,
-                incoming: Ring::new(receiver, len)?,
+                outgoing: Ring::new(sender, len, plan.data)?,
+                incoming: Ring::new(receiver, len, plan.data)?,
             });
         }
         Ok(Self { plan, lanes, timeout, series: 0, trips: RoundTrips::default(), connect_time })

@@ -11,7 +11,7 @@ use crate::exit::{Failure, Result, Status};
 use crate::output::{self, Output};
 use crate::peer::{Channel, Role};
 use crate::report_file::ReportFile;
-use crate::sweep::{MAX_BYTES, Sweep, count, value};
+use crate::sweep::{Data, MAX_BYTES, Sweep, count, value};
 use crate::target::{self, Identity, TargetArgs};
 use crate::{text, watchdog};
 use measure::Session;
@@ -25,7 +25,7 @@ use weft_core::transport::{MAX_RECEIVES, Transport};
 ///
 /// Runs two processes over loopback, or one on each of two hosts. Several --plugin or --transport
 /// values are measured in interleaved rounds, and compared with the first. Between hosts, name the
-/// same ones on both; the sizes and patterns are those of the end that connects.
+/// same ones on both; the sizes, patterns and data are those of the end that connects.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -33,6 +33,7 @@ Examples:
   weft bench --plugin weft --plugin ./libnccl-net.so --html report.html
   weft bench --listen                              (on host a)
   weft bench --connect a -b 8 -e 64M -f 2          (on host b)
+  weft bench --connect a --data bf16               (on host b, to see compression)
   weft bench --pattern one-way -b 1M -e 1M --time 5s --rounds 1")]
 pub struct Args {
     #[command(flatten)]
@@ -44,6 +45,9 @@ pub struct Args {
     /// What to measure [default: all three]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pattern: Vec<Traffic>,
+    /// What the messages hold
+    #[arg(long, value_name = "KIND", default_value = "random")]
+    data: Data,
     /// Messages in flight on each connection
     #[arg(long, value_name = "N", default_value = "8", value_parser = count::<1, MAX_RECEIVES>)]
     depth: usize,
@@ -79,6 +83,7 @@ impl Args {
         let plan = Plan {
             sizes: self.sweep.sizes()?,
             patterns: Traffic::ALL.into_iter().filter(wanted).collect(),
+            data: self.data,
             depth: self.depth,
             connections: self.connections,
             rounds: self.rounds,

@@ -1,7 +1,7 @@
 //! What a run measures. The leader sends it to the other end.
 
 use crate::exit::{Failure, Result};
-use crate::sweep::{MAX_BYTES, host_memory};
+use crate::sweep::{Data, MAX_BYTES, host_memory};
 use crate::text;
 use serde::{Deserialize, Serialize};
 use weft_core::LINE;
@@ -35,6 +35,9 @@ impl Traffic {
 pub struct Plan {
     pub sizes: Vec<usize>,
     pub patterns: Vec<Traffic>,
+    /// A report from before there was a choice has none, and its data was random.
+    #[serde(default)]
+    pub data: Data,
     pub depth: usize,
     pub connections: usize,
     pub rounds: usize,

@@ -4,18 +4,19 @@ use super::results::{Measured, Report, Row};
 use crate::exit::{Failure, Result};
 use crate::text::{self, figure, printable};
 
-/// What was run, in one sentence.
+/// What was run, in two sentences.
 pub fn method(report: &Report) -> String {
     let (plan, [leader, follower]) = (&report.plan, &report.hosts);
     let plural = |count: usize| if count == 1 { "" } else { "s" };
     format!(
-        "From {leader} to {follower}: {} connection{} each way, depth {}, the median of {} round{} of {} ms.",
+        "From {leader} to {follower}: {} connection{} each way, depth {}, the median of {} round{} of {} ms. Data: {}.",
         plan.connections,
         plural(plan.connections),
         plan.depth,
         plan.rounds,
         plural(plan.rounds),
         figure(plan.seconds * 1e3),
+        plan.data.describe(),
     )
 }
 

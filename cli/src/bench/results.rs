@@ -5,6 +5,7 @@ use super::measure::Sample;
 use super::plan::{Plan, Traffic};
 use crate::exit::{Failure, Result};
 use crate::peer::Channel;
+use crate::sweep::Data;
 use crate::target::Identity;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -54,6 +55,9 @@ pub struct Row {
     pub two_way_gb_per_s: Option<f64>,
     pub two_way_spread: Option<f64>,
     pub two_way_ratio: Option<f64>,
+    /// The plan's, since a CSV file has only rows.
+    #[serde(default)]
+    pub data: Data,
 }
 
 pub struct Tally {
@@ -158,6 +162,7 @@ impl Tally {
                 two_way_gb_per_s: medians[2].map(|rate| rate * gigabytes),
                 two_way_spread: headlines[2].spread(),
                 two_way_ratio: ratio(2),
+                data: self.report.plan.data,
             });
         }
         self.report
@@ -187,7 +192,23 @@ impl Rounds {
 
 #[cfg(test)]
 mod tests {
-    use super::Rounds;
+    use super::{Data, Report, Rounds};
+
+    #[test]
+    fn a_report_that_names_no_data_still_opens() {
+        let report = serde_json::json!({
+            "version": 1,
+            "hosts": ["a", "b"],
+            "plan": {
+                "sizes": [8], "patterns": ["one-way"], "depth": 8, "connections": 1, "rounds": 3,
+                "seconds": 0.05
+            },
+            "subjects": [],
+            "results": [{ "subject": "tcp", "bytes": 8, "depth": 8, "messages": 9, "wrong": 0 }]
+        });
+        let report: Report = serde_json::from_value(report).unwrap();
+        assert_eq!([report.plan.data, report.results[0].data], [Data::Random; 2]);
+    }
 
     #[test]
     fn rounds_give_their_median_and_range() {

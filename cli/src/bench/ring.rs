@@ -5,6 +5,7 @@
 //! compared after it stops, for the last message in each buffer.
 
 use super::plan::stride;
+use crate::sweep::Data;
 use std::mem::ManuallyDrop;
 use weft_conformance::{Pages, Pattern};
 use weft_core::Result;
@@ -36,6 +37,7 @@ pub struct Ring<C: ?Sized> {
     /// Only `close` releases these: after a failure, requests may still be using the pages.
     owned: ManuallyDrop<(Box<C>, Pages)>,
     region: Region,
+    data: Data,
     bytes: usize,
     stride: usize,
     depth: usize,
@@ -52,7 +54,7 @@ pub struct Ring<C: ?Sized> {
 }
 
 impl<C: Connection + ?Sized> Ring<C> {
-    pub fn new(connection: Box<C>, len: usize) -> Result<Self> {
+    pub fn new(connection: Box<C>, len: usize, data: Data) -> Result<Self> {
         let owned = ManuallyDrop::new((connection, Pages::new(len)?));
         // SAFETY: the pages are unmapped only by `close`, after it has deregistered them.
         let region = unsafe { owned.0.register(owned.1.memory()) }?;
@@ -62,6 +64,7 @@ impl<C: Connection + ?Sized> Ring<C> {
         Ok(Self {
             owned,
             region,
+            data,
             bytes,
             stride,
             depth,
@@ -149,7 +152,7 @@ impl<C: Connection + ?Sized> Ring<C> {
 impl Ring<dyn Sender> {
     pub fn prepare(&mut self, bytes: usize, depth: usize, seed: usize) {
         self.reset(bytes, depth, seed);
-        (0..depth).for_each(|slot| Pattern(seed + slot).write(self.parts(slot)[1]));
+        (0..depth).for_each(|slot| self.data.sequence(seed + slot).write(self.parts(slot)[1]));
     }
 
     /// Sends until `limit` messages are posted or there is no room. Returns whether any was.
@@ -210,7 +213,7 @@ impl Ring<dyn Receiver> {
     /// The number of wrong messages in the series, which has ended.
     pub fn verify(&mut self) -> u64 {
         for slot in 0..self.depth.min(self.done as usize) {
-            let intact = Pattern(self.seed + slot).first_difference(self.parts(slot)[1]).is_none();
+            let intact = self.data.sequence(self.seed + slot).starts_with(self.parts(slot)[1]);
             self.wrong += u64::from(!intact && self.faulty & 1 << slot == 0);
         }
         self.wrong

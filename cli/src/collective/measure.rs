@@ -3,18 +3,25 @@
 use super::Args;
 use super::pattern::{POISON, Pattern};
 use super::report::{Row, Timing};
+use super::values::Values;
 use crate::exit::{Failure, Result};
+use crate::sweep::Data;
 use std::ptr::null_mut;
 use std::time::Instant;
 use weft_collectives::{
     Call, Communicator, DataType, Gpu, GpuBuffer, Location, Operation, Operator, Route,
 };
 
+/// From this size, ranks meet after refilling a buffer, so that none times another's refill. Below
+/// it, the meeting would put them further out of step than the refill does.
+const SLOW_REFILL_BYTES: usize = 256 << 10;
+
 pub struct Bench {
     job: Communicator,
     gpu: Option<Gpu>,
     operation: Operation,
     datatype: DataType,
+    data: Data,
     warmup: usize,
     iterations: usize,
 }
@@ -36,6 +43,11 @@ impl Buffer {
         Ok(Self { gpu: gpu.map_err(Failure::usage)?, host })
     }
 
+    fn rewrite(&mut self, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        fill(&mut self.host);
+        Ok(self.gpu.as_mut().map_or(Ok(()), |gpu| gpu.copy_from(&self.host))?)
+    }
+
     fn start(&mut self) -> *mut u8 {
         self.gpu.as_ref().map_or(self.host.as_mut_ptr(), GpuBuffer::as_ptr)
     }
@@ -48,8 +60,9 @@ impl Buffer {
 
 impl Bench {
     pub(super) fn new(args: &Args, job: Communicator, gpu: Option<Gpu>) -> Self {
-        let Args { datatype, warmup, iters: iterations, .. } = *args;
-        Self { job, gpu, operation: args.operation(), datatype, warmup, iterations }
+        let Args { data, warmup, iters: iterations, .. } = *args;
+        let (operation, datatype) = (args.operation(), args.datatype());
+        Self { job, gpu, operation, datatype, data, warmup, iterations }
     }
 
     /// As in nccl-tests, `size` is that of the larger buffer, rounded down to whole blocks.
@@ -88,14 +101,16 @@ impl Bench {
         in_place: bool,
     ) -> Result<(f64, u64, Option<Route>)> {
         let (job, gpu) = (&mut self.job, self.gpu.as_ref());
-        let pattern = Pattern::new(call, job.rank(), job.ranks());
-        let (input_len, output_len) = call.lens(job.rank(), job.ranks())?;
-        let (input_at, output_at) =
-            if in_place { call.in_place_offsets(job.rank()) } else { (0, 0) };
+        let (rank, ranks) = (job.rank(), job.ranks());
+        let (input_len, output_len) = call.lens(rank, ranks)?;
+        let (input_at, output_at) = if in_place { call.in_place_offsets(rank) } else { (0, 0) };
         let location = gpu.map_or(Location::Host, |gpu| Location::Cuda(gpu, null_mut()));
-        let prepare = || {
-            let fill = |buffer: &mut [u8]| pattern.fill(&mut buffer[input_at..][..input_len]);
-            let input = Buffer::new(if in_place { bytes } else { input_len }, gpu, fill)?;
+        let fill = |pattern: &Pattern, buffer: &mut [u8]| {
+            pattern.fill(&mut buffer[input_at..][..input_len])
+        };
+        let prepare = |pattern: &Pattern| {
+            let len = if in_place { bytes } else { input_len };
+            let input = Buffer::new(len, gpu, |buffer| fill(pattern, buffer))?;
             let output = (!in_place).then(|| Buffer::new(output_len, gpu, |_| {}));
             Result::<_>::Ok((input, output.transpose()?))
         };
@@ -103,25 +118,40 @@ impl Bench {
             |job: &mut Communicator, (input, output): &mut (Buffer, Option<Buffer>), times| {
                 let input = input.start();
                 let output = output.as_mut().map_or(input, Buffer::start).wrapping_add(output_at);
-                let input = input.wrapping_add(input_at);
+                let (input, start) = (input.wrapping_add(input_at), Instant::now());
                 // SAFETY: the buffers have the call's lengths, and are borrowed mutably.
-                (0..times).try_for_each(|_| unsafe { job.run(call, input, output, location) })
+                (0..times).try_for_each(|_| unsafe { job.run(call, input, output, location) })?;
+                Result::<_>::Ok(start.elapsed())
             };
 
-        let mut buffers = prepare()?;
-        repeat(job, &mut buffers, self.warmup)?;
+        let timed = Pattern::new(call, rank, Values::timed(call, ranks, self.data), input_len);
+        let mut buffers = prepare(&timed)?;
+        let mut time = |job: &mut Communicator, times| {
+            if !in_place || call.operation.operator().is_none() {
+                return repeat(job, &mut buffers, times);
+            }
+            // A reduction of its own results would soon send only infinities or zeros.
+            let refill_and_call = |_| {
+                buffers.0.rewrite(|buffer| fill(&timed, buffer))?;
+                if bytes >= SLOW_REFILL_BYTES {
+                    job.barrier()?;
+                }
+                repeat(job, &mut buffers, 1)
+            };
+            (0..times).map(refill_and_call).sum()
+        };
+        time(job, self.warmup)?;
         job.barrier()?;
-        let start = Instant::now();
-        repeat(job, &mut buffers, self.iterations)?;
-        let mut seconds = [start.elapsed().as_secs_f64() / self.iterations as f64];
+        let mut seconds = [time(job, self.iterations)?.as_secs_f64() / self.iterations as f64];
         let route = job.route();
 
         // The timed calls have overwritten an input that is in place, and any poison.
-        drop(buffers);
-        let mut buffers = prepare()?;
+        drop((buffers, timed));
+        let checked = Pattern::new(call, rank, Values::checked(call, ranks, self.data), input_len);
+        let mut buffers = prepare(&checked)?;
         repeat(job, &mut buffers, 1)?;
         let output = buffers.1.as_mut().unwrap_or(&mut buffers.0).read()?;
-        let own = pattern.count_wrong(&output[output_at..][..output_len]);
+        let own = checked.count_wrong(&output[output_at..][..output_len]);
         let mut wrong = [own];
         job.all_reduce(&mut seconds, Operator::Average)?;
         job.all_reduce(&mut wrong, Operator::Sum)?;

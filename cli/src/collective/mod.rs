@@ -4,10 +4,11 @@ mod measure;
 mod pattern;
 mod ranks;
 mod report;
+mod values;
 
 use crate::exit::{Failure, Result, Status};
 use crate::output::Output;
-use crate::sweep::{Sweep, count, host_memory, value};
+use crate::sweep::{Data, Sweep, count, host_memory, value};
 use crate::target::{self, TargetArgs};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -31,6 +32,7 @@ const LOADING_TIMEOUT: Duration = Duration::from_secs(60);
 Examples:
   weft collective all-reduce --ranks 4 -b 8 -e 128M -f 2
   weft collective reduce-scatter --device cuda --type bf16 --operator avg
+  weft collective all-gather --data bf16
   mpirun -H a,b -x MASTER_ADDR=a weft collective all-to-all --transport verbs
   torchrun --nproc-per-node 8 --no-python weft collective all-gather --json")]
 pub struct Args {
@@ -46,16 +48,13 @@ pub struct Args {
     /// Where the buffers live. Ranks on one host take its GPUs in turn
     #[arg(long, default_value = "cpu")]
     device: Device,
-    /// The type of the elements
-    #[arg(
-        short = 'd',
-        long = "type",
-        alias = "datatype",
-        value_name = "TYPE",
-        default_value = "f32"
-    )]
+    /// What the inputs hold
+    #[arg(long, value_name = "KIND", default_value = "random")]
+    data: Data,
+    /// The type of the elements [default: that of --data, or f32]
+    #[arg(short = 'd', long = "type", alias = "datatype", value_name = "TYPE")]
     #[arg(value_parser = named(DataType::ALL, DataType::name))]
-    datatype: DataType,
+    datatype: Option<DataType>,
     /// How a reduction combines elements
     #[arg(short = 'o', long, alias = "op", default_value = "sum")]
     #[arg(value_parser = named(Operator::ALL, Operator::name))]
@@ -110,6 +109,10 @@ enum Device {
 }
 
 impl Args {
+    fn datatype(&self) -> DataType {
+        self.datatype.or(self.data.datatype()).unwrap_or(DataType::F32)
+    }
+
     fn operation(&self) -> Operation {
         let Self { operator, root, .. } = *self;
         match self.collective {
@@ -149,6 +152,10 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
 
     // What can fail here fails once, before there are other ranks to repeat it.
     let (sizes, ranks) = (args.sweep.sizes()?, launch.ranks());
+    if let Some(needed) = args.data.datatype().filter(|&needed| needed != args.datatype()) {
+        let (data, needed) = (args.data.describe(), needed.name());
+        return Err(Failure::usage(format!("{data} has the type {needed}; leave out --type")));
+    }
     if args.root >= ranks {
         return Err(Failure::usage(format!("--root {} is not one of {ranks} ranks", args.root)));
     }

@@ -1,6 +1,7 @@
 //! The results, as JSON and in the columns of nccl-tests.
 
 use super::{Args, Collective, Device};
+use crate::sweep::Data;
 use crate::target::Identity;
 use crate::text::printable;
 use clap::ValueEnum;
@@ -47,6 +48,7 @@ pub struct Report {
     device: Device,
     #[serde(rename = "type")]
     datatype: &'static str,
+    data: Data,
     operator: Option<&'static str>,
     root: Option<usize>,
     transport: String,
@@ -61,7 +63,8 @@ impl Report {
             operation: args.collective,
             ranks: job.ranks(),
             device: args.device,
-            datatype: args.datatype.name(),
+            datatype: args.datatype().name(),
+            data: args.data,
             operator: args.operation().operator().map(Operator::name),
             root: args.operation().root(),
             transport: identity.name.clone(),
@@ -78,10 +81,11 @@ impl Report {
             columns('#', left.map(String::from), [timing.clone(), timing])
         };
         format!(
-            "# {} of {memory} memory among {} ranks, over {}\n#{:>72}{:>35}\n{}{}",
+            "# {} of {memory} memory among {} ranks, over {}\n# Data: {}\n#{:>72}{:>35}\n{}{}",
             operation.get_name(),
             self.ranks,
             self.network,
+            self.data.describe(),
             "out-of-place",
             "in-place",
             line(["size", "count", "type", "redop", "root"], ["time", "algbw", "busbw", "#wrong"]),

@@ -32,6 +32,29 @@ fn a_sweep_measures_every_pattern_at_every_size_over_loopback() {
 }
 
 #[test]
+fn every_kind_of_data_is_checked_and_every_format_names_it() {
+    let plain = run(&mut weft(&format!("{QUICK} -e 8"))).exits(0).stdout;
+    assert_says(&plain, &["Data: random"]);
+    let folder = tempfile::tempdir().unwrap();
+    for (data, words) in [
+        ("random", "Data: random"),
+        ("bf16", "Data: Gaussian bf16."),
+        ("bf16-in-fp32", "widened to fp32"),
+        ("fp32", "Data: Gaussian fp32"),
+        ("zeros", "Data: zeros"),
+    ] {
+        let arguments =
+            format!("{QUICK} --json --pattern one-way -b 131075 -e 131075 --data {data}");
+        let mut bench = weft(&format!("{arguments} --csv csv --html html"));
+        assert_eq!(run(bench.current_dir(&folder)).exits(0).json()["plan"]["data"], data);
+        let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+        assert_says(&read("csv"), &[",data\n", &format!(",{data}\n")]);
+        assert_says(&read("html"), &[words]);
+        assert_says(&run(&mut weft_on("wrong-bytes", &arguments)).exits(1).stderr, &["were wrong"]);
+    }
+}
+
+#[test]
 fn several_subjects_get_medians_spreads_and_ratios() {
     let mut bench = weft("bench --json --time 5ms --pattern one-way -b 4K -e 4K --transport tcp");
     let library = weft_testing::library();

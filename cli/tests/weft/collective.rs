@@ -44,10 +44,40 @@ fn every_operation_is_right_and_sizes_round_down_to_whole_blocks() {
 }
 
 #[test]
+fn every_kind_of_data_is_named_and_right() {
+    for (data, datatype) in [
+        ("random", "f32"),
+        ("bf16", "bf16"),
+        ("bf16-in-fp32", "f32"),
+        ("fp32", "f32"),
+        ("zeros", "f32"),
+    ] {
+        for operation in ["all-reduce", "reduce-scatter --ranks 3", "all-gather"] {
+            let arguments =
+                format!("collective {operation} --data {data} --json -b 3M -e 3M {QUICK}");
+            let report = run(&mut weft(&arguments)).exits(0).json();
+            assert_eq!([&report["data"], &report["type"]], [data, datatype]);
+        }
+    }
+}
+
+#[test]
+fn random_bits_sum_exactly_in_every_type() {
+    for datatype in weft_collectives::DataType::ALL.iter().map(|datatype| datatype.name()) {
+        let arguments =
+            format!("collective all-reduce --type {datatype} --json -b 1M -e 1M {QUICK}");
+        assert_eq!(assert_right(run(&mut weft(&arguments)), 2)["data"], "random");
+    }
+}
+
+#[test]
 fn the_table_has_the_columns_of_nccl_tests() {
     let arguments = format!("collective all-reduce --ranks 4 -b 0 -e 1M -f 1024 {QUICK}");
     let text = run(&mut weft(&arguments)).exits(0).stdout;
-    assert_says(&text, &["algbw", "busbw", "#wrong", "Out of bounds values : 0 OK"]);
+    assert_says(
+        &text,
+        &["# Data: random", "algbw", "busbw", "#wrong", "Out of bounds values : 0 OK"],
+    );
     let rows: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
     let last: Vec<_> = rows[3].split_whitespace().collect();
     assert_eq!((rows.len(), last.len()), (4, 13), "{text}");
@@ -116,6 +146,7 @@ fn what_cannot_run_is_a_usage_error_said_once() {
         ("reduce --ranks 4 --root 4", "--root 4"),
         ("all-gather --transport pigeon", "pigeon"),
         ("all-gather --ranks 64 -e 1024G", "more than this host's memory"),
+        ("all-gather --data bf16 --type f32", "leave out --type"),
         ("all-gather -b 2M -e 1M", "swap them"),
     ] {
         let mut command = weft(&format!("collective {arguments}"));

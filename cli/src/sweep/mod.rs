@@ -1,4 +1,10 @@
-//! Sizes and times on the command line.
+//! What the benchmarks run over: sizes, times and data.
+
+mod data;
+
+#[cfg(test)]
+pub use data::ratio_by_planes;
+pub use data::{Data, hash};
 
 use crate::exit::{Failure, Result};
 use weft_core::settings::{Bytes, Value};
