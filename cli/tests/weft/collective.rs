@@ -71,6 +71,23 @@ fn random_bits_sum_exactly_in_every_type() {
 }
 
 #[test]
+fn compression_saves_nothing_on_the_default_data_however_many_calls_are_made() {
+    isolated(|| {
+        let sent_share = |arguments: &str| {
+            let (host, calls) = (Host::current(), 100);
+            let before = host.sent_bytes("lo");
+            let sizes = format!("-b 256K -e 256K -n {calls} -w 0");
+            let mut command = weft(&format!("collective all-reduce {sizes} {arguments}"));
+            run(command.env("WEFT_COMPRESSION", "on")).exits(0);
+            // Two ranks send the size in each call, out of place and in place.
+            (host.sent_bytes("lo") - before) as f64 / f64::from(4 * calls * (256 << 10))
+        };
+        let shares = ["--type f32", "--type i32", "--data bf16-in-fp32"].map(sent_share);
+        assert!(shares[0] > 1.0 && shares[1] > 1.0 && shares[2] < 0.6, "{shares:?}");
+    });
+}
+
+#[test]
 fn the_table_has_the_columns_of_nccl_tests() {
     let arguments = format!("collective all-reduce --ranks 4 -b 0 -e 1M -f 1024 {QUICK}");
     let text = run(&mut weft(&arguments)).exits(0).stdout;

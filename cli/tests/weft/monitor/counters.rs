@@ -143,6 +143,22 @@ fn the_shipped_plugin_publishes_and_a_crash_leaves_nothing() {
 }
 
 #[test]
+fn what_tcp_compresses_is_counted_before_and_after() {
+    private(|| {
+        let mut bench = weft("bench --pattern one-way -b 1M -e 1M --time 90s --data bf16-in-fp32");
+        let _bench = Running::start(bench.env("WEFT_COMPRESSION", "on"));
+        let rails = || -> Vec<Value> {
+            engines().iter().map(|engine| engine["peers"][0]["rails"][0].clone()).collect()
+        };
+        let has_sent = |rail: &Value| rail["bytes_before_compression"].as_u64() > Some(16 << 20);
+        let rail = eventually(rails, |all| all.iter().any(has_sent)).into_iter().find(has_sent);
+        let count = |name: &str| rail.as_ref().unwrap()[name].as_f64().unwrap();
+        let ratio = count("bytes_before_compression") / count("bytes_after_compression");
+        assert!((2.0..3.1).contains(&ratio) && count("corrupt_frames") == 0.0, "{rail:?}");
+    });
+}
+
+#[test]
 fn a_forked_child_appears_only_with_a_page_of_its_own() {
     private(|| {
         let (mut page, mut encoder) = (page_named("parent"), Encoder::default());
