@@ -15,7 +15,7 @@ SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME
 
 .PHONY: all library collectives kernels program run test lint deps generate gpu-verify gpu-compare gpu-failover failover-plot clean
 .PHONY: test-long simulate soak scale bench-failover bench-sick-rails bench-veth bench-long-path speed speed-report
-.PHONY: gpudirect-verify gpu-rdma gpu-train bench-compression
+.PHONY: gpudirect-verify gpu-rdma gpu-train bench-codec bench-compression
 .PHONY: test-conda test-soft-roce
 .NOTPARALLEL:
 
@@ -67,6 +67,9 @@ scale bench-failover: deps library
 
 bench-sick-rails: deps library
 	$(CARGO) bench --locked --bench sick_rails -- $(ARGS)
+
+bench-codec:
+	$(CARGO) bench --locked --package nccl-weft-codec -- $(ARGS)
 
 bench-veth: deps library program
 	benches/beside-iperf3

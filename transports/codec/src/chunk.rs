@@ -2,6 +2,7 @@
 
 use crate::cursor::{Reader, TooLong, Writer};
 use crate::layout::{Layout, MAX_WIDTH, MIN_WIDTH, ZeroMap};
+use crate::prefetch::Prefetcher;
 use crate::simd::{LANES, Row, Simd};
 use crate::{Malformed, plane, probe};
 
@@ -12,19 +13,32 @@ pub const MAX_PLANE: usize = CHUNK / MIN_WIDTH;
 
 const _: () = assert!(MAX_PLANE / LANES <= ZeroMap::BITS as usize);
 
-/// Room for the input of one tier and the bytes that escape from it.
-pub type Escapes = [[u8; MAX_PLANE]; 2];
+/// What tiers work with.
+#[repr(C)]
+pub struct Workspace {
+    /// Room for the input of one tier, and for the bytes that escape from it.
+    pub escapes: [[u8; MAX_PLANE]; 2],
+    pub prefetcher: Prefetcher,
+}
 
 #[repr(C, align(64))]
 pub struct Scratch {
     planes: [Row; CHUNK / LANES],
-    escapes: Escapes,
+    workspace: Workspace,
 }
 
 impl Scratch {
     #[inline(always)]
     pub fn new() -> Self {
-        Self { planes: [[0; LANES]; CHUNK / LANES], escapes: [[0; MAX_PLANE]; 2] }
+        Self {
+            planes: [[0; LANES]; CHUNK / LANES],
+            workspace: Workspace { escapes: [[0; MAX_PLANE]; 2], prefetcher: Prefetcher::IDLE },
+        }
+    }
+
+    /// Has a chunk from the start of `memory` fetched while the next planes are coded.
+    pub fn look_ahead(&mut self, memory: &[u8]) {
+        self.workspace.prefetcher = Prefetcher::new(&memory[..memory.len().min(CHUNK)]);
     }
 }
 
@@ -58,7 +72,7 @@ impl Encoder {
         if kept > 0 {
             let planes = scratch.planes.chunks(scratch.planes.len() / layout.width);
             for (encoder, plane) in self.planes.iter_mut().zip(planes) {
-                encoder.encode(simd, &plane[..kept], &mut scratch.escapes, writer)?;
+                encoder.encode(simd, &plane[..kept], &mut scratch.workspace, writer)?;
             }
         }
         writer.put(&chunk[groups * layout.width * LANES..])
@@ -81,7 +95,7 @@ pub fn decode(
     if kept > 0 {
         let rooms = scratch.planes.chunks_mut(kept).take(layout.width);
         for (plane, room) in planes.iter_mut().zip(rooms) {
-            *plane = plane::decode(simd, reader, &mut scratch.escapes, room)?;
+            *plane = plane::decode(simd, reader, &mut scratch.workspace, room)?;
         }
     }
     layout.join(simd, &planes, zeros, chunk);

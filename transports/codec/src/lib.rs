@@ -27,21 +27,23 @@
 //! |---|---|
 //! | 0, raw | The plane's bytes. |
 //! | 1, sparse | The usual byte, a 16-bit count, and that many pairs: how many usual bytes to pass over, and the byte that comes next. |
-//! | 2 + *k*, tiered | The low *k* bits of every byte as bit slices, where *k* is at most 4. Then, for the bytes with those bits cleared, up to six tiers, a zero, and the bytes that escaped from the last tier. |
+//! | 2, tiered | Up to seven tiers. |
 //!
-//! A *tier* replaces each byte by a code of *b* bits. Code 0 is an escape, and the bytes that
-//! escape are the input of the next tier. The lengths add up to nearly those of a Huffman code,
-//! but no code's position depends on the one before it.
+//! A *tier* takes out the bits of each byte that are noise, and replaces the rest by a code of *b*
+//! bits. Code 0 is an escape: the bytes that have it are the input of the next tier. The lengths
+//! add up to nearly those of a Huffman code, but no code's position depends on the one before it.
 //!
 //! | Field of a tier | Bytes | Meaning |
 //! |---|---|---|
-//! | *b* | 1 | From 1 to 4. |
+//! | literal mask | 1 | The bits that are taken out. |
+//! | literals | | A bit slice of the input for each bit of the mask, lowest first. |
+//! | *b* | 1 | Up to 4. If it is 0, the plane ends here, and the literals are all there is of each byte. |
 //! | dictionary | 2^*b* − 1 | The bytes for codes 1 and up. |
-//! | codes | | As bit slices. |
+//! | codes | | A bit slice of the codes for each of their *b* bits, lowest first. |
 //! | escapes | 2 | How many of the codes are 0. |
 //!
-//! *Bit slices* hold 64 values of *b* bits as *b* words of 64 bits, of which word *i* has bit *i*
-//! of each value. If fewer than 64 values remain, each word is cut to the bytes that they need.
+//! A *bit slice* is a map of one bit from each of *n* values, padded to whole bytes. A byte is the
+//! bitwise OR of its literals and of what its code stands for.
 
 mod block;
 mod chunk;
@@ -49,10 +51,12 @@ mod cursor;
 mod layout;
 mod plan;
 mod plane;
+mod prefetch;
 mod probe;
 #[cfg(test)]
 mod samples;
 mod simd;
+mod slices;
 mod sparse;
 #[cfg(test)]
 mod tests;

@@ -1,17 +1,14 @@
 //! A plane: its kinds, and when the plan for it is made afresh.
 
-use crate::chunk::Escapes;
+use crate::chunk::Workspace;
 use crate::cursor::{Reader, TooLong, Writer};
 use crate::plan::Plan;
 use crate::simd::{Row, Simd};
-use crate::tiers::{self, MAX_LITERAL_BITS};
-use crate::{Malformed, probe, sparse};
+use crate::{Malformed, probe, sparse, tiers};
 
 const RAW: u8 = 0;
 const SPARSE: u8 = 1;
-/// The number of literal bits is added to this.
 const TIERED: u8 = 2;
-const LAST_TIERED: u8 = TIERED + MAX_LITERAL_BITS;
 
 /// A plan is kept while a row's cost stays this close to what it first was, in bytes. Planning
 /// takes longer than coding a plane, and a fresh sample would be about this far from the truth.
@@ -43,20 +40,23 @@ impl Encoder {
         &mut self,
         simd: impl Simd,
         plane: &[Row],
-        escapes: &mut Escapes,
+        workspace: &mut Workspace,
         writer: &mut Writer,
     ) -> Result<(), TooLong> {
+        if let Some(usual) = sparse::constant(simd, plane) {
+            return writer.put(&[SPARSE, usual, 0, 0]);
+        }
         let bytes = plane.as_flattened();
         if let Some(last) = &self.last
-            && let Ok(len) = attempt(simd, &last.plan, plane, escapes, writer.spare(bytes.len()))
+            && let Ok(len) = attempt(simd, &last.plan, plane, workspace, writer.spare(bytes.len()))
             && last.still_fits(len, plane.len())
         {
             return writer.reserve(len).map(drop);
         }
         self.last = None;
-        if !probe::is_noise(simd, bytes)
+        if !probe::plane_is_noise(simd, bytes)
             && let Some(plan) = Plan::from_sample(simd, bytes)
-            && let Ok(len) = attempt(simd, &plan, plane, escapes, writer.spare(bytes.len()))
+            && let Ok(len) = attempt(simd, &plan, plane, workspace, writer.spare(bytes.len()))
         {
             self.last = Some(Proven { plan, len, rows: plane.len() });
             return writer.reserve(len).map(drop);
@@ -72,7 +72,7 @@ fn attempt(
     simd: impl Simd,
     plan: &Plan,
     plane: &[Row],
-    escapes: &mut Escapes,
+    workspace: &mut Workspace,
     room: &mut [u8],
 ) -> Result<usize, TooLong> {
     simd.outlined(
@@ -84,9 +84,9 @@ fn attempt(
                     writer.put(&[SPARSE])?;
                     sparse::encode(simd, *usual, plane, &mut writer)?;
                 }
-                Plan::Tiered(code) => {
-                    writer.put(&[TIERED + code.literal_bits])?;
-                    tiers::encode(simd, code, plane, escapes, &mut writer)?;
+                Plan::Tiered(chain) => {
+                    writer.put(&[TIERED])?;
+                    tiers::encode(simd, chain, plane, workspace, &mut writer)?;
                 }
             }
             Ok(writer.position())
@@ -99,13 +99,13 @@ fn attempt(
 pub fn decode<'plane, 'block: 'plane>(
     simd: impl Simd,
     reader: &mut Reader<'block>,
-    escapes: &mut Escapes,
+    workspace: &mut Workspace,
     room: &'plane mut [Row],
 ) -> Result<&'plane [Row], Malformed> {
     match reader.byte()? {
         RAW => return Ok(reader.take(size_of_val(room))?.as_chunks().0),
         SPARSE => sparse::decode(reader, room.as_flattened_mut())?,
-        kind @ TIERED..=LAST_TIERED => tiers::decode(simd, kind - TIERED, reader, escapes, room)?,
+        TIERED => tiers::decode(simd, reader, workspace, room)?,
         _ => return Err(Malformed),
     }
     Ok(room)

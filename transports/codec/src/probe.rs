@@ -14,14 +14,27 @@ const WINDOW: usize = LANES + MAX_WIDTH;
 
 const PROBES: usize = 8;
 
-/// Whether `bytes` are too few or too random to be worth a closer look.
+/// Whether a block's source is not worth a closer look.
 #[inline(always)]
-pub fn is_noise(simd: impl Simd, bytes: &[u8]) -> bool {
+pub fn source_is_noise(simd: impl Simd, source: &[u8]) -> bool {
+    is_noise(simd, source, EXPONENT_BITS)
+}
+
+/// Whether a plane is not worth a histogram. An exponent may lie above noise in a byte, and the
+/// zeros that end a sum's mantissa lie below it.
+#[inline(always)]
+pub fn plane_is_noise(simd: impl Simd, plane: &[u8]) -> bool {
+    is_noise(simd, plane, 0xf0) && is_noise(simd, plane, 0x0f)
+}
+
+/// Whether `bytes` are too few to tell, or look random in the four `bits`.
+#[inline(always)]
+fn is_noise(simd: impl Simd, bytes: &[u8], bits: u8) -> bool {
     let Some(span) = bytes.len().checked_sub(WINDOW) else { return true };
     let mut agreements = 0;
     for probe in 0..PROBES {
         let window = &bytes[span * (2 * probe + 1) / (2 * PROBES)..];
-        agreements += agreeing(simd, window, MAX_WIDTH, EXPONENT_BITS).count_ones();
+        agreements += agreeing(simd, window, MAX_WIDTH, bits).count_ones();
     }
     // Of the 512 pairs, 32 ± 5.5 agree in noise, and about 107 in Gaussian fp8, the least
     // compressible type.

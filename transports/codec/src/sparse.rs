@@ -6,6 +6,18 @@ use crate::simd::{LANES, Row, Simd};
 
 const MAX_GAP: usize = u8::MAX as usize;
 
+/// The only byte in `plane`, if there is only one.
+#[inline(always)]
+pub fn constant(simd: impl Simd, plane: &[Row]) -> Option<u8> {
+    let first = plane.first()?[0];
+    for row in plane {
+        if simd.equal(simd.load(row), simd.splat(first)) != u64::MAX {
+            return None;
+        }
+    }
+    Some(first)
+}
+
 #[inline(always)]
 pub fn encode(
     simd: impl Simd,

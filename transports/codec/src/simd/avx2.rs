@@ -35,6 +35,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: `self` proves the features, and a prefetch cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    #[inline(always)]
     fn load(self, row: &Row) -> Vector {
         // SAFETY: `self` proves the features, and a row is two registers long.
         unsafe {
@@ -161,7 +167,7 @@ impl Simd for Avx2 {
     fn rotate_words(self, vector: Vector, counts: [u16; 4]) -> Vector {
         // SAFETY: `self` proves the features.
         unsafe {
-            // There is no shift by a count for each word, but a product's two halves are a rotation.
+            // No shift takes a count for each word, but a product's two halves are a rotation.
             let [a, b, c, d] = counts.map(|count| 1i64 << count);
             let factors = _mm256_set1_epi64x(a | b << 16 | c << 32 | d << 48);
             self.or(

@@ -50,6 +50,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: `self` proves the features, and a prefetch cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    #[inline(always)]
     fn load(self, row: &Row) -> __m512i {
         // SAFETY: `self` proves the features, and a row is a vector long.
         unsafe { _mm512_loadu_si512(row.as_ptr().cast()) }

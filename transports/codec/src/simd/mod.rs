@@ -40,6 +40,9 @@ pub trait Simd: Copy {
     /// Runs `body`, which must be `#[inline(always)]`, in a function with these instructions.
     fn outlined<R>(self, body: impl FnOnce() -> R) -> R;
 
+    /// Hints that the cache line at `address`, which need not be valid, is wanted soon.
+    fn prefetch(self, address: *const u8);
+
     fn load(self, row: &Row) -> Self::Vector;
     fn store(self, vector: Self::Vector, row: &mut Row);
     fn splat(self, byte: u8) -> Self::Vector;

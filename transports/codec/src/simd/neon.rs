@@ -3,7 +3,7 @@
 //! NEON is part of that target's baseline, so closures here are compiled with it too.
 
 use std::arch::aarch64::*;
-use std::arch::is_aarch64_feature_detected;
+use std::arch::{asm, is_aarch64_feature_detected};
 use std::array::from_fn;
 
 use super::shuffles::{COMPRESS, expand_16, packed_before};
@@ -36,6 +36,18 @@ impl Simd for Neon {
         }
         // SAFETY: `self` proves the features.
         unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch cannot fault, and changes nothing that a program can see.
+        unsafe {
+            asm!(
+                "prfm pldl2keep, [{}]",
+                in(reg) address,
+                options(readonly, nostack, preserves_flags),
+            );
+        }
     }
 
     #[inline(always)]

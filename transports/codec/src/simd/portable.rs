@@ -28,6 +28,9 @@ impl Simd for Portable {
     }
 
     #[inline]
+    fn prefetch(self, _address: *const u8) {}
+
+    #[inline]
     fn load(self, row: &Row) -> Row {
         *row
     }
