@@ -79,7 +79,12 @@ impl Cards {
             Change { evidence: Some(evidence), ..self.set(nic, &[("drop", &rule, "")]) }
         };
         Some(match fault {
-            Fault::Resets | Fault::RefusedCalls | Fault::RandomLoss(_) | Fault::ShortMtu => {
+            Fault::Resets
+            | Fault::ChangedPayload
+            | Fault::ChangedByteOfShortPackets(_)
+            | Fault::RefusedCalls
+            | Fault::RandomLoss(_)
+            | Fault::ShortMtu => {
                 return None;
             }
             Fault::SlowPort => self.set(nic, &[("true_rate", "0.3e-3", RATE)]),

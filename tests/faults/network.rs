@@ -84,6 +84,10 @@ pub enum Fault {
     RandomLoss(u32),
     /// Long packets that come in are dropped, as behind a switch port with too small an MTU.
     ShortMtu,
+    /// A byte changes in some long packets that come in, and TCP's checksum does not show it.
+    ChangedPayload,
+    /// The same in short packets, at this offset in their data.
+    ChangedByteOfShortPackets(usize),
     /// Its switch port has a two-hundredth of the speed.
     SlowPort,
     /// Everything that comes in meets this verdict.
@@ -210,6 +214,11 @@ impl Network {
             let choose = format!("{packets} add @chosen {{ th sport . th dport }}");
             filter(way, &[&choose, "th sport . th dport @chosen counter drop"])
         };
+        // A packet that has crossed only veth has no checksum yet.
+        let change_byte = |packets: &str, offset: usize| {
+            let (chosen, bit) = ("meta l4proto tcp numgen inc mod 23 == 5", 8 * (32 + offset));
+            filter(Way::In, &[&format!("{packets} {chosen} counter @th,{bit},8 set 0x5a")])
+        };
         let (place, script, cure) = match fault {
             Fault::Resets => filter(
                 Way::In,
@@ -235,6 +244,10 @@ impl Network {
                 filter(Way::In, &[&format!("numgen random mod 100 < {percent} counter drop")])
             }
             Fault::ShortMtu => filter(Way::In, &["meta length > 1200 counter drop"]),
+            Fault::ChangedPayload => change_byte("meta length > 1200", 500),
+            Fault::ChangedByteOfShortPackets(offset) => {
+                change_byte(&format!("meta length {}-1200", 53 + offset), offset)
+            }
             Fault::Firewall(Verdict::Drop) => filter(Way::In, &["counter drop"]),
             Fault::Firewall(Verdict::Reject) => filter(Way::In, &["counter reject"]),
             Fault::Firewall(Verdict::Reset) => filter(

@@ -257,6 +257,9 @@ pub fn serve() -> ! {
         .with_target(false)
         .with_writer(std::io::stderr)
         .init();
+    if std::env::var_os("TEST_COMPRESSIBLE").is_some() {
+        weft_conformance::Pattern::make_all_compressible();
+    }
     // SAFETY: the case gave this process a socket for its input, which nothing else uses.
     let socket = unsafe { UnixStream::from_raw_fd(libc::STDIN_FILENO) };
     socket.set_nonblocking(true).unwrap();

@@ -6,6 +6,7 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
+use weft_testing::key_file;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -35,10 +36,24 @@ const VERBS_RXM: (&str, &str) = ("FI_PROVIDER", "verbs;ofi_rxm");
 const UCX_RC: (&str, &str) = ("UCX_TLS", "rc");
 /// The software NIC, which takes the ranks' buffers for GPU memory and holds writes to them back.
 const ON_GPU: (&str, &str) = ("STAND_IN_GPU", "peermem mapped");
+/// The ranks send data that shrinks. Their links are slow, so the defaults compress it.
+const COMPRESSIBLE: (&str, &str) = ("TEST_COMPRESSIBLE", "1");
+/// Each rank is given the same key file.
+const WITH_KEY: (&str, &str) = ("TEST_KEY", "1");
 
 pub static SUBJECTS: &[Subject] = &[
     Subject { name: "tcp", kind: Kind::Tcp, settings: &[("WEFT_TCP_WORKERS", "0")] },
     Subject { name: "tcp_workers", kind: Kind::Tcp, settings: &[("WEFT_TCP_WORKERS", "2")] },
+    Subject {
+        name: "tcp_compressed",
+        kind: Kind::Tcp,
+        settings: &[("WEFT_TCP_WORKERS", "0"), COMPRESSIBLE],
+    },
+    Subject {
+        name: "tcp_encrypted",
+        kind: Kind::Tcp,
+        settings: &[("WEFT_TCP_WORKERS", "2"), WITH_KEY, ("WEFT_COMPRESSION", "on"), COMPRESSIBLE],
+    },
     Subject { name: "libfabric_tagged", kind: Kind::Libfabric, settings: &[NET, TAGGED] },
     Subject { name: "libfabric_rma", kind: Kind::Libfabric, settings: &[NET, RMA] },
     Subject {
@@ -135,6 +150,11 @@ impl Subject {
             Kind::RustTemplate | Kind::CTemplate => return,
         };
         command.env("WEFT_TRANSPORT", transport).envs(self.settings.iter().copied());
+        if self.settings.contains(&WITH_KEY) {
+            static KEY_FILE: LazyLock<String> =
+                LazyLock::new(|| key_file(env!("CARGO_TARGET_TMPDIR"), 'a'));
+            command.env("WEFT_KEY_FILE", &*KEY_FILE);
+        }
         if let Some(prefix) = env::var_os("TEST_PREFIX") {
             command.env("WEFT_LIBFABRIC_PREFIX", &prefix).env("WEFT_UCX_PREFIX", &prefix);
             if self.settings.contains(&NET) {

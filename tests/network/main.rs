@@ -1,5 +1,7 @@
 //! The TCP transport on real sockets, between network namespaces. Each test has its own process.
 
+mod compression;
+mod encryption;
 mod failover;
 mod flag_order;
 mod footprint;

@@ -10,8 +10,12 @@ use std::thread;
 use weft_sim::Rng;
 use weft_testing::hosts::Host;
 
+const CAPTURED_BYTES: usize = 16 << 20;
+
 pub struct Relay {
     forwarded: AtomicUsize,
+    /// The first [`CAPTURED_BYTES`] that it has forwarded.
+    capture: Mutex<Vec<u8>>,
     resets_left: AtomicUsize,
     rng: Mutex<Rng>,
 }
@@ -23,8 +27,12 @@ impl Relay {
         let [a, middle, b] = [0; 3].map(|_| Host::alone());
         a.cable("front", "10.77.0.1/24", &middle, "10.77.0.9/24");
         middle.cable("back", "10.77.1.9/24", &b, "10.77.1.2/24");
-        let relay =
-            Arc::new(Self { forwarded: 0.into(), resets_left: resets.into(), rng: Rng(7).into() });
+        let relay = Arc::new(Self {
+            forwarded: 0.into(),
+            capture: Mutex::default(),
+            resets_left: resets.into(),
+            rng: Rng(7).into(),
+        });
         middle.enter();
         for port in 41_000..41_008 {
             let (listener, relay) =
@@ -39,6 +47,10 @@ impl Relay {
 
     pub fn forwarded(&self) -> usize {
         self.forwarded.load(Relaxed)
+    }
+
+    pub fn capture(&self) -> Vec<u8> {
+        self.capture.lock().unwrap().clone()
     }
 
     pub fn resets_left(&self) -> usize {
@@ -62,6 +74,9 @@ impl Relay {
         to.set_nodelay(true).unwrap();
         let mut bytes = vec![0; 64 << 10];
         while let Ok(len @ 1..) = from.read(&mut bytes) {
+            if self.forwarded() < CAPTURED_BYTES {
+                self.capture.lock().unwrap().extend(&bytes[..len]);
+            }
             let cut = len > budget
                 && self
                     .resets_left

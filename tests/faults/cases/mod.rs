@@ -11,6 +11,7 @@ macro_rules! cases {
 }
 
 mod addressing;
+mod corruption;
 mod firewalls;
 mod flows;
 mod memory;
@@ -51,6 +52,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
     [
         MIX,
         flows::CASES,
+        corruption::CASES,
         paths::CASES,
         sick_rails::CASES,
         peers::CASES,

@@ -96,3 +96,16 @@ pub fn mpirun(ranks: usize) -> Command {
     command.args(["--mca", "mpi_yield_when_idle", "1", "-n", &ranks.to_string()]);
     command
 }
+
+/// The path of a key file in `folder`, whose secret is all `digit`.
+pub fn key_file(folder: &str, digit: char) -> String {
+    use std::io::Write;
+    use std::os::unix::fs::OpenOptionsExt;
+    let path = format!("{folder}/key-{digit}");
+    // It is never truncated, so a test that reads it meanwhile finds it whole.
+    let mut options = std::fs::File::options();
+    let file = options.write(true).create(true).truncate(false).mode(0o600).open(&path);
+    let secret = digit.to_string().repeat(64);
+    file.and_then(|mut file| file.write_all(secret.as_bytes())).expect("writing a key file");
+    path
+}
