@@ -39,7 +39,7 @@ impl Refusal {
             }
             Self::OtherKey => {
                 "the peer has another key; WEFT_KEY_FILE must name a copy of the same file on \
-                 every host"
+                 every host, and if it does, the path changes bytes"
             }
         }
     }

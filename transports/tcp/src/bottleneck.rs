@@ -3,7 +3,7 @@
 //! Some time after a put, about as long as compressing and decompressing it would take, the link
 //! looks at its sockets. If bytes are still waiting for the network, fewer would have arrived
 //! sooner. If not, the network is keeping up, or the CPU has yet to supply it. So compression also
-//! turns itself off when it becomes the limit.
+//! turns itself off when it becomes the limit, unless the network is too slow for that to matter.
 
 use crate::encoder::MIN_COMPRESSED_BYTES;
 use std::time::{Duration, Instant};
@@ -22,13 +22,27 @@ const START_SHARE: f32 = 0.5;
 const STOP_SHARE: f32 = 0.15;
 /// A share within this of none or all is a clear answer.
 const CLEAR: f32 = 0.05;
+/// The network's rate is measured over a queue that lasts this long.
+const MEASURED_TIME: Duration = Duration::from_micros(500);
+/// How long compression goes on with no queue, after the network has been slower than the codec.
+/// Data that shrinks a lot leaves no queue, and each try without would send a whole window slowly.
+const HOLD: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 struct Look {
     at: Instant,
     wait: Duration,
-    /// Fewer waiting bytes are no queue.
-    least_queue: u64,
+    /// That of the put.
+    len: u64,
+}
+
+/// Looks in quick succession that have all found a queue.
+#[derive(Clone, Copy)]
+struct Run {
+    since: Instant,
+    /// The link's count at that time.
+    acknowledged: u64,
+    last_look: Instant,
 }
 
 pub struct Bottleneck {
@@ -36,12 +50,21 @@ pub struct Bottleneck {
     paused_until: Instant,
     /// Of the recent looks, those that found a queue.
     share: f32,
+    run: Option<Run>,
+    held_until: Instant,
     is_network: bool,
 }
 
 impl Bottleneck {
     pub fn new(now: Instant) -> Self {
-        Self { next_look: None, paused_until: now, share: 0.0, is_network: false }
+        Self {
+            next_look: None,
+            paused_until: now,
+            share: 0.0,
+            run: None,
+            held_until: now,
+            is_network: false,
+        }
     }
 
     /// The link has taken a put of `len` bytes.
@@ -53,7 +76,7 @@ impl Bottleneck {
         let (len, now) = (len as u64, now());
         if now >= self.paused_until {
             let wait = Duration::from_micros(len / CODEC_BYTES_PER_MICROSECOND).max(SHORTEST_WAIT);
-            self.next_look = Some(Look { at: now + wait, wait, least_queue: len / 4 });
+            self.next_look = Some(Look { at: now + wait, wait, len });
         }
     }
 
@@ -63,15 +86,28 @@ impl Bottleneck {
     }
 
     /// Looks if it is time, and then says whether the network is the limit. `queued` counts the
-    /// bytes that wait for it.
-    pub fn look(&mut self, now: Instant, queued: impl FnOnce() -> u64) -> Option<bool> {
+    /// bytes that wait for it, and `acknowledged` all that it has delivered.
+    pub fn look(
+        &mut self,
+        now: Instant,
+        queued: impl FnOnce() -> u64,
+        acknowledged: impl FnOnce() -> u64,
+    ) -> Option<bool> {
         let look = self.next_look.take_if(|look| now >= look.at)?;
-        let has_queue = queued() >= look.least_queue;
+        // A few waiting bytes are no queue, and once they are compressed they are fewer.
+        let has_queue = queued() >= look.len / if self.is_network { 16 } else { 4 };
+        self.run.take_if(|run| !has_queue || now > run.last_look + 2 * PAUSE + look.wait);
+        if has_queue {
+            self.measure(now, acknowledged);
+        }
         // A caller that was busy elsewhere has given the network time that it may have needed.
         if has_queue || now < look.at + look.wait.max(PAUSE) {
             self.share += WEIGHT * (f32::from(has_queue) - self.share);
         }
-        self.is_network = self.share > if self.is_network { STOP_SHARE } else { START_SHARE };
+        self.is_network = match self.is_network {
+            true => self.share > STOP_SHARE || now < self.held_until,
+            false => self.share > START_SHARE,
+        };
         if !(CLEAR..1.0 - CLEAR).contains(&self.share) {
             self.paused_until = now + PAUSE;
         } else if has_queue {
@@ -80,21 +116,49 @@ impl Bottleneck {
         }
         Some(self.is_network)
     }
+
+    /// A look has found a queue.
+    fn measure(&mut self, now: Instant, acknowledged: impl FnOnce() -> u64) {
+        if let Some(run) = self.run.as_mut().filter(|run| now < run.since + MEASURED_TIME) {
+            run.last_look = now;
+            return;
+        }
+        let acknowledged = acknowledged();
+        let is_slow = |run: Run| {
+            let micros = (now - run.since).as_micros() as u64;
+            acknowledged.saturating_sub(run.acknowledged) < micros * CODEC_BYTES_PER_MICROSECOND
+        };
+        if self.run.replace(Run { since: now, acknowledged, last_look: now }).is_some_and(is_slow) {
+            self.held_until = now + HOLD;
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::sync::LazyLock;
 
     const LEN: usize = 256 << 10;
     const STEP: Duration = Duration::from_micros(200);
 
-    /// Puts and polls at each of `steps`, with `queued` bytes by step. Returns the answers.
+    /// Puts and polls at each of `steps` on a fast network, with `queued` bytes by step.
     fn answers(bottleneck: &mut Bottleneck, steps: u32, queued: fn(u32) -> usize) -> Vec<bool> {
+        answers_at(2 * CODEC_BYTES_PER_MICROSECOND, bottleneck, steps, queued)
+    }
+
+    fn answers_at(
+        rate: u64,
+        bottleneck: &mut Bottleneck,
+        steps: u32,
+        queued: fn(u32) -> usize,
+    ) -> Vec<bool> {
+        static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
         let start = bottleneck.next_look.map_or(bottleneck.paused_until, |look| look.at);
         let answer = |step| {
             let now = start + STEP * step;
-            let answer = bottleneck.look(now, || queued(step) as u64);
+            let acknowledged = || (now + HOLD - *EPOCH).as_micros() as u64 * rate;
+            let answer = bottleneck.look(now, || queued(step) as u64, acknowledged);
             bottleneck.handle_put(LEN, || now);
             answer
         };
@@ -110,6 +174,15 @@ mod tests {
             answers(bottleneck, 200, |step| LEN * (step % 2) as usize).iter().all(|&is_on| is_on)
         );
         assert_eq!(answers(bottleneck, 200, |_| 0).last(), Some(&false));
+    }
+
+    #[test]
+    fn on_a_slow_network_it_outlasts_the_queue_for_a_while() {
+        let (bottleneck, rate) = (&mut Bottleneck::new(Instant::now()), 25);
+        let half = HOLD.div_duration_f32(2 * STEP) as u32;
+        assert_eq!(answers_at(rate, bottleneck, 20, |_| LEN).last(), Some(&true));
+        assert!(!answers_at(rate, bottleneck, half, |_| 0).contains(&false));
+        assert_eq!(answers_at(rate, bottleneck, 2 * half, |_| 0).last(), Some(&false));
     }
 
     #[test]

@@ -30,6 +30,13 @@ impl Encoding {
         self.compresses.store(compresses, Relaxed);
     }
 
+    /// Whether `put` is likely to be one frame, and to keep a worker long with its checksum.
+    pub fn is_worth_summing_early(&self, put: &Outgoing) -> bool {
+        let is_one_long_frame =
+            (MAX_ASIDE..=QUANTUM).contains(&(put.header.len as usize)) && !put.is_polled;
+        is_one_long_frame && self.is_summed && !self.compresses.load(Relaxed)
+    }
+
     /// The bytes that were compressed, before and after.
     pub fn compressed_bytes(&self) -> (u64, u64) {
         (self.bytes_before.load(Relaxed), self.bytes_after.load(Relaxed))
@@ -69,11 +76,12 @@ impl Encoder {
         // SAFETY: this is the part of the source after `done`.
         let rest = unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(start), left) };
         let is_summed = self.encoding.is_summed;
-        let frame = |kind, part_len: usize, body: &[u8]| {
+        let frame = |kind, part_len: usize, body: &[u8], known_sum: Option<u32>| {
             let header =
                 Header { put: put.header, part_len: part_len as u32, ..Header::bare(kind) };
+            let header = header.with_body(body, is_summed && known_sum.is_none());
             Frame {
-                header: header.with_body(body, is_summed).encode(),
+                header: Header { checksum: header.checksum.or(known_sum), ..header }.encode(),
                 body: body.as_ptr().expose_provenance(),
                 body_len: body.len(),
                 part_len,
@@ -84,12 +92,13 @@ impl Encoder {
         if left >= MIN_COMPRESSED_BYTES && self.encoding.compresses.load(Relaxed) {
             let part = &rest[..left.min(MAX_ASIDE)];
             if let Some(block) = self.compress(part) {
-                return frame(Kind::CompressedPut, part.len(), block);
+                return frame(Kind::CompressedPut, part.len(), block, None);
             }
             limit = limit.min(SKIPPED_BYTES);
         }
         let part = &rest[..left.min(limit)];
-        frame(Kind::Put, part.len(), part)
+        let is_whole = part.len() == put.header.len as usize;
+        frame(Kind::Put, part.len(), part, put.checksum.filter(|_| is_whole))
     }
 
     fn compress(&mut self, part: &[u8]) -> Option<&[u8]> {

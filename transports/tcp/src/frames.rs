@@ -3,8 +3,8 @@
 //! A put is one frame or several, in order, and only notes and pings come between them. A header
 //! has a checksum of its own, since a damaged one could send sound bytes to the wrong place.
 
+use crate::checksum::crc32c;
 use crate::put::PutHeader;
-use crc_fast::crc32_iscsi as crc32c;
 use weft_core::wire::{Reader, Writer};
 use weft_core::{Result, error};
 

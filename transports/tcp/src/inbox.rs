@@ -4,15 +4,20 @@
 //! it. A polled buffer is written only after it. Any other buffer is read only once its puts have
 //! been reported, which that one never is. So the link fails, and the engine sends the rest again.
 
+use crate::checksum::RunningSum;
 use crate::frames::{HEADER, Header, Kind, MAX_ASIDE, QUANTUM};
 use crate::put::{Destination, PutHeader};
+use crate::streaming_copy;
 use crate::wire::{Received, Wire, iovec, iovec_into};
+use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::{ptr, slice};
 use weft_core::{ByteQueue, Error, Result, copy_in_order, error};
 
 /// What is read of a frame that may be a put. A short note fits whole.
 const PEEK_BYTES: usize = 512;
+/// What a worker reads at once through its own cache, and the shortest body for which it does.
+const CACHED_BYTES: usize = 128 << 10;
 
 /// Takes the frames that an [`Inbox`] reads.
 ///
@@ -39,6 +44,11 @@ pub unsafe trait Recipient {
         false
     }
 
+    /// Whether this thread only moves the bytes, so that they are of no use in its caches.
+    fn is_worker(&self) -> bool {
+        false
+    }
+
     /// Fails once the sender has taken back the pages that the socket refers to.
     fn check_source(&self) -> Result<()> {
         Ok(())
@@ -61,9 +71,28 @@ struct Body {
     /// Where it is read to: its place in the destination, or the inbox's own buffer.
     address: usize,
     filled: usize,
+    /// Of what is filled, if the header has a checksum.
+    sum: RunningSum,
 }
 
 impl Body {
+    /// Counts `bytes` as its next.
+    #[inline]
+    fn add(&mut self, bytes: &[u8]) {
+        self.filled += bytes.len();
+        if self.header.checksum.is_some() {
+            self.sum.add(bytes);
+        }
+    }
+
+    /// The kernel's copy leaves nothing in the core's cache if the buffer was not there. So summing
+    /// a long body in place fetches it from memory, which costs more than reading it through the cache.
+    fn suits_the_cache(&self) -> bool {
+        let is_in_place = self.header.kind == Kind::Put && !self.landing.destination.is_polled;
+        let is_long = self.header.body_len as usize >= CACHED_BYTES;
+        streaming_copy::IS_FASTER && is_in_place && is_long && self.header.checksum.is_some()
+    }
+
     #[inline]
     fn missing(&self) -> usize {
         self.header.body_len as usize - self.filled
@@ -121,6 +150,9 @@ impl Inbox {
         let mut total = 0;
         while total < QUANTUM || wire.has_unread()? {
             let received = match self.body {
+                Some(body) if recipient.is_worker() && body.suits_the_cache() => {
+                    self.read_body_through_cache(body, socket, wire, recipient)?
+                }
                 Some(body) => self.read_body(body, socket, wire, recipient)?,
                 None => {
                     // A put's payload should not be copied twice.
@@ -165,7 +197,37 @@ impl Inbox {
             unsafe { ptr::with_exposed_provenance_mut::<u8>(start).write_bytes(0, len) };
         })?;
         self.bytes.commit(received.len - len);
-        body.filled += len;
+        // SAFETY: the read has written this much, and nothing else touches the room of a body.
+        body.add(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(start), len) });
+        self.advance(body, recipient).map(|()| received)
+    }
+
+    /// The same, for part of a body that [suits the cache](Body::suits_the_cache).
+    #[inline(never)]
+    fn read_body_through_cache(
+        &mut self,
+        mut body: Body,
+        socket: RawFd,
+        wire: &mut Wire,
+        recipient: &mut impl Recipient,
+    ) -> Result<Received> {
+        #[repr(align(64))]
+        struct Lines([MaybeUninit<u8>; CACHED_BYTES]);
+        let mut lines = Lines([MaybeUninit::uninit(); _]);
+        let (start, room) =
+            (body.address + body.filled, &mut lines.0[..body.missing().min(CACHED_BYTES)]);
+        let ahead = if room.len() == body.missing() { HEADER } else { 0 };
+        let cached = iovec(room.as_mut_ptr().expose_provenance(), room.len());
+        // SAFETY: the vectors are `room`, which is not empty, and the queue's own.
+        let received =
+            unsafe { wire.receive(socket, &[cached, iovec_into(self.bytes.spare(ahead))]) }?;
+        recipient.check_source()?;
+        // SAFETY: the read has filled this much of `room`.
+        let bytes = unsafe { room[..received.len.min(room.len())].assume_init_ref() };
+        body.add(bytes);
+        // SAFETY: `begin_body` has found room for the whole body, which lacked at least this much.
+        unsafe { streaming_copy::copy(bytes, ptr::with_exposed_provenance_mut(start)) };
+        self.bytes.commit(received.len - bytes.len());
         self.advance(body, recipient).map(|()| received)
     }
 
@@ -190,11 +252,13 @@ impl Inbox {
                     recipient.end_of_stream()?;
                 }
                 Kind::Put | Kind::CompressedPut if len > 0 => {
-                    let body = self.begin_body(header, recipient)?;
+                    let mut body = self.begin_body(header, recipient)?;
                     let start = ptr::with_exposed_provenance_mut::<u8>(body.address);
+                    let first = &self.bytes.bytes()[HEADER..][..here];
                     // SAFETY: `begin_body` has found room for `len` bytes, and `here` is no more.
-                    unsafe { start.copy_from(self.bytes.bytes()[HEADER..].as_ptr(), here) };
-                    self.advance(Body { filled: here, ..body }, recipient)?;
+                    unsafe { start.copy_from(first.as_ptr(), here) };
+                    body.add(first);
+                    self.advance(body, recipient)?;
                 }
                 Kind::Refusal if recipient.may_be_refused() => {
                     return Err(crate::wire::refused(header.put.slot));
@@ -234,7 +298,7 @@ impl Inbox {
             }
             address = self.aside.as_mut_ptr().expose_provenance();
         }
-        Ok(Body { header, landing, address, filled: 0 })
+        Ok(Body { header, landing, address, filled: 0, sum: RunningSum::EMPTY })
     }
 
     /// Keeps `body` until it is whole. Then checks it, places it, and reports a put that it ends.
@@ -243,10 +307,8 @@ impl Inbox {
         if self.body.is_some() {
             return Ok(());
         }
-        let Body { header, mut landing, address, filled } = body;
-        // SAFETY: all of it has been written, and nothing else touches the room of a body.
-        let bytes = unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), filled) };
-        if !header.matches(bytes) {
+        let Body { header, mut landing, sum, .. } = body;
+        if header.checksum.is_some_and(|checksum| checksum != sum.value()) {
             return Err(self.corruption("a payload failed its checksum"));
         }
         // SAFETY: `claim` has promised the put's memory, in which `begin_body` has found this part.

@@ -11,6 +11,7 @@ mod address;
 mod addressing;
 mod bottleneck;
 mod cables;
+mod checksum;
 mod connector;
 mod cores;
 #[doc(hidden)]
@@ -41,6 +42,7 @@ mod settings;
 mod socket;
 mod splice;
 mod stall;
+mod streaming_copy;
 mod streams;
 mod sync;
 #[cfg(test)]

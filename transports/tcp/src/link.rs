@@ -231,8 +231,14 @@ impl TcpLink {
         let (len, offset) = (put.source.len as u32, put.offset as u32);
         let header = PutHeader { slot: put.target.address as u8, len, offset, stamp: put.stamp };
         let source = put.source.address.expose_provenance();
-        let outgoing =
-            Outgoing { header, source, op: put.op, may_lend, is_polled: put.target.key != 0 };
+        let outgoing = Outgoing {
+            header,
+            source,
+            op: put.op,
+            may_lend,
+            is_polled: put.target.key != 0,
+            checksum: None,
+        };
         let is_taken = if !self.inlining.takes(put.source.len, Instant::now)
             && let Some(streams) = self.streams_for_put()
         {
@@ -285,7 +291,11 @@ impl TcpLink {
             let of_streams = self.outbound.as_ref().map_or(0, |it| it.queued_for_network());
             socket::queued_for_network(&self.control) + of_streams
         };
-        if let Some(is_network) = bottleneck.look(Instant::now(), queued) {
+        let acknowledged = || {
+            let of_streams = self.outbound.as_ref().map_or(0, |it| it.acknowledged_bytes());
+            socket::acknowledged_bytes(&self.control) + of_streams + self.past_bytes
+        };
+        if let Some(is_network) = bottleneck.look(Instant::now(), queued, acknowledged) {
             self.encoding.set_compression(is_network);
         }
     }

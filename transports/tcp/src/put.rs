@@ -19,6 +19,8 @@ pub struct Outgoing {
     pub may_lend: bool,
     /// Its destination [is polled](Destination::is_polled).
     pub is_polled: bool,
+    /// Of the whole source, if it was summed while the put waited.
+    pub checksum: Option<u32>,
 }
 
 /// Where a put lands.

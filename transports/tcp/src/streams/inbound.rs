@@ -63,7 +63,7 @@ impl InboundStreams {
         if may_have_frames {
             for member in &self.members {
                 if matches!(member.driver, Driver::Caller(_)) {
-                    member.stream.take_turn(|_| Ok(()));
+                    member.stream.take_turn(false, |_| Ok(()));
                 }
             }
         }

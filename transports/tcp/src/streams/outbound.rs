@@ -4,6 +4,7 @@ use super::opening::{Opened, Opening};
 use super::sending::SendingStream;
 use super::width::Width;
 use super::{Acceptance, IDLE_TIME, StreamShared, log_failure_to_open};
+use crate::checksum::crc32c;
 use crate::connector::Connector;
 use crate::encoder::{Encoder, Encoding};
 use crate::lending::{Proof, Retraction};
@@ -17,6 +18,7 @@ use crate::stall::{STREAM_KEEPALIVE, SendWatch};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{ptr, slice};
 use weft_core::fabric::LONG_PATH;
 use weft_core::{Result, error};
 
@@ -60,6 +62,8 @@ pub struct OutboundStreams {
     was_wanted: bool,
     /// The puts queued since the last [`start`](Self::start).
     unstarted: usize,
+    /// The queue may hold a put that is worth summing early.
+    has_unsummed: bool,
     /// The caller's last turn left a put unfinished.
     unfinished: bool,
     proof: Proof,
@@ -95,6 +99,7 @@ impl OutboundStreams {
             width,
             was_wanted: true,
             unstarted: 0,
+            has_unsummed: false,
             unfinished: false,
             proof,
             shared: Arc::clone(shared),
@@ -119,6 +124,8 @@ impl OutboundStreams {
     pub unsafe fn add(&mut self, put: Outgoing) -> bool {
         let fits = self.shared.enqueue(put);
         self.unstarted += usize::from(fits);
+        self.has_unsummed |=
+            matches!(self.driver, Driver::Workers(_)) && self.encoding.is_worth_summing_early(&put);
         fits
     }
 
@@ -154,6 +161,22 @@ impl OutboundStreams {
             self.write();
         }
         self.members.iter().for_each(|member| member.stream.poll_lent());
+        if self.has_unsummed {
+            self.sum_a_waiting_put();
+        }
+    }
+
+    /// Puts wait only while the workers are busy, and then the caller has nothing to do but poll.
+    fn sum_a_waiting_put(&mut self) {
+        let put = self.shared.unsummed_put(|put| self.encoding.is_worth_summing_early(put));
+        self.has_unsummed = put.is_some();
+        let Some(Outgoing { source, header, op, .. }) = put else { return };
+        // SAFETY: a source stays valid and unchanged until its put is reported sent. Only a poll
+        // does that, and not before this returns.
+        let bytes = unsafe {
+            slice::from_raw_parts(ptr::with_exposed_provenance(source), header.len as usize)
+        };
+        self.shared.set_checksum(op, crc32c(bytes));
     }
 
     #[cold]

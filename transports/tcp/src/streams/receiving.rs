@@ -29,6 +29,7 @@ struct StreamRecipient<'a> {
     stream: &'a ReceivingStream,
     socket: &'a Connected,
     usage: &'a mut Usage,
+    is_worker: bool,
 }
 
 // SAFETY: an exposure is writable until it is withdrawn, and the link fences every stream if a
@@ -56,6 +57,10 @@ unsafe impl Recipient for StreamRecipient<'_> {
     fn end_of_stream(&mut self) -> Result<()> {
         *self.usage = Usage::Ended;
         Ok(())
+    }
+
+    fn is_worker(&self) -> bool {
+        self.is_worker
     }
 
     #[inline]
@@ -95,15 +100,18 @@ impl ReceivingStream {
     }
 
     /// Reads what has come. It calls `rearm` if more may follow.
-    pub fn take_turn(&self, rearm: impl FnOnce(&Connected) -> io::Result<()>) {
+    pub fn take_turn(&self, is_worker: bool, rearm: impl FnOnce(&Connected) -> io::Result<()>) {
         if self.is_finished() {
             return;
         }
         let mut open = lock(&self.open);
         let Some(Open { socket, wire, inbox, usage }) = &mut *open else { return };
-        let mut recipient = StreamRecipient { stream: self, socket, usage };
-        match (inbox.read(socket.as_raw_fd(), wire, &mut recipient), *usage) {
-            (Err(error), _) if inbox.is_corrupt() => {
+        let mut recipient = StreamRecipient { stream: self, socket, usage, is_worker };
+        let is_open = inbox.read(socket.as_raw_fd(), wire, &mut recipient);
+        // A recorded greeting can be played again, so only a record proves that the caller has the key.
+        let is_peer = *usage != Usage::Unused || matches!(wire, Wire::Clear);
+        match (is_open, *usage) {
+            (Err(error), _) if inbox.is_corrupt() && is_peer => {
                 self.finish();
                 self.shared.count_corrupt_frame();
                 self.shared.fail(error);
@@ -135,7 +143,7 @@ impl ReceivingStream {
 
 impl Job for ReceivingStream {
     fn run(&self, poller: &Poller, _: &mut Option<Pipe>) {
-        self.take_turn(|socket| poller.arm(socket, EventFlags::IN));
+        self.take_turn(true, |socket| poller.arm(socket, EventFlags::IN));
     }
 
     fn abandon(&self) {

@@ -178,6 +178,20 @@ impl StreamShared {
         lock(&self.state).in_use = (1 << count) - 1;
     }
 
+    /// The newest queued put that has no checksum and `is_wanted`. The oldest is left out, since a
+    /// worker is about to take it.
+    pub fn unsummed_put(&self, is_wanted: impl Fn(&Outgoing) -> bool) -> Option<Outgoing> {
+        let state = lock(&self.state);
+        state.queue.iter().skip(1).rfind(|put| put.checksum.is_none() && is_wanted(put)).copied()
+    }
+
+    /// It does nothing if a stream has taken that put since.
+    pub fn set_checksum(&self, op: u32, checksum: u32) {
+        if let Some(put) = lock(&self.state).queue.iter_mut().find(|put| put.op == op) {
+            put.checksum = Some(checksum);
+        }
+    }
+
     pub fn has_queued_puts(&self) -> bool {
         !lock(&self.state).queue.is_empty()
     }

@@ -19,6 +19,7 @@ struct Recorder {
     notes: Vec<Vec<u8>>,
     memory: Vec<u8>,
     landed: Vec<u32>,
+    is_worker: bool,
 }
 
 fn is_polled(stamp: u32) -> bool {
@@ -41,6 +42,10 @@ unsafe impl Recipient for Recorder {
     fn landed(&mut self, put: PutHeader) -> Result<()> {
         self.landed.push(put.stamp);
         Ok(())
+    }
+
+    fn is_worker(&self) -> bool {
+        self.is_worker
     }
 }
 
@@ -99,7 +104,14 @@ impl Sender {
             let (op, offset) = (self.queued as u32, self.lens[..self.queued].iter().sum());
             let header = PutHeader { slot: 0, len, offset, stamp: op };
             let source = self.source[offset as usize..].as_ptr().expose_provenance();
-            let put = Outgoing { header, source, op, may_lend: true, is_polled: is_polled(op) };
+            let put = Outgoing {
+                header,
+                source,
+                op,
+                may_lend: true,
+                is_polled: is_polled(op),
+                checksum: None,
+            };
             // SAFETY: `source` never changes, and the outbox is not used after it is dropped.
             if !unsafe { self.outbox.add_put(put) } {
                 break;
@@ -127,12 +139,13 @@ fn receive(bytes: &[u8], wire: &mut Wire, recorder: &mut Recorder) -> (Inbox, Re
 #[test]
 fn notes_and_puts_survive_any_cutting_by_the_socket() {
     let lens = [1, 31, 32, 33, 170_001, 900_000, 4000, 129, 9000, 2, 300_000, 2];
-    for choice in 0..16 {
-        let [is_summed, compresses, is_encrypted, is_narrow] =
-            [1, 2, 4, 8].map(|bit| choice & bit > 0);
+    for choice in 0..32 {
+        let [is_summed, compresses, is_encrypted, is_narrow, is_worker] =
+            [1, 2, 4, 8, 16].map(|bit| choice & bit > 0);
         let (mut sender, (left, right)) = (Sender::new(&lens, is_summed, compresses), pair());
         left.set_send_buffer_size(if is_narrow { 4096 } else { 4 << 20 }).unwrap();
         let ([mut near, mut far], mut recorder) = (wires(is_encrypted), sender.recorder());
+        recorder.is_worker = is_worker;
         let mut inbox = Inbox::new(HEADER + 55);
         for _ in 0..2000 {
             sender.write(&left, &mut near);
