@@ -40,7 +40,7 @@ fn open_engine<F: Fabric>(env: &Env, report: &mut Report) -> Result<Box<dyn Tran
     if ignores_key(F::NAME, env) {
         return Err(error!(
             Usage,
-            "{CANNOT_ENCRYPT}; set WEFT_TRANSPORT=tcp, or unset {KEY_FILE} to run unencrypted"
+            "{CANNOT_ENCRYPT}; use TCP, as WEFT_TRANSPORT=auto does, or unset {KEY_FILE} to run unencrypted"
         ));
     }
     Ok(Box::new(Engine::<F>::open(env, report)?))
