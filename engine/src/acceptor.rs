@@ -1,5 +1,6 @@
 //! One listener a device, shared by all peers. Each caller's handshake says whose link it is.
 
+use crate::corruption;
 use crate::endpoints::LocalEndpoints;
 use crate::host::Host;
 use crate::ids::{EndpointsId, PeerId};
@@ -144,7 +145,15 @@ impl<F: Fabric> Acceptor<F> {
                 let answered = self.router.answer(host, caller, handshake, &mut opened);
                 answered.inspect_err(|error| info!("dropped a caller: {error}")).ok().flatten()
             }
-            Ok(Some(_)) | Err(_) => None,
+            Ok(Some(_)) => None,
+            Err(error) => {
+                if let Some(cause) = corruption::found_by(&caller.link, Some(&error)) {
+                    let name = host.device_name(caller.device);
+                    let loss = format!("lost the path from {name} to a caller: {cause}");
+                    corruption::report(host, caller.device, &loss);
+                }
+                None
+            }
         });
         self.callers.expire(host.now());
         self.is_armed &= accepted.is_ok();

@@ -17,6 +17,7 @@ mod acceptor;
 mod buffer;
 mod clock;
 mod connection;
+mod corruption;
 mod endpoints;
 mod exit;
 mod flow;

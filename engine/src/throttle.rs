@@ -14,6 +14,8 @@ pub enum Topic {
     Trouble,
     /// A link of this device was lost.
     Loss(DeviceId),
+    /// Bytes have changed on their way to this device.
+    Corruption(DeviceId),
     /// A rail of this device has got a symptom, or lost it.
     Rail(DeviceId, Option<Symptom>),
     Transport {

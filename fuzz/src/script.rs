@@ -197,6 +197,10 @@ pub enum Record {
     Lost(Generations),
     Fence,
     Dead(u8),
+    Corrupt {
+        rail: u8,
+        generation: Number,
+    },
     Shutdown,
     Probe {
         sequence: Number,
@@ -258,6 +262,7 @@ impl Record {
             Self::Lost(generations) => join(67, &[&generations.encode()]),
             Self::Fence => vec![68],
             Self::Dead(rails) => vec![72, *rails],
+            Self::Corrupt { rail, generation } => join(73, &[&[rail % 9], &generation.narrow()]),
             Self::Probe { sequence, is_trial, padding } => {
                 let fields = [u8::from(*is_trial), *padding, 0];
                 [&[70], &sequence.wide()[..], &fields, &vec![0; usize::from(*padding)]].concat()

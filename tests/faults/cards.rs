@@ -81,6 +81,8 @@ impl Cards {
         Some(match fault {
             Fault::Resets
             | Fault::ChangedPayload
+            | Fault::EveryPayloadChanged
+            | Fault::EveryPacketChanged(_)
             | Fault::ChangedByteOfShortPackets(_)
             | Fault::RefusedCalls
             | Fault::RandomLoss(_)

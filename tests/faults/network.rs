@@ -86,7 +86,11 @@ pub enum Fault {
     ShortMtu,
     /// A byte changes in some long packets that come in, and TCP's checksum does not show it.
     ChangedPayload,
-    /// The same in short packets, at this offset in their data.
+    /// The same in every long packet.
+    EveryPayloadChanged,
+    /// The same in every packet that is long enough, at this offset in its data.
+    EveryPacketChanged(usize),
+    /// As `ChangedPayload`, in short packets, at this offset in their data.
     ChangedByteOfShortPackets(usize),
     /// Its switch port has a two-hundredth of the speed.
     SlowPort,
@@ -215,9 +219,12 @@ impl Network {
             filter(way, &[&choose, "th sport . th dport @chosen counter drop"])
         };
         // A packet that has crossed only veth has no checksum yet.
+        let change_every = |packets: &str, offset: usize| {
+            let bit = 8 * (32 + offset);
+            filter(Way::In, &[&format!("meta l4proto tcp {packets} counter @th,{bit},8 set 0x5a")])
+        };
         let change_byte = |packets: &str, offset: usize| {
-            let (chosen, bit) = ("meta l4proto tcp numgen inc mod 23 == 5", 8 * (32 + offset));
-            filter(Way::In, &[&format!("{packets} {chosen} counter @th,{bit},8 set 0x5a")])
+            change_every(&format!("{packets} numgen inc mod 23 == 5"), offset)
         };
         let (place, script, cure) = match fault {
             Fault::Resets => filter(
@@ -245,6 +252,10 @@ impl Network {
             }
             Fault::ShortMtu => filter(Way::In, &["meta length > 1200 counter drop"]),
             Fault::ChangedPayload => change_byte("meta length > 1200", 500),
+            Fault::EveryPayloadChanged => change_every("meta length > 1200", 500),
+            Fault::EveryPacketChanged(offset) => {
+                change_every(&format!("meta length > {}", 52 + offset), offset)
+            }
             Fault::ChangedByteOfShortPackets(offset) => {
                 change_byte(&format!("meta length {}-1200", 53 + offset), offset)
             }

@@ -2,13 +2,14 @@
 
 use super::outage::{Outage, Verdict};
 use super::remote::Remote;
+use crate::corruption;
 use crate::flow::Unfinished;
 use crate::host::Host;
 use crate::ids::RailId;
 use crate::rails::dialer::Dialer;
 use crate::throttle::Topic;
 use std::time::Duration;
-use weft_core::fabric::Fabric;
+use weft_core::fabric::{Fabric, Link};
 use weft_core::{DeviceId, Error, ErrorKind, error, info, warn};
 
 /// A link can take this long to find that its packets are being dropped.
@@ -17,8 +18,20 @@ const SLOWEST_DETECTION: Duration = Duration::from_secs(10);
 /// Why a link is given up.
 pub enum Loss {
     Failed(Error),
+    /// Bytes changed on it.
+    Corrupt(Error),
     /// One end dropped it on purpose, as to end its access to an aborted flow's memory. Its path works.
     Fenced,
+}
+
+impl Loss {
+    /// The corruption that this end's `link` has found, if any.
+    pub fn corruption_on(&self, link: &impl Link) -> Option<Error> {
+        match self {
+            Self::Failed(cause) | Self::Corrupt(cause) => corruption::found_by(link, Some(cause)),
+            Self::Fenced => corruption::found_by(link, None),
+        }
+    }
 }
 
 /// What must fail, now that there is no hope of a working link.
@@ -44,6 +57,8 @@ pub struct Health {
     streak: Option<Streak>,
     /// Each rail's last loss of a link, oldest first, until the peer has recovered from them.
     losses: Vec<(RailId, DeviceId, String)>,
+    /// When bytes last changed on the way, and on which path.
+    corruption: Option<(Duration, String)>,
 }
 
 /// What the flows were doing when a link failed.
@@ -52,7 +67,8 @@ pub struct Traffic {
     pub messages: u64,
     /// Some need a link in order to go on.
     pub has_pending: bool,
-    /// The loss is not worth a warning, since all are closed or the rail is known to be sick.
+    /// The loss is not worth a warning, since all are closed, it has had one, or the rail is known
+    /// to be sick.
     pub is_expected: bool,
 }
 
@@ -76,8 +92,15 @@ impl Health {
         };
         let since = self.streak.take().filter(continues).map_or(now, |streak| streak.since);
         if now > since + timeout {
-            let error =
-                error!(Remote, "every new link failed for {timeout:?} (WEFT_TIMEOUT); {loss}");
+            let hint = if corruption::is_named_in(&loss) {
+                String::new()
+            } else {
+                self.recent_corruption(host).unwrap_or("; the peer's log may say why".into())
+            };
+            let error = error!(
+                Remote,
+                "every new link failed for {timeout:?} (WEFT_TIMEOUT); {loss}{hint}"
+            );
             return Some(GiveUp::Waiting(error));
         }
         self.streak = Some(Streak { since, last: now, messages: traffic.messages });
@@ -86,6 +109,29 @@ impl Health {
             self.note_loss(rail, device, loss);
         }
         None
+    }
+
+    /// This end has found that bytes changed on `path`.
+    pub fn report_corruption<F: Fabric>(
+        &mut self,
+        host: &Host<F>,
+        (device, path): (DeviceId, String),
+        cause: &Error,
+    ) {
+        corruption::report(host, device, &describe_loss(&path, cause));
+        self.note_corruption(path, host.now());
+    }
+
+    /// Keeps `path` for the errors that may follow.
+    pub fn note_corruption(&mut self, path: String, now: Duration) {
+        self.corruption = Some((now, path));
+    }
+
+    /// A clause to end an error with, if corruption may have led to it.
+    fn recent_corruption<F: Fabric>(&self, host: &Host<F>) -> Option<String> {
+        let (at, path) = self.corruption.as_ref()?;
+        let is_recent = host.now() < *at + host.settings.timeout + SLOWEST_DETECTION;
+        is_recent.then(|| format!("; before that, bytes changed on the way, on {path}"))
     }
 
     /// Keeps `loss` for the warning of the next [recovery](Self::handle_recovered).
@@ -167,18 +213,19 @@ impl Health {
         let tried = dialers.map(attempt).collect::<Vec<_>>().join(", ");
         let Unfinished { requests, bytes } = waiting.unwrap_or_default();
         let pending = format!("{bytes} bytes outstanding in {requests} messages");
+        let hint = self.recent_corruption(host).unwrap_or_default();
         Some(match (remote.is_established(), is_gone) {
             (true, true) if is_running => GiveUp::All(error!(
                 Remote,
-                "{remote} has dropped the connection or has restarted, with {pending}; tried {tried}; look for an abort or an earlier error in its log"
+                "{remote} has dropped the connection or has restarted, with {pending}; tried {tried}; look for an abort or an earlier error in its log{hint}"
             )),
             (true, true) => GiveUp::All(error!(
                 Remote,
-                "{remote} is gone, with {pending}; tried {tried}; look for a crash or an earlier error in its log"
+                "{remote} is gone, with {pending}; tried {tried}; look for a crash or an earlier error in its log{hint}"
             )),
             (true, false) => GiveUp::Waiting(error!(
                 Remote,
-                "every path to {remote} has been dead for {timeout:?} (WEFT_TIMEOUT), with {pending}; tried {tried}; check those links"
+                "every path to {remote} has been dead for {timeout:?} (WEFT_TIMEOUT), with {pending}; tried {tried}; check those links{hint}"
             )),
             (false, true) => GiveUp::All(error!(
                 Remote,
@@ -189,7 +236,7 @@ impl Health {
             }
             (false, false) => GiveUp::All(error!(
                 Remote,
-                "cannot connect to {remote} in {timeout:?} (WEFT_TIMEOUT); tried {tried}; test the path with `weft doctor --listen` and `--connect`"
+                "cannot connect to {remote} in {timeout:?} (WEFT_TIMEOUT); tried {tried}; test the path with `weft doctor --listen` and `--connect`{hint}"
             )),
         })
     }

@@ -2,6 +2,7 @@
 
 use super::pairing::Route;
 use crate::clock::TICK;
+use crate::corruption;
 use crate::ids::Generation;
 use crate::wire::handshake::{Handshake, PeerInfo};
 use std::time::Duration;
@@ -68,6 +69,8 @@ pub struct Dialer<F: Fabric> {
     pub last_error: Option<Error>,
     /// A running process has answered that it has no such connection.
     pub is_unknown_to_peer: bool,
+    /// What an attempt has found in the peer's answer, until the caller takes it to report.
+    pub corruption: Option<Error>,
     refusals: Refusals,
     state: DialState<F>,
     failures: u32,
@@ -86,6 +89,7 @@ impl<F: Fabric> Dialer<F> {
             proven: false,
             last_error: None,
             is_unknown_to_peer: false,
+            corruption: None,
             refusals: Refusals::Ignored,
             state: DialState::Resting { until: Duration::ZERO },
             failures: 0,
@@ -190,6 +194,13 @@ impl<F: Fabric> Dialer<F> {
         self.fail(of_link(error), now);
     }
 
+    /// Puts the next attempt off for as long as any, unless the peer loses its last link.
+    pub fn rest(&mut self, now: Duration) {
+        if let DialState::Resting { until } = &mut self.state {
+            *until = (*until).max(now + LONGEST_PAUSE);
+        }
+    }
+
     /// The link that an attempt produced was dropped on purpose, so the next opens at once.
     pub fn handle_link_fenced(&mut self, now: Duration) {
         self.generation = self.generation.next();
@@ -220,6 +231,9 @@ impl<F: Fabric> Dialer<F> {
         first_note: impl FnOnce(Generation) -> Handshake,
     ) -> Option<Welcomed<F::Link>> {
         self.step((fabric, qos), peer_name, now, alone, first_note).unwrap_or_else(|error| {
+            if let DialState::Handshaking { link, .. } = &self.state {
+                self.corruption = corruption::found_by(link, Some(&error));
+            }
             self.fail(error, now);
             None
         })

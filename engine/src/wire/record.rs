@@ -28,6 +28,7 @@ const SHUTDOWN: u8 = 69;
 const PROBE: u8 = 70;
 const ECHO: u8 = 71;
 const DEAD: u8 = 72;
+const CORRUPT: u8 = 73;
 
 /// The longest record that carries no message: a credit with a target on every rail.
 pub const MAX_CONTROL_RECORD: usize = 25 + MAX_RAILS * Credit::TARGET_BYTES;
@@ -231,6 +232,11 @@ pub enum Record<'a> {
     Fence,
     /// The last links of these rails were fenced, and the sender has since found their paths dead.
     Dead(RailSet),
+    /// The receiver is dropping this link because bytes changed on it. Valid on any link, in any epoch.
+    Corrupt {
+        rail: RailId,
+        generation: Generation,
+    },
     /// Every flow of this end is closed, and it is dropping its links for good.
     Shutdown,
     /// Like its echo, it is valid on any link, in any epoch.
@@ -314,6 +320,9 @@ impl<'a> Record<'a> {
             Self::Lost(generations) => _ = writer.put(LOST).put(generations),
             Self::Fence => _ = writer.put(FENCE),
             Self::Dead(rails) => _ = writer.put(DEAD).put(rails),
+            Self::Corrupt { rail, generation } => {
+                writer.put(CORRUPT).put(rail.index() as u8).put(generation);
+            }
             Self::Shutdown => _ = writer.put(SHUTDOWN),
             Self::Probe(probe) => probe.write(writer),
             Self::Echo(Echo { sequence, retransmits, paused_micros }) => {
@@ -350,6 +359,7 @@ impl<'a> Record<'a> {
             LOST => Self::Lost(reader.get()?),
             FENCE => Self::Fence,
             DEAD => Self::Dead(reader.get()?),
+            CORRUPT => Self::Corrupt { rail: read_rail(reader)?, generation: reader.get()? },
             SHUTDOWN => Self::Shutdown,
             PROBE => Self::Probe(Probe::read(reader)?),
             ECHO => Self::Echo(Echo {

@@ -244,7 +244,11 @@ impl Protocol {
             Record::Probe(probe) => self.echoes.handle_probe(&probe, rail),
             // These come from an earlier epoch, and what matters of them is repeated in this one.
             Record::Eager(_) | Record::Flow(..) | Record::Shutdown | Record::Recover(_) => {}
-            Record::Recovered(_) | Record::Progress { .. } | Record::Lost(_) | Record::Echo(_) => {
+            Record::Recovered(_)
+            | Record::Progress { .. }
+            | Record::Lost(_)
+            | Record::Corrupt { .. }
+            | Record::Echo(_) => {
                 return Err(out_of_place());
             }
         }

@@ -1,6 +1,7 @@
 //! How a receiving peer gains and loses links.
 
 use super::{Joined, Receiving};
+use crate::corruption;
 use crate::ids::{MAX_RAILS, RailId, RailSet};
 use crate::peer::common::{Common, send_best_effort};
 use crate::peer::direction::Peer;
@@ -13,7 +14,7 @@ use crate::wire::handshake::Handshake;
 use crate::wire::record::{Record, Recover, Recovered};
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Target};
-use weft_core::{DeviceId, Qos};
+use weft_core::{DeviceId, Error, Qos};
 
 /// A live sender redials within this time, so only then is it asked whether it still exists.
 const PROBE_AFTER: Duration = Duration::from_millis(250);
@@ -95,7 +96,10 @@ impl<F: Fabric> Receiving<F> {
 
     /// Drops a link that the sender has given up.
     fn retire_superseded(&mut self, rail: RailId) {
-        if self.joined.contains(rail) {
+        if let Some(Joined { link, device, .. }) = &self.links[rail] {
+            if let Some(cause) = corruption::found_by(link, None) {
+                self.report_corruption(*device, &cause);
+            }
             self.drop_link(rail);
             self.suspect_loss(rail);
         }
@@ -131,7 +135,7 @@ impl<F: Fabric> Receiving<F> {
     pub(super) fn retire(&mut self, rail: RailId, loss: &Loss) {
         self.drop_link(rail);
         match loss {
-            Loss::Failed(_) => self.suspect_loss(rail),
+            Loss::Failed(_) | Loss::Corrupt(_) => self.suspect_loss(rail),
             Loss::Fenced => self.fenced.insert(rail),
         }
         self.is_link_missing |= self.in_epoch.contains(rail);
@@ -142,7 +146,16 @@ impl<F: Fabric> Receiving<F> {
 
     #[cold]
     pub(super) fn lose(&mut self, rail: RailId, loss: Loss) {
-        let Some(device) = self.links[rail].as_ref().map(|joined| joined.device) else { return };
+        let Some(Joined { ref link, device, .. }) = self.links[rail] else { return };
+        let corruption = loss.corruption_on(link);
+        if let Some(cause) = &corruption {
+            self.report_corruption(device, cause);
+            // It goes ahead of each way in which the sender can learn of the loss.
+            let record = Record::Corrupt { rail, generation: self.generations[rail] };
+            for joined in self.links.0.iter_mut().flatten() {
+                send_best_effort(&mut joined.link, [record]);
+            }
+        }
         // The sender reports a rail that fails its trials, and only once.
         let protocol = &self.protocol;
         let is_unused_again =
@@ -157,7 +170,9 @@ impl<F: Fabric> Receiving<F> {
             let traffic = Traffic {
                 messages: flows.counters.messages,
                 has_pending: false,
-                is_expected: flows.live == flows.closing || is_reported_by_sender,
+                is_expected: flows.live == flows.closing
+                    || is_reported_by_sender
+                    || corruption.is_some(),
             };
             let path = self.describe_path(device);
             let Common { host, health, .. } = &mut self.common;
@@ -168,6 +183,11 @@ impl<F: Fabric> Receiving<F> {
             }
         }
         self.report_losses();
+    }
+
+    fn report_corruption(&mut self, device: DeviceId, cause: &Error) {
+        let path = self.describe_path(device);
+        self.common.health.report_corruption(&self.common.host, (device, path), cause);
     }
 
     /// The sender may not have seen a link fail, and may have lost the one that carries notes.
@@ -185,6 +205,10 @@ impl<F: Fabric> Receiving<F> {
         }
         if self.common.health.outage(now) > PROBE_AFTER && self.probes.is_empty() {
             self.plan_probes();
+        }
+        let take_corruption = |it: &mut Dialer<F>| Some((it.route.device, it.corruption.take()?));
+        if let Some((device, cause)) = self.probes.iter_mut().find_map(take_corruption) {
+            self.report_corruption(device, &cause);
         }
         let waiting = self.waiting();
         let Common { host, remote, health, .. } = &mut self.common;

@@ -1,7 +1,7 @@
 //! What a sending peer does with each event of a link.
 
 use crate::flow::{FlowEnd, PieceSizes, PutId, SendEvent, SendFlow, violation};
-use crate::ids::{Epoch, FlowId, FlowKey, PerRail, RailId, RailSet};
+use crate::ids::{Epoch, FlowId, FlowKey, Generation, PerRail, RailId, RailSet};
 use crate::peer::common::USUAL_EVENTS;
 use crate::peer::flow_table::FlowTable;
 use crate::peer::ready_queue::ReadyQueue;
@@ -28,6 +28,7 @@ pub enum PendingEvent {
     /// With the rails that the receiver has fenced.
     Recovered(RailSet),
     Lost(Generations),
+    Corrupt(RailId, Generation),
     Fence,
     Shutdown,
     ProtocolError(Error),
@@ -192,6 +193,9 @@ impl Protocol {
                 self.pending.push(PendingEvent::Recovered(fenced));
             }
             Record::Lost(generations) => self.pending.push(PendingEvent::Lost(generations)),
+            Record::Corrupt { rail, generation } => {
+                self.pending.push(PendingEvent::Corrupt(rail, generation));
+            }
             Record::Fence => self.pending.push(PendingEvent::Fence),
             Record::Shutdown if is_control => self.pending.push(PendingEvent::Shutdown),
             Record::Echo(echo) => {

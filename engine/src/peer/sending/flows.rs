@@ -94,6 +94,7 @@ impl<F: Fabric> Sending<F> {
                 PendingEvent::Activated => self.common.wake(),
                 PendingEvent::Recovered(fenced) => self.handle_recovered(fenced),
                 PendingEvent::Lost(generations) => self.handle_receiver_lost(generations),
+                PendingEvent::Corrupt(rail, generation) => self.handle_corrupt(rail, generation),
                 PendingEvent::Fence => self.lose(rail, Loss::Fenced),
                 PendingEvent::Shutdown => self.end_with(&self.common.remote.closed()),
                 PendingEvent::ProtocolError(cause) => self.handle_protocol_error(&cause),

@@ -411,15 +411,24 @@ impl<F: Fabric> Sending<F> {
         }
     }
 
-    /// The link of `rail` has failed. If it was on trial, that is the trial's result.
+    /// The link of `rail` has failed. If it was on trial, that is the trial's result. Corruption
+    /// always counts, since neither a host's pause nor congestion explains it.
     pub(super) fn judge_lost_link(&mut self, rail: RailId, was_stalled: bool, now: Duration) {
         if self.rails.len() < 2 {
             return;
         }
-        let setback = if was_stalled { Setback::Counted(Symptom::Down) } else { Setback::Excused };
+        let has_corrupted = self.rail(rail).has_corrupted;
+        let setback = if was_stalled || has_corrupted {
+            Setback::Counted(Symptom::Down)
+        } else {
+            Setback::Excused
+        };
         let was_admitted = self.rail(rail).standing.is_admitted();
         if let Some(symptom) = self.rail(rail).standing.demote(setback, now) {
             self.report_symptom(rail, symptom);
+        }
+        if has_corrupted && !was_admitted {
+            return self.fail_trial(rail, Symptom::Down, now);
         }
         let Some(trial) = self.rail(rail).trial.take().filter(|_| !was_admitted) else { return };
         if let Some(symptom) =

@@ -61,6 +61,8 @@ struct Rail<F: Fabric> {
     is_dismissed: bool,
     /// Since its last link, the user has been told that it is now down rather than sick.
     is_reported_dead: bool,
+    /// Its last link was lost because bytes changed on it, and it has had no other since.
+    has_corrupted: bool,
 }
 
 impl<F: Fabric> Rail<F> {

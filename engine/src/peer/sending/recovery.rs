@@ -3,6 +3,7 @@
 use super::carriers::Tier;
 use super::events::Phase;
 use super::{Doubt, Rail, Sending};
+use crate::corruption;
 use crate::flow::{Activity, FlowEnd};
 use crate::ids::{Generation, RailId, RailSet, Token};
 use crate::peer::common::{Common, send_best_effort};
@@ -37,6 +38,18 @@ impl<F: Fabric> Sending<F> {
                 self.lose(rail, Loss::Failed(error!(Remote, "the peer saw the link fail")));
             }
         }
+    }
+
+    pub(super) fn handle_corrupt(&mut self, rail: RailId, generation: Generation) {
+        if self.live.contains(rail) && self.rail(rail).dialer.generation == generation {
+            self.common.health.note_corruption(self.describe_rail(rail), self.common.host.now());
+            self.lose(rail, Loss::Corrupt(corruption::found_by_peer()));
+        }
+    }
+
+    fn report_corruption(&mut self, rail: RailId, cause: &Error) {
+        let path = (self.rail(rail).dialer.route.device, self.describe_rail(rail));
+        self.common.health.report_corruption(&self.common.host, path, cause);
     }
 
     pub(super) fn handle_recovered(&mut self, fenced_by_receiver: RailSet) {
@@ -77,13 +90,20 @@ impl<F: Fabric> Sending<F> {
         if !self.live.contains(rail) {
             return;
         }
-        let (traffic, was_stalled, now) =
+        let (mut traffic, was_stalled, now) =
             (self.traffic(), self.is_stalled(), self.common.host.now());
+        let found = loss.corruption_on(self.rail(rail).live_link());
+        if let Some(cause) = &found {
+            self.report_corruption(rail, cause);
+            traffic.is_expected = true;
+        }
+        let loss = found.map_or(loss, Loss::Corrupt);
+        self.rail(rail).has_corrupted = matches!(loss, Loss::Corrupt(_));
         let was_used = self.carrying.contains(rail) || self.protocol.stripe.queued(rail) > 0;
         let was_stalled =
             was_stalled || (self.control == Some(rail) && self.eager_stall() >= STALL);
         self.carrying.remove(rail);
-        if matches!(loss, Loss::Failed(_)) {
+        if !matches!(loss, Loss::Fenced) {
             self.judge_lost_link(rail, was_used && was_stalled, now);
         }
         self.drop_link(rail);
@@ -98,6 +118,13 @@ impl<F: Fabric> Sending<F> {
                 self.rail(rail).dialer.handle_link_fenced(now);
             }
             Loss::Failed(cause) => self.handle_link_failed(rail, cause, traffic, was_used),
+            Loss::Corrupt(cause) => {
+                self.handle_link_failed(rail, cause, traffic, was_used);
+                // Its calls succeed, so the dialer would never back off, and each costs two epochs.
+                if self.rail(rail).standing.symptom.is_some() && !self.admitted().is_empty() {
+                    self.rail(rail).dialer.rest(now);
+                }
+            }
         }
     }
 
@@ -195,6 +222,7 @@ impl<F: Fabric> Sending<F> {
             doubt: None,
             is_dismissed: false,
             is_reported_dead: false,
+            has_corrupted: false,
         };
         self.rails.extend(routes.drain(self.rails.len()..).map(rail));
     }
@@ -258,6 +286,9 @@ impl<F: Fabric> Sending<F> {
                 None if dialer.generation > attempt => self.handle_dial_failed(rail, now),
                 None => {}
             }
+        }
+        if let Some(cause) = self.rail(rail).dialer.corruption.take() {
+            self.report_corruption(rail, &cause);
         }
         let Rail { doubt, dialer, .. } = self.rail(rail);
         if matches!(*doubt, Some(Doubt::Silent { within }) if dialer.is_unanswered_for(within, now))
@@ -341,6 +372,7 @@ impl<F: Fabric> Sending<F> {
         state.standing.handle_link_joined(host.now());
         (state.link, state.last_trial) = (Some(welcomed.link), None);
         (state.doubt, state.is_dismissed, state.is_reported_dead) = (None, false, false);
+        state.has_corrupted = false;
         self.protocol.watches[rail].handle_link_joined();
         self.live.insert(rail);
         self.protocol.targets[rail].get_or_insert_with(|| Box::new([Target::default(); _]));

@@ -71,6 +71,7 @@ impl<F: Fabric> Sending<F> {
             Symptom::Mtu => "short packets cross it, and full-sized ones do not".into(),
             Symptom::Down if !state.dialer.proven => format!("it has never worked ({cause})"),
             Symptom::Down if state.is_reported_dead => format!("it takes no more calls ({cause})"),
+            Symptom::Down if state.has_corrupted => "bytes keep changing on it".into(),
             Symptom::Down => "it keeps stopping".into(),
         };
         let advice = match symptom {
@@ -79,6 +80,7 @@ impl<F: Fabric> Sending<F> {
                 "check its cables, and the error counters of its NICs and switch ports"
             }
             Symptom::Mtu => "give its NICs and every switch port between them the same MTU",
+            Symptom::Down if state.has_corrupted => "check its NICs, cables and switches",
             Symptom::Down => "test it with `weft doctor --listen` and `--connect`",
         };
         let outcome = match self.describe_carriers() {
