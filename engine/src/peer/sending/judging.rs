@@ -3,10 +3,10 @@
 use super::carriers::Tier;
 use super::events::Phase;
 use super::{Rail, Sending};
-use crate::ids::{RailId, RailSet};
+use crate::ids::{PerRail, RailId, RailSet};
 use crate::rails::quality::{
     Bar, Deliveries, HEAVY_LOSS, Measurement, PACKET_BYTES, PauseMeter, Rivals, SLOW_RATIO,
-    Setback, Standing, Symptom, Trial, Witness,
+    Setback, Standing, Symptom, Totals, Trial, Witness,
 };
 use std::time::Duration;
 use weft_core::fabric::{Fabric, Link};
@@ -157,6 +157,24 @@ impl<F: Fabric> Sending<F> {
         rails.filter_map(|rail| self.rate(rail)).fold(0.0, f64::max)
     }
 
+    /// The same in bytes on the wire, which a trial measures, since probes are not compressed.
+    fn best_wire_rate(&self, rails: RailSet) -> f64 {
+        let on_wire = |rail| match self.protocol.stripe.proven_rate(rail) {
+            Some(rate) => Some(rate / self.compression_ratio(rail)),
+            None => self.rate(rail),
+        };
+        rails.filter_map(on_wire).fold(0.0, f64::max)
+    }
+
+    fn compression_ratio(&self, rail: RailId) -> f64 {
+        self.protocol.watches[rail].compression.ratio()
+    }
+
+    /// The job's data would shrink as much on any rail, though a new link takes time to begin.
+    fn best_compression_ratio(&self) -> f64 {
+        self.live.map(|rail| self.compression_ratio(rail)).fold(1.0, f64::max)
+    }
+
     /// What one of `rails` is sure to reach.
     fn surest_rate(&self, rails: RailSet) -> f64 {
         let rate = |rail| self.rate_at_first_pieces(rail).unwrap_or(self.least_rate(rail));
@@ -192,6 +210,16 @@ impl<F: Fabric> Sending<F> {
         drop(flows);
         let messages = self.protocol.flows.summary().counters.messages;
         let messages = messages - std::mem::replace(&mut self.judge.messages, messages);
+        let mut on_wire = PerRail::<Option<u64>>::default();
+        for rail in self.live {
+            let Rail { link: Some(link), tally, .. } = &self.rails[rail.index()] else { continue };
+            on_wire[rail] = link.acknowledged_bytes();
+            let Some(acknowledged) = on_wire[rail] else { continue };
+            let totals =
+                Totals { given: tally.counters.bytes, acknowledged, counts: link.wire_counts() };
+            self.protocol.watches[rail].compression.sample(totals);
+        }
+        let ratio = self.best_compression_ratio();
         for rail in self.live {
             let is_control = Some(rail) == self.control;
             let (counts, (posted, landed)) =
@@ -200,9 +228,10 @@ impl<F: Fabric> Sending<F> {
             let idle = others.filter(|&it| self.protocol.stripe.queued(it) == 0).collect();
             let rivals =
                 Rivals { rate: self.surest_rate(others), idle_rate: self.surest_rate(idle) };
-            let Rail { link, standing, .. } = &self.rails[rail.index()];
-            let acknowledged = link.as_ref().and_then(Link::acknowledged_bytes);
+            let Rail { standing, tally, .. } = &self.rails[rail.index()];
             let watch = &mut self.protocol.watches[rail];
+            let acknowledged =
+                on_wire[rail].map(|it| watch.compression.total_as_payload(it, ratio));
             let deliveries = Deliveries { posted, landed, acknowledged };
             watch.sample(deliveries, rivals, standing.is_admitted(), now);
             if self.protocol.phase != Phase::Running {
@@ -211,7 +240,7 @@ impl<F: Fabric> Sending<F> {
             if is_control && has_acknowledgements {
                 watch.handle_acknowledged(now);
             }
-            let packets = self.rails[rail.index()].tally.counters.bytes / PACKET_BYTES;
+            let packets = watch.compression.total_on_wire(tally.counters.bytes) / PACKET_BYTES;
             watch.loss.sample(packets, counts.retransmits, if is_control { messages } else { 0 });
         }
         let all_bytes: u64 = self.rails.iter().map(|rail| rail.tally.counters.bytes).sum();
@@ -280,7 +309,9 @@ impl<F: Fabric> Sending<F> {
         // Pieces on several streams land in a bunch, and until then the rate seems far too low.
         let is_about_to_land =
             stripe.queued(rail) > 0 && self.protocol.watches[rail].is_useful_beside(best);
-        stripe.proven_rate(rail).is_some_and(|rate| rate * SLOW_RATIO < best) && !is_about_to_land
+        let gain = self.best_compression_ratio() / self.compression_ratio(rail);
+        stripe.proven_rate(rail).is_some_and(|rate| rate * gain * SLOW_RATIO < best)
+            && !is_about_to_land
     }
 
     /// Mild loss may be congestion, which a much slower rail would only make worse.
@@ -352,7 +383,7 @@ impl<F: Fabric> Sending<F> {
         let least_loss = comparable.map(loss).reduce(f64::min);
         let is_marked = self.rails[rail.index()].standing.symptom == Some(Symptom::Slow);
         Bar {
-            best_rate: self.best_rate(rivals) * if is_marked { RECOVERY_MARGIN } else { 1.0 },
+            best_rate: self.best_wire_rate(rivals) * if is_marked { RECOVERY_MARGIN } else { 1.0 },
             tolerated_loss: least_loss
                 .map_or(HEAVY_LOSS / 2.0, |loss| (loss * LOSS_RATIO / 2.0).max(TRIAL_LOSS)),
         }

@@ -4,11 +4,13 @@
 //! probes, and loses it when its [link](watch) falls far behind another's. Every verdict is relative
 //! to the best other rail, so a network that is slow or congested throughout keeps all its rails.
 
+mod compression;
 mod loss;
 mod standing;
 mod trial;
 mod watch;
 
+pub use compression::Totals;
 pub use loss::{HEAVY_LOSS, PACKET_BYTES};
 pub use standing::{Setback, Standing, Symptom};
 pub use trial::{Bar, Counts, Measurement, Trial};

@@ -3,6 +3,7 @@
 //! A receiver that is stopped or starved makes every link look stuck. So time counts against a link
 //! only while a [`Witness`] shows that the receiver was polling.
 
+use super::compression::CompressionMeter;
 use super::loss::LossMeter;
 use super::{SLOW_RATIO, Symptom, TIMEABLE_RATE};
 use crate::wire::record::Echo;
@@ -60,7 +61,8 @@ pub struct Deliveries {
     /// Of pieces.
     pub posted: u64,
     pub landed: u64,
-    /// Of everything, if the link [knows](weft_core::fabric::Link::acknowledged_bytes).
+    /// Of everything, if the link [knows](weft_core::fabric::Link::acknowledged_bytes), scaled to
+    /// the pieces that as many bytes could carry.
     pub acknowledged: Option<u64>,
 }
 
@@ -120,6 +122,7 @@ pub struct LinkWatch {
     recent: Span,
     pub remote_retransmits: u64,
     pub loss: LossMeter,
+    pub compression: CompressionMeter,
 }
 
 impl LinkWatch {
