@@ -8,7 +8,7 @@ use crate::ids::{FlowKey, MAX_RAILS, PerRail, RailId, RailSet};
 use crate::peer::common::LinkError;
 use crate::peer::health::Loss;
 use crate::registry;
-use crate::wire::record::{Credit, FlowRecord, MAX_CONTROL_RECORD, Record};
+use crate::wire::record::{Credit, FlowRecord, MAX_CONTROL_RECORD, Record, Recovered};
 use weft_core::Result;
 use weft_core::fabric::{Fabric, Link, NOTE_BYTES, Posted};
 use weft_core::wire::Writer;
@@ -73,20 +73,12 @@ impl<F: Fabric> Receiving<F> {
     /// Writes as much news as fits one note.
     fn compose(&mut self) -> Result<(), LinkError> {
         let live = self.live();
-        let Protocol { flows, slots, with_news, released, landed, progressed, .. } =
-            &mut self.protocol;
         let note = &mut Writer::new(self.note.spare(NOTE_BYTES));
-        if let Some(recovered) = self.unsent_recovered.take() {
-            Record::Recovered(recovered).write(note);
+        let Protocol { progressed, ref released, .. } = self.protocol;
+        if self.unsent_recovered.is_some() || !progressed.is_empty() || !released.is_empty() {
+            self.protocol.write_peers_news(self.unsent_recovered.take(), note);
         }
-        for rail in std::mem::take(progressed) {
-            Record::Progress { rail, bytes: landed[rail] }.write(note);
-        }
-        while note.room() >= MAX_CONTROL_RECORD
-            && let Some(id) = released.pop_front()
-        {
-            FlowRecord::Released.write(id, note);
-        }
+        let Protocol { flows, slots, with_news, .. } = &mut self.protocol;
         let mut exposer =
             Exposer { fabric: &self.common.host.fabric, links: &mut self.links, live, slots };
         while note.room() >= ROOM_FOR_A_FLOW
@@ -102,6 +94,24 @@ impl<F: Fabric> Receiving<F> {
         let len = note.written().len();
         self.note.commit(len);
         Ok(())
+    }
+}
+
+impl Protocol {
+    /// Writes the news that belongs to no open flow. Most notes on one rail have none.
+    #[inline(never)]
+    fn write_peers_news(&mut self, recovered: Option<Recovered>, note: &mut Writer<'_>) {
+        if let Some(recovered) = recovered {
+            Record::Recovered(recovered).write(note);
+        }
+        for rail in std::mem::take(&mut self.progressed) {
+            Record::Progress { rail, bytes: self.landed[rail] }.write(note);
+        }
+        while note.room() >= MAX_CONTROL_RECORD
+            && let Some(id) = self.released.pop_front()
+        {
+            FlowRecord::Released.write(id, note);
+        }
     }
 }
 
