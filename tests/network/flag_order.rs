@@ -13,6 +13,14 @@ use weft_testing::traffic::{PATIENCE, Place, connect, lend};
 const SIZES: [usize; 5] = [128, 16 << 10, 32 << 10, 64 << 10, 600 << 10];
 const WORDS_IN_LINE: usize = 16;
 
+/// NCCL uses LL128 on host memory only if it is asked to, and only then does Weft promise its order.
+const WITH_LL128: (&str, &str) = ("NCCL_PROTO", "LL,LL128");
+
+fn size_of_message(message: usize) -> usize {
+    let has_ll128 = std::env::var_os(WITH_LL128.0).is_some();
+    SIZES[message % (SIZES.len() - usize::from(!has_ll128))]
+}
+
 fn word(message: usize, index: usize) -> u64 {
     // As in LL, the upper half of every word is a flag. As in LL128, so is each line's last word.
     (message as u64 + 1) << 32 | (index * 31 + message) as u32 as u64
@@ -20,8 +28,7 @@ fn word(message: usize, index: usize) -> u64 {
 
 /// Waits for each line's flag, in a different order for each message, and checks its data at once.
 fn watch(words: &[AtomicU64], message: usize) {
-    let (start, lines) =
-        (std::time::Instant::now(), SIZES[message % SIZES.len()] / 8 / WORDS_IN_LINE);
+    let (start, lines) = (std::time::Instant::now(), size_of_message(message) / 8 / WORDS_IN_LINE);
     for line in
         (0..lines).map(|line| if message.is_multiple_of(2) { line } else { lines - 1 - line })
     {
@@ -62,7 +69,7 @@ fn spin_on_flags(rails: usize, messages: usize, mut before: impl FnMut(&Host, us
             }
         });
         for message in 0..messages {
-            let len = SIZES[message % SIZES.len()];
+            let len = size_of_message(message);
             let mut source: Vec<u64> = (0..len / 8).map(|index| word(message, index)).collect();
             let source = weft_core::transport::Buffer {
                 address: source.as_mut_ptr().cast(),
@@ -95,6 +102,7 @@ fn spin_on_flags(rails: usize, messages: usize, mut before: impl FnMut(&Host, us
 fn with_workers(command: &mut std::process::Command) {
     // A size that is no multiple of a line shows whether cuts are rounded.
     command
+        .envs([WITH_LL128])
         .env("WEFT_TCP_WORKERS", "2")
         .env("WEFT_TCP_CHUNK", "20004")
         .env("WEFT_TCP_INLINE_LIMIT", "17000");
@@ -103,6 +111,22 @@ fn with_workers(command: &mut std::process::Command) {
 #[test]
 fn no_flag_shows_before_its_data() {
     isolated_with(with_workers, || spin_on_flags(1, 400, |_, _| {}));
+}
+
+#[test]
+fn no_flag_of_ll_shows_before_its_data_with_no_settings() {
+    isolated_with(|_| {}, || spin_on_flags(1, 400, |_, _| {}));
+}
+
+#[test]
+fn no_flag_shows_before_its_data_when_compressed_and_encrypted() {
+    let transforming = |command: &mut std::process::Command| {
+        with_workers(command);
+        command
+            .env("WEFT_COMPRESSION", "on")
+            .env("WEFT_KEY_FILE", crate::encryption::key_file('a'));
+    };
+    isolated_with(transforming, || spin_on_flags(1, 400, |_, _| {}));
 }
 
 #[test]
@@ -117,7 +141,7 @@ fn no_flag_shows_before_its_data_without_workers() {
 #[test]
 fn no_flag_shows_before_its_data_in_short_pieces() {
     let large_host = |command: &mut std::process::Command| {
-        command.envs(crate::SHORT_PIECES.iter().copied());
+        command.envs(crate::SHORT_PIECES.iter().copied()).envs([WITH_LL128]);
     };
     isolated_with(large_host, || spin_on_flags(1, 200, |_, _| {}));
 }

@@ -161,15 +161,17 @@ fn a_siblings_oversize_message_loses_none_of_a_sender_that_has_left() {
 #[test]
 fn a_buffer_that_cannot_be_written_fails_only_its_own_connection() {
     isolated(|| {
-        let [a, b] = Node::pair(1, &[("WEFT_TCP_WORKERS", "0"), ("WEFT_TIMEOUT", "3")]);
+        // Only the kernel's copy gives an error, where the decoder's would fault.
+        let [a, b] =
+            Node::pair(1, &[NO_WORKERS[0], ("WEFT_TIMEOUT", "3"), ("WEFT_COMPRESSION", "off")]);
         let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
         let (bad_sender, bad_receiver) = connect(a.on(0), b.on(0)).unwrap();
         let pages = Pages::new(64 * LARGE).unwrap();
         let (room, message) = (lend_pages(&pages, 64 * LARGE), memory(64 * LARGE));
-        // SAFETY: all outlive the connections. Weft may itself copy the first bytes of a piece, so
-        // the protected pages lie in the middle of one of these 2 MiB pieces, where the kernel writes.
+        // SAFETY: all outlive the connections. Weft may itself copy the first bytes of a frame, so
+        // the protected pages lie in the middle of one of these 512 KiB frames, where the kernel writes.
         unsafe {
-            let middle = room.address.add(33 * LARGE).cast();
+            let middle = room.address.add(33 * LARGE + (256 << 10)).cast();
             assert_eq!(libc::mprotect(middle, 64 << 10, libc::PROT_READ), 0);
             let receive = receiver.receive(&[memory(8)]).unwrap().unwrap();
             let bad_receive = bad_receiver.receive(&[room]).unwrap().unwrap();

@@ -72,6 +72,7 @@ impl Encoder {
     /// # Safety
     /// The put's source must be readable and unchanging, and longer than `done`.
     pub unsafe fn next_frame(&mut self, put: &Outgoing, done: usize) -> Frame {
+        self.reserve();
         let (start, left) = (put.source + done, put.header.len as usize - done);
         // SAFETY: this is the part of the source after `done`.
         let rest = unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(start), left) };
@@ -102,8 +103,8 @@ impl Encoder {
     }
 
     fn compress(&mut self, part: &[u8]) -> Option<&[u8]> {
-        if self.block.is_empty() {
-            self.block = vec![0; MAX_ASIDE];
+        if self.block.len() < part.len() {
+            self.block.resize(part.len(), 0);
         }
         let len = weft_codec::compress(part, &mut self.block)?;
         self.encoding.bytes_before.fetch_add(part.len() as u64, Relaxed);
@@ -111,8 +112,14 @@ impl Encoder {
         Some(&self.block[..len])
     }
 
+    /// Makes room for any block, so that compression can start without allocating. Its pages stay
+    /// untouched until then.
+    pub fn reserve(&mut self) {
+        self.block.reserve_exact(MAX_ASIDE - self.block.len());
+    }
+
     pub fn has_buffer(&self) -> bool {
-        !self.block.is_empty()
+        self.block.capacity() > 0
     }
 
     pub fn shrink(&mut self) {

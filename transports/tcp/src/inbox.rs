@@ -289,12 +289,13 @@ impl Inbox {
         if !fits {
             return Err(error!(Remote, "the peer sent a frame that does not fit its put"));
         }
+        self.reserve();
         let mut address = landing.destination.address + landing.done;
         if is_aside {
             let expanded =
                 if is_compressed && landing.destination.is_polled { part_len } else { 0 };
             if self.aside.len() < body_len + expanded {
-                self.aside = vec![0; (part_len + expanded).next_power_of_two()];
+                self.aside.resize(body_len + expanded, 0);
             }
             address = self.aside.as_mut_ptr().expose_provenance();
         }
@@ -361,8 +362,14 @@ impl Inbox {
         )
     }
 
+    /// Makes room for any body, so that later frames allocate nothing. Its pages stay untouched
+    /// until one needs them.
+    pub fn reserve(&mut self) {
+        self.aside.reserve_exact(2 * MAX_ASIDE - self.aside.len());
+    }
+
     pub fn has_buffer(&self) -> bool {
-        !self.aside.is_empty()
+        self.aside.capacity() > 0
     }
 
     /// Gives back the room for bodies, unless it is in use.

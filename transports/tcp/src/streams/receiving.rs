@@ -95,7 +95,8 @@ impl ReceivingStream {
         page: Option<Revocation>,
         shared: Arc<StreamShared>,
     ) -> Self {
-        let open = Open { socket, wire, inbox: Inbox::new(HEADER), usage: Usage::Unused };
+        let mut open = Open { socket, wire, inbox: Inbox::new(HEADER), usage: Usage::Unused };
+        open.inbox.reserve();
         Self { open: Some(open).into(), is_finished: false.into(), page, shared }
     }
 

@@ -46,11 +46,12 @@ impl SendingStream {
     pub fn new(
         socket: Arc<Connected>,
         wire: Wire,
-        encoder: Encoder,
+        mut encoder: Encoder,
         position: usize,
         may_lend: bool,
         shared: Arc<StreamShared>,
     ) -> Self {
+        encoder.reserve();
         let may_lend = may_lend && matches!(wire, Wire::Clear);
         let lent = LentPuts::with_capacity(if may_lend { MAX_UNREPORTED_PUTS } else { 0 });
         Self {
