@@ -36,24 +36,28 @@ class Data {
 
   Element type() const { return element; }
 
-  // Writes a rank's first `count` inputs. Each `salt` gives other ones.
-  void fill(void* buffer, size_t count, int rank, uint32_t salt) const {
+  // Writes `count` of a rank's inputs, from its element `first`. Each `salt` gives other ones.
+  void fill(void* buffer, size_t first, size_t count, int rank, uint32_t salt) const {
+    Block words;
     for (size_t done = 0; done < count; done += kBlock) {
-      Block words(std::min(kBlock, count - done));
-      generate(words, rank, done, salt);
+      words.resize(std::min(kBlock, count - done));
+      generate(words, rank, first + done, salt);
       store(words, buffer, done);
     }
   }
 
-  // Whether `part` of `buffer` is right. If not, it says where.
+  // Whether `buffer`, which holds just that part of the results, is right. If not, it says where.
   bool check(const void* buffer, const Expected& part, int rank, uint32_t salt) const {
+    Block got, expected;
+    std::vector<Block> terms(part.to - part.from);
     for (size_t done = 0; done < part.count; done += kBlock) {
       size_t count = std::min(kBlock, part.count - done);
-      Block got(count), expected(count);
-      load(got, buffer, part.at + done);
-      std::vector<Block> terms(part.to - part.from, Block(count));
-      for (int r = part.from; r < part.to; r++)
+      got.resize(count);
+      load(got, buffer, done);
+      for (int r = part.from; r < part.to; r++) {
+        terms[r - part.from].resize(count);
         generate(terms[r - part.from], r, part.first + done, salt);
+      }
       expected = terms[0];
       for (size_t term = 1; term < terms.size(); term++) add(expected, terms[term]);
       if (got == expected) continue;

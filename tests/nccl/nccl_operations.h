@@ -72,6 +72,10 @@ struct Expected {
   size_t at, count;
   int from, to;
   size_t first;
+
+  Expected slice(size_t offset, size_t length) const {
+    return {at + offset, length, from, to, first + offset};
+  }
 };
 
 // One rank's part in an operation. As in nccl-tests, its size is that of the larger buffer.
