@@ -15,6 +15,7 @@ SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME
 
 .PHONY: all library collectives kernels program run test lint deps generate gpu-verify gpu-compare gpu-failover failover-plot clean
 .PHONY: test-long simulate soak scale bench-failover bench-sick-rails bench-veth bench-long-path speed speed-report
+.PHONY: gpu-grid grid grid-report test-benches
 .PHONY: gpudirect-verify gpu-rdma gpu-train bench-codec bench-compression
 .PHONY: test-conda test-soft-roce
 .NOTPARALLEL:
@@ -131,8 +132,17 @@ kernels:
 gpu-verify gpu-rdma: gpu-%:
 	python3 tests/nccl/nccl_check.py $* $(ARGS)
 
-gpu-compare gpu-train gpu-failover: gpu-%:
+gpu-grid gpu-compare gpu-train gpu-failover: gpu-%:
 	python3 benches/nccl_bench.py $* $(ARGS)
+
+# Every operation, size and layout, and then the heat map. It resumes from benches/grid.jsonl.
+grid:
+	python3 benches/nccl_bench.py grid --results benches/grid.jsonl $(ARGS)
+	$(MAKE) grid-report
+
+grid-report: $(VENV)/installed
+	$(VENV)/bin/python benches/grid_report.py benches/grid.jsonl --picture docs/grid.svg \
+		--headline README.md --details docs/performance.md
 
 # The speed table and its plot: about 12 minutes. Delete benches/speed.jsonl to start afresh.
 speed:

@@ -6,19 +6,33 @@ import os
 import re
 from pathlib import Path
 
+import grid_cells
 import nccl_results
 import rig_path  # noqa: F401
 from delay_line import LongPath
 from gpt_sizes import Sizes
-from nccl_compare import Setup, compare, rdma_contenders, standard_contenders
+from grid_cells import Layout
+from nccl_compare import Effort, Setup, compare, rdma_contenders, standard_contenders
 from nccl_data import KINDS, RANDOM, data
 from nccl_failover import failover
+from nccl_grid import TUNER_OFF, grid
 from nccl_options import common_options, exit_with, extra_settings, items, positive, settings
 from nccl_results import TUNED_SOCKETS
-from nccl_rig import OPS, ROOT, Environment, Rig, RigError, existing, find_nccl, weft_library
+from nccl_rig import (
+    OPS,
+    ROOT,
+    Environment,
+    Rig,
+    RigError,
+    existing,
+    find_nccl,
+    weft_library,
+    weft_settings,
+)
 from nccl_train import train
 
 RESULTS = ROOT / "target/benches/results.jsonl"
+GRID_RESULTS = ROOT / "target/benches/grid.jsonl"
 TRACE = ROOT / "target/benches/failover.json"
 SWEEP = [8 << shift for shift in range(0, 27, 2)]
 
@@ -52,6 +66,18 @@ def operations(text: str) -> list[str]:
     return items(text)
 
 
+def layouts(text: str) -> list[Layout]:
+    found = []
+    for item in items(text):
+        parts = re.fullmatch(r"([1-9]\d*)(?:x([1-9]\d*))?", item)
+        if not parts or int(parts[1]) < 2:
+            raise argparse.ArgumentTypeError(
+                f"{item} is not two or more hosts, such as 4, or hosts x ranks, such as 2x2"
+            )
+        found.append(Layout(int(parts[1]), int(parts[2] or 1)))
+    return found
+
+
 def contender(text: str) -> tuple[str, Environment]:
     if not (parts := re.fullmatch(r"([\w.+-]+):(.*)", text)):
         raise argparse.ArgumentTypeError(f"{text} is not 'LABEL:NAME=VALUE NAME=VALUE'")
@@ -73,13 +99,37 @@ def contender_options() -> argparse.ArgumentParser:
     return contenders
 
 
+def effort_options(rounds: int, milliseconds: int, results: Path) -> argparse.ArgumentParser:
+    effort = argparse.ArgumentParser(add_help=False)
+    add = effort.add_argument
+    add("--rounds", type=positive, default=rounds, help="default: %(default)s")
+    add("--restart-every", type=positive, metavar="ROUNDS", help="start new processes this often")
+    add(
+        "--milliseconds",
+        type=positive,
+        default=milliseconds,
+        help="time each case for this long in a round (default: %(default)s)",
+    )
+    add("--results", type=Path, default=results, help="the file to append to and resume from")
+    return effort
+
+
 def parser() -> argparse.ArgumentParser:
     common = common_options()
     contest = [common, contender_options()]
     top = argparse.ArgumentParser(description=__doc__)
     parts = top.add_subparsers(dest="part", required=True)
 
-    add = parts.add_parser("compare", parents=contest, help="measure beside peers").add_argument
+    parents = [*contest, effort_options(rounds=3, milliseconds=25, results=GRID_RESULTS)]
+    summary = "measure every operation, size and layout beside the best peer"
+    add = parts.add_parser("grid", parents=parents, help=summary).add_argument
+    add("--layouts", type=layouts, default=grid_cells.LAYOUTS, help="default: 2,3,4,8,2x2")
+    add("--ops", type=operations, default=OPS, help=f"default: {','.join(OPS)}")
+    add("--sizes", type=sizes, default=grid_cells.SIZES, help="default: 18, from 8 B to 128 MiB")
+    add("--tuner-off", action="store_true", help=f"add {TUNER_OFF}: Weft with WEFT_TUNER=off")
+
+    parents = [*contest, effort_options(rounds=5, milliseconds=100, results=RESULTS)]
+    add = parts.add_parser("compare", parents=parents, help="measure beside peers").add_argument
     add("--ops", type=operations, default="allreduce,alltoall", help=f"from {','.join(OPS)}")
     add("--sizes", type=sizes, default="8,64K,1M,128M", help="default: %(default)s; or sweep")
     add(
@@ -89,13 +139,11 @@ def parser() -> argparse.ArgumentParser:
         help=f"{', '.join(KINDS)}, or a folder from train --dump (default: %(default)s)",
     )
     add("--ranks", type=positive, default=2, help="default: 2")
-    add("--rounds", type=positive, default=5, help="default: 5")
-    add("--restart-every", type=positive, metavar="ROUNDS", help="start new processes this often")
+    add("--ranks-per-host", type=positive, default=1, help="default: 1")
     add("--rails", type=items, default=["unshaped"], help="rates such as 10gbit,1gbit; or loopback")
     add("--ports", type=rates, default=[], help="run on the software NIC, at these Gbit/s")
     add("--long-path", type=long_path, help="a round trip and a rate, such as 20ms,2000mbit")
     add("--cores", type=positive, help="confine each rank to this many cores of its own")
-    add("--results", type=Path, default=RESULTS, help="the file to append to and resume from")
 
     training = parts.add_parser("train", parents=contest, help="train a GPT with PyTorch DDP")
     add = training.add_argument
@@ -127,8 +175,8 @@ def choose_contenders(
     return {name: contenders[name] for name in options.only or contenders}
 
 
-def run_training(options: argparse.Namespace, library: Path, extra: Environment) -> bool:
-    contenders = choose_contenders(options, standard_contenders(library))
+def run_training(options: argparse.Namespace, weft: Environment, extra: Environment) -> bool:
+    contenders = choose_contenders(options, standard_contenders(weft))
     if not options.only:
         # Tuning cannot help Socket on a link that it fills already.
         contenders = {n: own for n, own in contenders.items() if n not in TUNED_SOCKETS}
@@ -139,6 +187,67 @@ def run_training(options: argparse.Namespace, library: Path, extra: Environment)
     return train(contenders, model, options.rate, extra, options.dump, options.timeout)
 
 
+def effort(options: argparse.Namespace) -> Effort:
+    rounds_a_process = options.restart_every or options.rounds
+    return Effort(options.rounds, rounds_a_process, options.milliseconds, options.timeout)
+
+
+def run_grid(options: argparse.Namespace, weft: Environment, extra: Environment) -> bool:
+    standard = standard_contenders(weft)
+    if options.tuner_off or TUNER_OFF in (options.only or []):
+        standard[TUNER_OFF] = weft | {"WEFT_TUNER": "off"}
+    chosen = choose_contenders(options, standard)
+
+    def contenders(layout: Layout) -> dict[str, Environment]:
+        spared = set() if options.only else set(TUNED_SOCKETS) - set(layout.peers)
+        return {name: own for name, own in chosen.items() if name not in spared}
+
+    return grid(
+        Rig.build(options.nccl),
+        {layout: contenders(layout) for layout in options.layouts},
+        options.ops,
+        options.sizes,
+        extra,
+        effort(options),
+        options.results,
+    )
+
+
+def run_comparison(options: argparse.Namespace, weft: Environment, extra: Environment) -> bool:
+    standard = rdma_contenders(weft) if options.ports else standard_contenders(weft)
+    contenders = choose_contenders(options, standard)
+    cores = len(os.sched_getaffinity(0))
+    if options.ranks < 2:
+        raise RigError("--ranks must be at least 2")
+    if options.ranks % options.ranks_per_host or options.ranks == options.ranks_per_host:
+        raise RigError("--ranks-per-host must divide --ranks among two or more hosts")
+    if options.long_path and (options.ranks != 2 or options.ports):
+        raise RigError("--long-path joins two ranks over TCP: leave out --ranks and --ports")
+    if options.ranks * (options.cores or 0) > cores:
+        raise RigError(f"{cores} cores cannot give {options.ranks} ranks {options.cores} each")
+    setup = Setup(
+        options.ranks,
+        options.rails,
+        options.cores,
+        extra,
+        options.ports,
+        options.long_path,
+        options.ranks_per_host,
+    )
+    comparison = compare(
+        Rig.build(options.nccl),
+        setup,
+        options.data,
+        contenders,
+        options.ops,
+        options.sizes,
+        effort(options),
+        options.results,
+    )
+    print(f"\n{nccl_results.table(comparison.rows)}")
+    return comparison.passed
+
+
 def main() -> bool:
     options = parser().parse_args()
     if options.part == "table":
@@ -147,29 +256,8 @@ def main() -> bool:
     library, extra = weft_library(options.dist), extra_settings(options)
     if options.part == "failover":
         return failover(library, options.nccl, options.rate, extra, options.trace, options.timeout)
-    if options.part == "train":
-        return run_training(options, library, extra)
-    standard = rdma_contenders(library) if options.ports else standard_contenders(library)
-    contenders = choose_contenders(options, standard)
-    cores = len(os.sched_getaffinity(0))
-    if options.ranks < 2:
-        raise RigError("--ranks must be at least 2")
-    if options.long_path and (options.ranks != 2 or options.ports):
-        raise RigError("--long-path joins two ranks over TCP: leave out --ranks and --ports")
-    if options.ranks * (options.cores or 0) > cores:
-        raise RigError(f"{cores} cores cannot give {options.ranks} ranks {options.cores} each")
-    return compare(
-        Rig.build(options.nccl),
-        Setup(options.ranks, options.rails, options.cores, extra, options.ports, options.long_path),
-        options.data,
-        contenders,
-        options.ops,
-        options.sizes,
-        options.rounds,
-        options.restart_every or options.rounds,
-        options.results,
-        options.timeout,
-    )
+    run = {"grid": run_grid, "compare": run_comparison, "train": run_training}[options.part]
+    return run(options, weft_settings(options.dist, extra), extra)
 
 
 if __name__ == "__main__":

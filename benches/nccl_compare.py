@@ -5,7 +5,9 @@ import hashlib
 import os
 import platform
 import re
+import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,18 +31,23 @@ TUNINGS = (
     FOUR_CHANNELS | {"NCCL_BUFFSIZE": "16777216"},
     FOUR_CHANNELS,
 )
+# NCCL crashes as it destroys a communicator whose ranks share a host and a process but not a copy
+# of the library, on Socket too.
+SHARED_HOST = {
+    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "RANK_NO_TEARDOWN": "1",
+}
 
 
-def standard_contenders(library: Path) -> dict[str, Environment]:
+def standard_contenders(weft: Environment) -> dict[str, Environment]:
     socket = {"NCCL_NET": "Socket"}
     tuned = {name: socket | tuning for name, tuning in zip(TUNED_SOCKETS, TUNINGS, strict=True)}
-    weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library)}
     return {"weft": weft, DEFAULT_SOCKET: socket} | tuned
 
 
-def rdma_contenders(library: Path) -> dict[str, Environment]:
-    weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library), "WEFT_TRANSPORT": "verbs"}
-    return {"weft": weft, DEFAULT_IB: {"NCCL_NET": "IB"}}
+def rdma_contenders(weft: Environment) -> dict[str, Environment]:
+    return {"weft": weft | {"WEFT_TRANSPORT": "verbs"}, DEFAULT_IB: {"NCCL_NET": "IB"}}
 
 
 @dataclass(frozen=True)
@@ -54,17 +61,19 @@ class Setup:
     ports: Sequence[float] = ()
     # In place of either.
     long_path: LongPath | None = None
+    ranks_per_host: int = 1
 
     def __str__(self) -> str:
         limit = [f"{self.cores} cores a rank"] if self.cores else []
-        extra = [f"{name}={value}" for name, value in sorted(self.extra.items())]
+        extra = [nccl_results.settings_text(self.extra)] if self.extra else []
         network = f"rails: {' + '.join(self.rails)}"
         if self.ports:
             rates = " + ".join(f"{rate:g}" for rate in self.ports)
             network = f"software NIC: {rates} Gbit/s, {DELAY_US} µs"
         if self.long_path:
             network = str(self.long_path)
-        return ", ".join([f"{self.ranks} ranks", network, *limit, *extra])
+        sharing = [f"{self.ranks_per_host} a host"] if self.ranks_per_host > 1 else []
+        return ", ".join([f"{self.ranks} ranks", *sharing, network, *limit, *extra])
 
     @contextlib.contextmanager
     def network(self) -> Iterator[Environment]:
@@ -77,14 +86,36 @@ class Setup:
         elif list(self.rails) == ["loopback"]:
             yield {"NCCL_SOCKET_IFNAME": "lo"}
         else:
-            with hosts(self.ranks, self.rails) as settings:
+            with hosts(self.ranks // self.ranks_per_host, self.rails) as settings:
                 yield settings
 
     def settings(self) -> Environment:
         # Ranks either have cores of their own, like hosts, or share them and say so, like torchrun.
-        if self.cores:
-            return {"RANK_CORES": str(self.cores)} | self.extra
-        return {"LOCAL_WORLD_SIZE": str(self.ranks)} | self.extra
+        own = (
+            {"RANK_CORES": str(self.cores)} if self.cores else {"LOCAL_WORLD_SIZE": str(self.ranks)}
+        )
+        if self.ranks_per_host > 1:
+            own |= SHARED_HOST | {"RANK_PER_HOST": str(self.ranks_per_host)}
+        return own | self.extra
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much to measure each case."""
+
+    rounds: int
+    rounds_a_process: int
+    # Of timed operations, in one round.
+    milliseconds: int
+    # The seconds after which a contender's turn counts as hung.
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    # All of this boot and setup, from earlier runs too.
+    rows: list[Row]
+    passed: bool
 
 
 def digest(path: Path) -> str:
@@ -110,12 +141,11 @@ def compare(
     contenders: dict[str, Environment],
     ops: Sequence[str],
     sizes: Sequence[int],
-    rounds: int,
-    rounds_a_process: int,
+    effort: Effort,
     results: Path,
-    timeout: float,
-) -> bool:
-    """Appends whichever rows `results` lacks, and prints this setup's table."""
+) -> Comparison:
+    """Appends whichever rows `results` lacks."""
+    rounds, timeout = effort.rounds, effort.timeout
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     place = (describe_machine(rig), boot, str(setup), data.label)
     variants = {name: variant(settings) for name, settings in contenders.items()}
@@ -140,7 +170,9 @@ def compare(
     def take_turns(numbers: range, network: Environment, stack: contextlib.ExitStack) -> None:
         # Loading NCCL takes longer than most rounds, so all load once, before any is timed.
         command = rig.command(setup.ranks, ops, sizes)
-        common = network | {"RANK_TURNS": "1"} | setup.settings() | data.settings
+        turns = {"RANK_TURNS": "1", "RANK_MILLISECONDS": str(effort.milliseconds)}
+        common = network | turns | setup.settings() | data.settings
+        since = time.monotonic()
         rigs = {
             name: stack.enter_context(start(command, common | settings))
             for name, settings in contenders.items()
@@ -149,6 +181,8 @@ def compare(
         for name, started in rigs.items():
             if (outcome := started.await_text("loaded in", timeout)).failure:
                 fail(name, outcome)
+        if rigs:
+            print(f"{setup}: loaded in {time.monotonic() - since:.1f} s")
         for number in numbers:
             names = list(contenders)
             turn = number % len(names)
@@ -160,23 +194,24 @@ def compare(
                 for op, size, *figures in RESULT.findall(outcome.output):
                     if (op, int(size)) in missing:
                         missing.remove((op, int(size)))
-                        time, rate, cores = map(float, figures)
+                        microseconds, rate, cores = map(float, figures)
                         who = (*place, name, variants[name], number)
-                        rows.append(Row(*who, op, int(size), time, rate, cores))
+                        rows.append(Row(*who, op, int(size), microseconds, rate, cores))
                         nccl_results.append(results, rows[-1])
                 print(f"round {number + 1} of {rounds}, {name}: {outcome.seconds:.1f} s")
                 if outcome.failure or missing:
                     fail(name, outcome)
         # A plugin can still crash or hang as NCCL unloads it.
-        for name, started in rigs.items():
-            if name not in failed and (outcome := started.finish(timeout)).failure:
-                fail(name, outcome)
+        with ThreadPoolExecutor() as pool:
+            ends = {n: pool.submit(rigs[n].finish, timeout) for n in rigs if n not in failed}
+        for name, end in ends.items():
+            if end.result().failure:
+                fail(name, end.result())
 
     with setup.network() as network:
-        for first in range(0, rounds, rounds_a_process):
+        for first in range(0, rounds, effort.rounds_a_process):
             with contextlib.ExitStack() as stack:
-                take_turns(range(rounds)[first : first + rounds_a_process], network, stack)
-    print(f"\n{nccl_results.table(rows)}")
+                take_turns(range(rounds)[first : first + effort.rounds_a_process], network, stack)
     if failed:
         print(f"Failed, and left out of any later rounds: {', '.join(sorted(failed))}")
-    return not failed
+    return Comparison(rows, not failed)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import rig_path  # noqa: F401
 from nccl_data import INTEGERS, describe
-from nccl_rig import RigError
+from nccl_rig import Environment, RigError
 
 FORMAT = 2
 DEFAULT_SOCKET = "socket"
@@ -36,6 +36,11 @@ class Row:
     microseconds: float
     bus_gb_per_s: float
     cores_per_rank: float
+
+    @property
+    def nccl(self) -> str:
+        """NCCL's version."""
+        return self.machine.rpartition("NCCL ")[2]
 
 
 def read(path: Path) -> list[Row]:
@@ -64,6 +69,11 @@ def append(path: Path, row: Row) -> None:
     cut_short = path.read_bytes()[-1:] not in (b"", b"\n")
     with path.open("a") as file:
         file.write("\n" * cut_short + json.dumps({"format": FORMAT} | asdict(row)) + "\n")
+
+
+def settings_text(settings: Environment) -> str:
+    """As they stand in a row's setup."""
+    return ", ".join(f"{name}={value}" for name, value in sorted(settings.items()))
 
 
 def size_text(size: int) -> str:

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from nccl_data import INTEGERS, RANDOM, describe
 from nccl_results import DEFAULT_SOCKET, TUNED_SOCKETS, Row, markdown, size_text
 from nccl_rig import RigError
+from pages import write_between
 
 TWO, FOUR = "2 ranks, rails: unshaped", "4 ranks, rails: unshaped"
 CONFINED = f"{TWO}, 3 cores a rank"
@@ -23,7 +24,6 @@ SOCKETS = (DEFAULT_SOCKET, *TUNED_SOCKETS)
 LARGE = 128 << 20
 # 10 Gbit/s in GB/s, less the Ethernet, IP and TCP headers of each 1514-byte frame.
 SHAPED_PAYLOAD = 1.25 * 1448 / 1514
-START, END = "<!-- speed table -->", "<!-- end of speed table -->"
 
 
 class Case:
@@ -138,11 +138,7 @@ def of_one_data(rows: Sequence[Row]) -> list[Row]:
 
 def report(results: Path, page: Path, picture: Path) -> None:
     rows = of_one_data(nccl_results.read(results))
-    before, start, rest = page.read_text().partition(START)
-    _, end, after = rest.partition(END)
-    if not (start and end):
-        raise RigError(f"{page} has no place for the table: add {START} and {END}")
-    page.write_text(f"{before}{START}\n{table(rows)}{END}{after}")
+    write_between(page, "speed table", table(rows))
     plot(rows, picture)
 
 

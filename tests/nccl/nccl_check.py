@@ -8,7 +8,7 @@ from pathlib import Path
 import nccl_rdma
 import nccl_verify
 from nccl_options import common_options, exit_with, extra_settings, items, positive
-from nccl_rig import Rig, weft_library
+from nccl_rig import Rig, weft_library, weft_settings
 
 
 def parser() -> argparse.ArgumentParser:
@@ -33,7 +33,8 @@ def main() -> bool:
     library, extra = weft_library(options.dist), extra_settings(options)
     limits = (options.jobs, options.timeout)
     if options.part == "verify":
-        return nccl_verify.verify(library, options.nccl, options.cases, extra, *limits)
+        weft = weft_settings(options.dist, extra)
+        return nccl_verify.verify(weft, options.nccl, options.cases, extra, *limits)
     rigs = [Rig.build(nccl) for nccl in (options.nccl, *options.also_nccl)]
     return nccl_rdma.verify(library, rigs, options.cases, extra, *limits)
 

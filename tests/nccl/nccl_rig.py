@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib.util
+import json
 import os
 import shutil
 import signal
@@ -80,19 +81,24 @@ class Started:
         return self.await_text(answer, timeout, start)
 
 
-@contextlib.contextmanager
-def start(command: Sequence[str | Path], settings: Environment) -> Iterator[Started]:
-    """Runs `command` with no NCCL or Weft settings but `settings`, and ends all that it started."""
+def environment(settings: Environment) -> Environment:
+    """This process's, with no NCCL or Weft settings but `settings`."""
     ours = ("NCCL_", "WEFT_", "RANK_", "STAND_IN_", "LOCAL_WORLD_SIZE")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     paths = [source.get("LD_LIBRARY_PATH") for source in (settings, os.environ)]
-    settings = settings | {"LD_LIBRARY_PATH": ":".join(filter(None, paths))}
+    libraries = {"LD_LIBRARY_PATH": ":".join(filter(None, paths))}
+    return inherited | {"NCCL_DEBUG": "WARN"} | settings | libraries
+
+
+@contextlib.contextmanager
+def start(command: Sequence[str | Path], settings: Environment) -> Iterator[Started]:
+    """Runs `command` with no NCCL or Weft settings but `settings`, and ends all that it started."""
     since = time.monotonic()
     # A rig that is killed leaves its temporary files behind.
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             command,
-            env=inherited | {"NCCL_DEBUG": "WARN", "TMPDIR": scratch} | settings,
+            env=environment({"TMPDIR": scratch} | settings),
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -111,11 +117,11 @@ def run(command: Sequence[str | Path], settings: Environment, timeout: float) ->
         return started.finish(timeout)
 
 
-def tool(*command: str | Path) -> str:
+def tool(*command: str | Path, env: Environment | None = None) -> str:
     """The output of a helper program, which must work."""
     if not shutil.which(command[0]):
         raise RigError(f"{command[0]} is not on PATH")
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
     if done.returncode:
         raise RigError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
     return done.stdout.strip()
@@ -129,6 +135,13 @@ def existing(path: Path, remedy: str) -> Path:
 
 def weft_library(dist: Path) -> Path:
     return existing(dist / "lib/libnccl-net-weft.so", "run make")
+
+
+def weft_settings(dist: Path, extra: Environment) -> Environment:
+    """What `weft run` sets for a user who has set `extra`."""
+    program = existing(dist / "bin/weft", "run make")
+    answer = tool(program, "run", "--json", "--", "true", env=environment(extra))
+    return dict(json.loads(answer)["environment"])
 
 
 def find_nccl(given: Path | None) -> Path:
@@ -158,7 +171,9 @@ class Rig:
         edited = max(file.stat().st_mtime for file in (source, *RIG_DIR.glob("*.h")))
         if not program.exists() or program.stat().st_mtime < edited:
             program.parent.mkdir(parents=True, exist_ok=True)
-            tool("nvcc", "-std=c++17", "-O3", "-o", program, source, "-ldl")
+            # Checking a result takes most of its time in a hash, which wide vectors speed up.
+            flags = ["-std=c++17", "-O3", "-Xcompiler", "-march=native"]
+            tool("nvcc", *flags, "-o", program, source, "-ldl")
         return Rig(program, library)
 
     def nccl_version(self) -> str:
@@ -176,7 +191,7 @@ def workload(ops: Sequence[str], sizes: Sequence[int]) -> list[str]:
 
 @contextlib.contextmanager
 def hosts(count: int, rates: Sequence[str]) -> Iterator[Environment]:
-    """Makes a host for each rank, and yields the settings that put the rig on them."""
+    """Makes `count` hosts, and yields the settings that put the rig on them."""
     if os.geteuid() != 0:
         raise RigError("making network namespaces needs root; compare has --rails loopback")
     prefix = f"weft-bench-{os.getpid()}-"

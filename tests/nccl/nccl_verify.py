@@ -31,9 +31,21 @@ CODED = {
     for coding in CODINGS
     for protocol in ("LL", "LL128", "Simple")
 }
+# The data and ranks. Only the sums of small integers are exact, and only the others round.
+COLLNET = {
+    f"collnet-{name}-{ranks}": (data, ranks)
+    for ranks in (4, 3, 2)
+    for name, data in (("exact", "integers"), ("f32", "bf16-in-fp32"), ("bf16", "bf16"))
+}
+FORCE_COLLNET = {
+    "NCCL_COLLNET_ENABLE": "1",
+    "NCCL_ALGO": "allreduce:collnetchain",
+    "NCCL_DEBUG": "INFO",
+    "NCCL_DEBUG_SUBSYS": "INIT,NET,TUNING",
+}
 TRAININGS = {"ddp": "", "ddp-compressed": "compressed", "ddp-keyed": "keyed"}
 # The slowest come first, so that the others fill in beside them.
-CASES = [*TRAININGS, *PROTOCOLS, *CODED, "bare-name", *OLD_TABLES]
+CASES = [*TRAININGS, *PROTOCOLS, *CODED, *COLLNET, "bare-name", *OLD_TABLES]
 
 
 @dataclass(frozen=True)
@@ -89,11 +101,22 @@ def coding_settings(coding: str, folder: Path) -> Environment:
     return settings
 
 
-def plan(case: str, library: Path, nccl: Path | None, folder: Path) -> Job:
-    # NCCL_NET turns a silent fallback into an error.
-    weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": str(library)}
+def through_collnet(case: str, weft: Environment, rig: Rig) -> Job:
+    data, ranks = COLLNET[case]
+    settings = weft | FORCE_COLLNET | {"RANK_DATA": data, "RANK_UNTIMED": "1"}
+    # NCCL goes on without CollNet if it cannot connect, so its log must show each size taking it.
+    chosen = [rf"AllReduce: {size} Bytes -> Algo COLLNET_CHAIN" for size in SIZES]
+    connected = [rf"\[{end}\] via COLLNET/" for end in ("send", "receive")]
+    return Job(case, rig.command(ranks, OPS, SIZES), settings, signs=[*connected, *chosen])
+
+
+def plan(case: str, launched: Environment, nccl: Path | None, folder: Path) -> Job:
+    """`launched` is what `weft run` sets."""
+    weft, library = dict(launched), Path(launched["NCCL_NET_PLUGIN"])
     if case in TRAININGS:
         return training(case, weft | coding_settings(TRAININGS[case], folder), "ddp-socket")
+    if case in COLLNET:
+        return through_collnet(case, weft, Rig.build(nccl))
     ranks = 2
     if case in PROTOCOLS:
         weft["NCCL_PROTO"], ranks = PROTOCOLS[case]
@@ -103,7 +126,8 @@ def plan(case: str, library: Path, nccl: Path | None, folder: Path) -> Job:
     elif case in OLD_TABLES:
         weft["NCCL_NET_PLUGIN"] = str(export_only(OLD_TABLES[case], library, folder))
     else:
-        weft["NCCL_NET_PLUGIN"] = "weft"
+        # As a user would set it up without `weft run`, so NCCL also unloads the library.
+        weft = {"NCCL_NET": "weft", "NCCL_NET_PLUGIN": "weft"}
         weft["LD_LIBRARY_PATH"] = str(library.parent)
     return Job(case, Rig.build(nccl).command(ranks, OPS, SIZES), weft | {"RANK_UNTIMED": "1"})
 
@@ -151,7 +175,7 @@ def run_jobs(jobs: Sequence[Job], extra: Environment, parallel: int, timeout: fl
 
 
 def verify(
-    library: Path,
+    weft: Environment,
     nccl: Path | None,
     patterns: Sequence[str],
     extra: Environment,
@@ -160,7 +184,7 @@ def verify(
 ) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         cases = select(CASES, patterns)
-        jobs = [plan(case, library, nccl, Path(folder)) for case in cases]
+        jobs = [plan(case, weft, nccl, Path(folder)) for case in cases]
         if any(job.twin for job in jobs):
             jobs.insert(0, training("ddp-socket", {"NCCL_NET": "Socket"}))
         return run_jobs(jobs, extra, parallel, timeout)
