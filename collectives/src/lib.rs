@@ -16,7 +16,8 @@
 //!
 //! A `schedule` turns a call into a list of steps. The `window` finds which of them may overlap,
 //! and the `executor` runs those over the `mesh` of connections and a `device`. The `job` module
-//! brings ranks together, and tells them all why one has failed.
+//! brings ranks together, and tells them all why one has failed. A [`pipeline`] runs
+//! all-reduces for a caller that cannot wait.
 
 mod call;
 mod communicator;
@@ -26,6 +27,7 @@ mod executor;
 mod job;
 mod mesh;
 mod operands;
+pub mod pipeline;
 mod reduce;
 mod schedule;
 #[cfg(test)]

@@ -5,15 +5,15 @@ use super::{Message, Place, Schedule, Space, Step};
 use std::ops::Range;
 
 /// A meeting with one peer. The ranges are the ranks whose contributions go each way.
-struct Round {
-    peer: usize,
-    sent: Option<Range<usize>>,
-    received: Option<Range<usize>>,
+pub struct Round {
+    pub peer: usize,
+    pub sent: Option<Range<usize>>,
+    pub received: Option<Range<usize>>,
 }
 
 /// The first ranks pair up, and the odd one of each pair stands for both, which leaves a power of
 /// two. A rank therefore always knows about a run of consecutive ranks.
-fn rounds(&Schedule { rank, ranks, .. }: &Schedule) -> impl Iterator<Item = Round> {
+pub fn rounds(rank: usize, ranks: usize) -> impl Iterator<Item = Round> {
     let pairs = ranks - (1 << ranks.ilog2());
     let (paired, odd) = (rank < 2 * pairs, rank % 2 == 1);
     let seat = if paired { rank / 2 } else { rank - pairs };
@@ -41,7 +41,7 @@ fn labelled(peer: usize, (place, len): (Place, usize)) -> Message {
 
 /// Passes data on unchanged. `part` says where the data of some ranks lies.
 fn spread(plan: &Schedule, steps: &mut Vec<Step>, part: impl Fn(Range<usize>) -> (Place, usize)) {
-    for Round { peer, sent, received } in rounds(plan) {
+    for Round { peer, sent, received } in rounds(plan.rank, plan.ranks) {
         steps.extend(sent.map(|ranks| Step::Send(labelled(peer, part(ranks)))));
         steps.extend(received.map(|ranks| Step::Receive(labelled(peer, part(ranks)))));
     }
@@ -57,7 +57,7 @@ fn gather(plan: &Schedule, all: Place, len: usize, steps: &mut Vec<Step>) {
 fn combine(plan: &Schedule, total: Place, len: usize, steps: &mut Vec<Step>) {
     let theirs = Space::Scratch.at(plan.limits.small);
     let (mut ours, mut known) = (Space::Input.at(0), 1);
-    for Round { peer, sent, received } in rounds(plan) {
+    for Round { peer, sent, received } in rounds(plan.rank, plan.ranks) {
         steps.extend(sent.map(|_| Step::Send(labelled(peer, (ours, len)))));
         let Some(ranks) = received else { continue };
         if ranks.len() == plan.ranks {

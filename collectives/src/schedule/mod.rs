@@ -11,6 +11,7 @@
 
 mod butterfly;
 mod direct;
+pub mod halving;
 mod ring;
 #[cfg(test)]
 mod tests;
