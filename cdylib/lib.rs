@@ -1,6 +1,7 @@
-//! `libnccl-net-weft.so`: the bundled transports, exported under the net name `weft`, a tuner
-//! and an env plugin.
+//! `libnccl-net-weft.so`: the bundled transports, exported under the net name `weft`, CollNet
+//! over them, a tuner and an env plugin.
 
+mod collnet;
 mod env;
 mod rccl;
 mod tuner;
@@ -23,6 +24,9 @@ fn open(env: &Env, report: &mut Report) -> Result<Box<dyn Transport>> {
     if has_tuner && weft_bundle::wants_scaled_speeds(&*transport) {
         let speeds = transport.devices().into_iter().map(|device| device.speed_mbps);
         weft_export::scale_speeds(tuner::speed_scale(speeds));
+    }
+    if !is_rccl {
+        collnet::decide(env, has_tuner, &*transport, report)?;
     }
     Ok(transport)
 }

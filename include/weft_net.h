@@ -1,5 +1,6 @@
 /* NCCL's net plugin interface, versions 6 to 12. A plugin exports each table WeftNetVn as the data
- * symbol ncclNetPlugin_vn. Members have the names that they have in NCCL.
+ * symbol ncclNetPlugin_vn, and may export WeftCollNetVn as ncclCollNetPlugin_vn. Members have the
+ * names that they have in NCCL.
  *
  * Generated from plugin-api/abi by `make generate`. SPDX-License-Identifier: Apache-2.0 OR MIT */
 #ifndef WEFT_NET_H
@@ -641,6 +642,109 @@ typedef struct {
   WeftFinalize finalize;
   WeftSetNetAttr setNetAttr;
 } WeftNetV12;
+
+// Runs for each communicator, after the net table's `init`. A failure turns CollNet off.
+typedef WeftCode (*WeftCollInit)(void **context, uint64_t comm_id, WeftLogger logger);
+
+// Joins the group whose listeners wrote `handles`, one for each rank. It blocks.
+typedef WeftCode (*WeftCollConnect)(void **handles, int ranks, int rank, void *listener, void **comm);
+
+// Says whether an `ncclDataType_t` can be reduced with an `ncclRedOp_t`.
+typedef WeftCode (*WeftReduceSupport)(int datatype, int operator, int *supported);
+
+// Starts an all-reduce of `count` elements. A null request means "offer it again".
+typedef WeftCode (*WeftIallreduce)(void *comm,
+                                   void *input,
+                                   void *output,
+                                   size_t count,
+                                   int datatype,
+                                   int operator,
+                                   void *input_mhandle,
+                                   void *output_mhandle,
+                                   void **request);
+
+// One part of a buffer that is in several.
+typedef struct {
+  // Its registration.
+  void *mhandle;
+  // Its first byte.
+  void *address;
+  // Its length in bytes.
+  size_t size;
+} WeftBufferPart;
+
+// Optional. Starts one window of an all-gather.
+typedef WeftCode (*WeftIallgather)(void *comm,
+                                   void *input,
+                                   int part_count,
+                                   WeftBufferPart *output_parts,
+                                   size_t bytes_per_rank,
+                                   size_t window_offset,
+                                   size_t window_bytes,
+                                   void *input_mhandle,
+                                   void **request);
+
+// Optional. Starts one window of a reduce-scatter.
+typedef WeftCode (*WeftIreducescatter)(void *comm,
+                                       int part_count,
+                                       WeftBufferPart *input_parts,
+                                       void *output,
+                                       size_t bytes_per_rank,
+                                       size_t window_offset,
+                                       size_t window_bytes,
+                                       int datatype,
+                                       int operator,
+                                       void *output_mhandle,
+                                       void **request);
+
+// Makes a result visible to the GPU. A null request means "done".
+typedef WeftCode (*WeftCollFlush)(void *comm, void *data, int size, void *mhandle, void **request);
+
+// `ncclCollNetPlugin_v11`, which NCCL binds from 2.28.
+typedef struct {
+  const char *name;
+  WeftCollInit init;
+  WeftDevices devices;
+  WeftGetPropertiesV11 getProperties;
+  WeftListenV11 listen;
+  WeftCollConnect connect;
+  WeftReduceSupport reduceSupport;
+  WeftRegMrV8 regMr;
+  WeftRegMrDmaBuf regMrDmaBuf;
+  WeftDeregMr deregMr;
+  WeftIallreduce iallreduce;
+  WeftIallgather iallgather;
+  WeftIreducescatter ireducescatter;
+  WeftCollFlush iflush;
+  WeftTest test;
+  WeftClose closeColl;
+  WeftClose closeListen;
+  WeftMakeVDeviceV9 makeVDevice;
+  WeftFinalize finalize;
+} WeftCollNetV11;
+
+// `ncclCollNetPlugin_v12`, which NCCL binds from 2.30.
+typedef struct {
+  const char *name;
+  WeftCollInit init;
+  WeftDevices devices;
+  WeftGetPropertiesV12 getProperties;
+  WeftListenV11 listen;
+  WeftCollConnect connect;
+  WeftReduceSupport reduceSupport;
+  WeftRegMrV8 regMr;
+  WeftRegMrDmaBuf regMrDmaBuf;
+  WeftDeregMr deregMr;
+  WeftIallreduce iallreduce;
+  WeftIallgather iallgather;
+  WeftIreducescatter ireducescatter;
+  WeftCollFlush iflush;
+  WeftTest test;
+  WeftClose closeColl;
+  WeftClose closeListen;
+  WeftMakeVDeviceV12 makeVDevice;
+  WeftFinalize finalize;
+} WeftCollNetV12;
 
 #ifdef __cplusplus
 }

@@ -12,7 +12,7 @@ fn inspect(tool: &str, arguments: &[&str], file: &Path) -> String {
 }
 
 #[test]
-fn it_exports_the_seven_tables_the_tuner_and_the_env_plugin_and_nothing_else() {
+fn it_exports_the_net_and_collnet_tables_the_tuner_and_the_env_plugin_and_nothing_else() {
     let symbols = inspect("nm", &["--dynamic", "--defined-only"], &library());
     let exported: BTreeSet<_> = symbols
         .lines()
@@ -20,6 +20,7 @@ fn it_exports_the_seven_tables_the_tuner_and_the_env_plugin_and_nothing_else() {
         .map(|(_, symbol)| symbol.to_owned())
         .collect();
     let tables = VERSIONS.map(|version| format!("D ncclNetPlugin_v{version}"));
+    let tables = tables.chain([11, 12].map(|version| format!("D ncclCollNetPlugin_v{version}")));
     let others = ["i ncclTunerPlugin_v5", "D ncclEnvPlugin_v1", "D ncclEnvPlugin_v2"];
     assert_eq!(exported, tables.chain(others.map(Into::into)).collect());
 }

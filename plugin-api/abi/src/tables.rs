@@ -3,6 +3,7 @@
 #![expect(missing_docs, reason = "each slot is documented by its type")]
 
 use crate::calls::*;
+use crate::collnet::{CollNetV11, CollNetV12};
 use core::ffi::c_char;
 
 /// `ncclNetPlugin_v6`, which NCCL binds from 2.13.
@@ -194,4 +195,4 @@ macro_rules! shareable {
         unsafe impl Sync for $table {}
     )+};
 }
-shareable!(NetV6, NetV7, NetV8, NetV9, NetV10, NetV11, NetV12);
+shareable!(NetV6, NetV7, NetV8, NetV9, NetV10, NetV11, NetV12, CollNetV11, CollNetV12);

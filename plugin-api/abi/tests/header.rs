@@ -4,7 +4,8 @@ use cbindgen::{Builder, Config, DocumentationStyle, ItemType, Language, RenameRu
 
 const PREAMBLE: &str = "\
 /* NCCL's net plugin interface, versions 6 to 12. A plugin exports each table WeftNetVn as the data
- * symbol ncclNetPlugin_vn. Members have the names that they have in NCCL.
+ * symbol ncclNetPlugin_vn, and may export WeftCollNetVn as ncclCollNetPlugin_vn. Members have the
+ * names that they have in NCCL.
  *
  * Generated from plugin-api/abi by `make generate`. SPDX-License-Identifier: Apache-2.0 OR MIT */
 #ifndef WEFT_NET_H
@@ -41,6 +42,7 @@ fn declarations(prefix: &str, item_types: Vec<ItemType>) -> String {
     config.export.prefix = Some(prefix.into());
     config.export.item_types = item_types;
     config.export.include = (6..=12).map(|version| format!("NetV{version}")).collect();
+    config.export.include.extend(["CollNetV11".into(), "CollNetV12".into()]);
     let source = weft_testing::root().join("plugin-api/abi/src/lib.rs");
     let mut text = Vec::new();
     Builder::new().with_config(config).with_src(source).generate().unwrap().write(&mut text);

@@ -77,12 +77,14 @@ pub unsafe fn output<'a, T>(pointer: *mut T, blank: T, what: &'static str) -> Re
     }
 }
 
+/// The error for a null pointer.
 #[cold]
 #[inline(never)]
 pub fn null(what: &'static str) -> Error {
     error!(Argument, "{what} is NULL")
 }
 
+/// Logs that error, and returns its code.
 #[cold]
 #[inline(never)]
 pub fn refuse_null(what: &'static str) -> Code {

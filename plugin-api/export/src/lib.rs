@@ -12,6 +12,8 @@ mod logger;
 mod plugin;
 mod setup;
 #[doc(hidden)]
+pub mod shared;
+#[doc(hidden)]
 pub mod tables;
 
 #[doc(hidden)]

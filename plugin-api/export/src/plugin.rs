@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 use weft_abi::Logger;
 use weft_core::transport::{Handle, Listener, Transport};
 use weft_core::{Context as _, Env, Qos, Report, Result, Verdict, error, info, lock, warn};
-use weft_core::{PerProcess, Process};
+use weft_core::{DeviceId, PerProcess, Process};
 
 /// A forked child starts afresh, so what it finalizes or opens is never its parent's.
 static STATE: PerProcess<Mutex<Option<State>>> = PerProcess::new(Mutex::default);
@@ -38,6 +38,7 @@ pub struct Listening {
     pub listener: Mutex<Box<dyn Listener>>,
     pub guard: Guard,
     pub context: Key,
+    pub device: DeviceId,
 }
 
 /// What NCCL says about a communicator when it asks for a context.
@@ -77,6 +78,11 @@ impl State {
         self.contexts.get(&context).map(|communicator| communicator.qos).unwrap_or_default()
     }
 
+    /// The newest context of the communicator with this `id`.
+    pub fn context_of(&self, id: u64) -> Option<Key> {
+        self.contexts.iter().rev().find(|(_, served)| served.id == id).map(|(&key, _)| key)
+    }
+
     /// Records how a connect of `context` to the listener of `handle` stands.
     pub fn track_connect(&mut self, context: Key, handle: &Handle, is_unfinished: bool) {
         match self.contexts.get_mut(&context) {
@@ -95,7 +101,7 @@ pub fn with<T>(body: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
 
 /// Whether the communicator with this `id` has initialised the plugin, and not finalised it.
 pub fn serves(id: u64) -> bool {
-    with(|state| Ok(state.contexts.values().any(|served| served.id == id))).unwrap_or(false)
+    with(|state| Ok(state.context_of(id).is_some())).unwrap_or(false)
 }
 
 /// Opens the transport if need be, and adds a user: one with a context if it names itself.

@@ -58,6 +58,10 @@ pub extern "C" fn finalize(context: *mut c_void) -> Code {
     })
 }
 
+/// Counts the devices.
+///
+/// # Safety
+/// Each pointer must be null, or valid for what NCCL's contract says.
 pub unsafe extern "C" fn devices(count: *mut c_int) -> Code {
     guarded(|| {
         // SAFETY: the caller's pointer is valid or null.
@@ -82,6 +86,10 @@ pub fn offer_host_memory_only() {
     IS_HOST_ONLY.store(true, Relaxed);
 }
 
+/// Describes a device in the layout `P`.
+///
+/// # Safety
+/// Each pointer must be null, or valid for what NCCL's contract says.
 pub unsafe extern "C" fn get_properties<P: From<PropertiesV12>>(
     device: c_int,
     properties: *mut P,
@@ -120,11 +128,19 @@ pub unsafe extern "C" fn make_v_device_v9(device: *mut c_int, group: *mut VDevic
     }
 }
 
+/// Fuses devices, for v10 and v11.
+///
+/// # Safety
+/// Each pointer must be null, or valid for what NCCL's contract says.
 pub unsafe extern "C" fn make_v_device_v10(device: *mut c_int, group: *mut VDevicePropsV9) -> Code {
     // SAFETY: the caller's pointers are valid or null.
     unsafe { make_v_device(device, group.as_ref().map(|g| (g.ndevs, &g.devs[..])), Declined::Kept) }
 }
 
+/// Fuses devices, for v12.
+///
+/// # Safety
+/// Each pointer must be null, or valid for what NCCL's contract says.
 pub unsafe extern "C" fn make_v_device_v12(
     device: *mut c_int,
     group: *mut VDevicePropsV12,
@@ -176,6 +192,10 @@ pub unsafe extern "C" fn listen_v6(
     unsafe { listen_v11(null_mut(), device, handle, listener) }
 }
 
+/// Makes a listener that lasts until it is closed or its context ends.
+///
+/// # Safety
+/// Each pointer must be null, or valid for what NCCL's contract says.
 pub unsafe extern "C" fn listen_v11(
     context: *mut c_void,
     device: c_int,
@@ -195,7 +215,8 @@ pub unsafe extern "C" fn listen_v11(
         let listener;
         (listener, *handle) = transport.listen(id)?;
         let (listener, context) = (Mutex::new(listener), Key::of(context));
-        let listening = Arc::new(Listening { listener, guard: Guard::default(), context });
+        let listening =
+            Arc::new(Listening { listener, guard: Guard::default(), context, device: id });
         plugin::with(|state| {
             let new = state.new_key();
             state.listeners.insert(new, listening);
@@ -205,6 +226,7 @@ pub unsafe extern "C" fn listen_v11(
     })
 }
 
+/// Closes a listener, which may be null or closed already.
 pub extern "C" fn close_listen(listener: *mut c_void) -> Code {
     guarded(|| {
         // The listener is dropped here, outside the lock. Before `init` there is none to close.

@@ -51,6 +51,35 @@ SIZE(WeftNetV11, 176);
 SLOTS_V11(WeftNetV12);
 SIZE(WeftNetV12, 176);
 
+#define COLLNET(type) \
+  AT(type, name, 0); \
+  AT(type, init, 8); \
+  AT(type, devices, 16); \
+  AT(type, getProperties, 24); \
+  AT(type, listen, 32); \
+  AT(type, connect, 40); \
+  AT(type, reduceSupport, 48); \
+  AT(type, regMr, 56); \
+  AT(type, regMrDmaBuf, 64); \
+  AT(type, deregMr, 72); \
+  AT(type, iallreduce, 80); \
+  AT(type, iallgather, 88); \
+  AT(type, ireducescatter, 96); \
+  AT(type, iflush, 104); \
+  AT(type, test, 112); \
+  AT(type, closeColl, 120); \
+  AT(type, closeListen, 128); \
+  AT(type, makeVDevice, 136); \
+  AT(type, finalize, 144); \
+  SIZE(type, 152)
+
+COLLNET(WeftCollNetV11);
+COLLNET(WeftCollNetV12);
+AT(WeftBufferPart, mhandle, 0);
+AT(WeftBufferPart, address, 8);
+AT(WeftBufferPart, size, 16);
+SIZE(WeftBufferPart, 24);
+
 #define IDENTITY(type) \
   AT(type, name, 0); \
   AT(type, pciPath, 8); \

@@ -1,0 +1,4 @@
+//! Drives the shipped library's CollNet table as NCCL does, with no GPU.
+
+mod results;
+mod rig;
