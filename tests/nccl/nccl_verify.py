@@ -44,8 +44,10 @@ FORCE_COLLNET = {
     "NCCL_DEBUG_SUBSYS": "INIT,NET,TUNING",
 }
 TRAININGS = {"ddp": "", "ddp-compressed": "compressed", "ddp-keyed": "keyed"}
+# The ranks and the twin. Only on two ranks is the order of a sum the same as over Socket.
+SHARDED = {"fsdp-3": (3, None), "fsdp-2": (2, "fsdp-socket")}
 # The slowest come first, so that the others fill in beside them.
-CASES = [*TRAININGS, *PROTOCOLS, *CODED, *COLLNET, "bare-name", *OLD_TABLES]
+CASES = [*SHARDED, *TRAININGS, *PROTOCOLS, *CODED, *COLLNET, "bare-name", *OLD_TABLES]
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ class Job:
 def training(name: str, settings: Environment, twin: str | None = None) -> Job:
     train = [sys.executable, str(RIG_DIR / "torch_ranks.py"), "2"]
     return Job(name, train, settings, r"weights \w+", twin=twin)
+
+
+def sharded(name: str, settings: Environment, ranks: int, twin: str | None = None) -> Job:
+    train = [sys.executable, str(RIG_DIR / "fsdp_ranks.py"), str(ranks)]
+    return Job(name, train, settings, r"weights \w+ and loss [\d.]+", twin=twin)
 
 
 def select(cases: Sequence[str], patterns: Sequence[str]) -> list[str]:
@@ -115,6 +122,8 @@ def plan(case: str, launched: Environment, nccl: Path | None, folder: Path) -> J
     weft, library = dict(launched), Path(launched["NCCL_NET_PLUGIN"])
     if case in TRAININGS:
         return training(case, weft | coding_settings(TRAININGS[case], folder), "ddp-socket")
+    if case in SHARDED:
+        return sharded(case, weft, *SHARDED[case])
     if case in COLLNET:
         return through_collnet(case, weft, Rig.build(nccl))
     ranks = 2
@@ -185,6 +194,7 @@ def verify(
     with tempfile.TemporaryDirectory() as folder:
         cases = select(CASES, patterns)
         jobs = [plan(case, weft, nccl, Path(folder)) for case in cases]
-        if any(job.twin for job in jobs):
-            jobs.insert(0, training("ddp-socket", {"NCCL_NET": "Socket"}))
+        socket = {"NCCL_NET": "Socket"}
+        twins = [training("ddp-socket", socket), sharded("fsdp-socket", socket, 2)]
+        jobs[:0] = [twin for twin in twins if any(job.twin == twin.name for job in jobs)]
         return run_jobs(jobs, extra, parallel, timeout)

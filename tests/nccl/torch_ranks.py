@@ -13,6 +13,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -54,7 +55,8 @@ def loop(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path)
             dist.all_reduce(stop.fill_(float((folder / "stop").exists())))
 
 
-def train(rank: int, ranks: int, store: str) -> None:
+def join(rank: int, ranks: int, store: str) -> None:
+    """Makes this process a host, and a member of the default group."""
     if prefix := os.environ.get("RANK_NETNS"):
         enter_host(f"{prefix}{rank}")
     os.environ["NCCL_HOSTID"] = f"host{rank}"
@@ -62,6 +64,10 @@ def train(rank: int, ranks: int, store: str) -> None:
         os.environ["NCCL_IB_DISABLE"] = "1"
     torch.cuda.set_device(0)
     dist.init_process_group("nccl", init_method=f"file://{store}", rank=rank, world_size=ranks)
+
+
+def train(rank: int, ranks: int, store: str) -> None:
+    join(rank, ranks, store)
     torch.manual_seed(0)
     layers = [torch.nn.Linear(512, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 512)]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).cuda())
@@ -90,7 +96,12 @@ def train(rank: int, ranks: int, store: str) -> None:
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+def spawn(work: Callable[[int, int, str], None]) -> None:
+    """Runs `work` on as many ranks as the command line asks for."""
     count = int(sys.argv[1]) if len(sys.argv) > 1 else 2
     with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(train, args=(count, f"{folder}/store"), nprocs=count)
+        mp.spawn(work, args=(count, f"{folder}/store"), nprocs=count)
+
+
+if __name__ == "__main__":
+    spawn(train)
