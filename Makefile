@@ -44,7 +44,7 @@ include fuzz/fuzz.mk
 run: all
 	$(PROGRAM) bench --plugin $(LIBRARY)
 
-test: deps all test-fuzz
+test: deps all test-fuzz test-benches
 	$(CARGO) test --locked --workspace --no-fail-fast
 
 # The failover tests at full length and with no settings: about 25 minutes.
@@ -143,6 +143,9 @@ grid:
 grid-report: $(VENV)/installed
 	$(VENV)/bin/python benches/grid_report.py benches/grid.jsonl --picture docs/grid.svg \
 		--headline README.md --details docs/performance.md
+
+test-benches: library program $(VENV)/installed
+	$(VENV)/bin/python -m unittest discover --start-directory benches/tests --top-level-directory benches
 
 # The speed table and its plot: about 12 minutes. Delete benches/speed.jsonl to start afresh.
 speed:

@@ -1,0 +1,1 @@
+"""Tests of the benchmarks themselves. They need no GPU."""
