@@ -18,15 +18,31 @@ pub struct Reduction {
 /// # Safety
 /// Each must be valid for `len` bytes. `to` may equal an operand, and must not otherwise overlap.
 pub unsafe fn reduce(how: Reduction, to: *mut u8, left: *const u8, right: *const u8, len: usize) {
-    let buffers = Buffers { to, left, right, len };
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        // SAFETY: the buffers are valid for `len` bytes, and equal or apart. The processor has
-        // AVX2.
-        return unsafe { with_avx2(how, buffers) };
-    }
     // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
-    unsafe { by_type(how, buffers) }
+    unsafe { by_processor(how, Nans::Win, Buffers { to, left, right, len }) }
+}
+
+/// As [`reduce`], except that the maximum or minimum of a NaN and a number is the number. That is
+/// what NCCL's kernels give, and its results must not depend on which algorithm it picks.
+///
+/// # Safety
+/// As for [`reduce`].
+pub unsafe fn reduce_as_nccl(
+    how: Reduction,
+    to: *mut u8,
+    left: *const u8,
+    right: *const u8,
+    len: usize,
+) {
+    // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
+    unsafe { by_processor(how, Nans::Lose, Buffers { to, left, right, len }) }
+}
+
+/// How a NaN fares against a number, in a maximum or minimum.
+#[derive(Clone, Copy, PartialEq)]
+enum Nans {
+    Win,
+    Lose,
 }
 
 /// The functions below are unsafe because they take these on the terms of [`reduce`].
@@ -38,39 +54,107 @@ struct Buffers {
     len: usize,
 }
 
+impl Buffers {
+    /// All but the first `bytes`.
+    #[inline(always)]
+    fn after(self, bytes: usize) -> Self {
+        let (left, right) = (self.left.wrapping_add(bytes), self.right.wrapping_add(bytes));
+        Self { to: self.to.wrapping_add(bytes), left, right, len: self.len - bytes }
+    }
+}
+
+unsafe fn by_processor(how: Reduction, nans: Nans, buffers: Buffers) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        let is_f16_sum = how.datatype == DataType::F16 && how.operator == Operator::Sum;
+        // SAFETY: the buffers are valid for `len` bytes, and equal or apart. The processor has each
+        // feature that is used.
+        return unsafe {
+            if is_f16_sum && is_x86_feature_detected!("f16c") {
+                sum_with_f16c(buffers)
+            } else {
+                with_avx2(how, nans, buffers)
+            }
+        };
+    }
+    // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
+    unsafe { by_type(how, nans, buffers) }
+}
+
+/// The compiler does not find these conversions, which take one instruction in place of a dozen.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,f16c")]
+unsafe fn sum_with_f16c(buffers: Buffers) {
+    use std::arch::x86_64::*;
+    const VECTOR: usize = size_of::<__m128i>();
+    let Buffers { to, left, right, len } = buffers;
+    let (whole, nan) = (len - len % VECTOR, _mm256_castsi256_ps(_mm256_set1_epi32(i32::MAX)));
+    // SAFETY: every offset is below `len`, and each vector is read before it is written.
+    unsafe {
+        for at in (0..whole).step_by(VECTOR) {
+            let widen = |from: *const u8| _mm256_cvtph_ps(_mm_loadu_si128(from.add(at).cast()));
+            let sum = _mm256_add_ps(widen(left), widen(right));
+            let sum = _mm256_blendv_ps(sum, nan, _mm256_cmp_ps::<_CMP_UNORD_Q>(sum, sum));
+            _mm_storeu_si128(to.add(at).cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(sum));
+        }
+        each(buffers.after(whole), F16::sum);
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-unsafe fn with_avx2(how: Reduction, buffers: Buffers) {
+unsafe fn with_avx2(how: Reduction, nans: Nans, buffers: Buffers) {
     // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
-    unsafe { by_type(how, buffers) }
+    unsafe { by_type(how, nans, buffers) }
 }
 
 #[inline(always)]
-unsafe fn by_type(how: Reduction, buffers: Buffers) {
+unsafe fn by_type(how: Reduction, nans: Nans, buffers: Buffers) {
     // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
     unsafe {
         match how.datatype {
-            DataType::I8 => by_operator::<i8>(how, buffers),
-            DataType::U8 => by_operator::<u8>(how, buffers),
-            DataType::I32 => by_operator::<i32>(how, buffers),
-            DataType::U32 => by_operator::<u32>(how, buffers),
-            DataType::I64 => by_operator::<i64>(how, buffers),
-            DataType::U64 => by_operator::<u64>(how, buffers),
-            DataType::F16 => by_operator::<F16>(how, buffers),
-            DataType::F32 => by_operator::<f32>(how, buffers),
-            DataType::F64 => by_operator::<f64>(how, buffers),
-            DataType::Bf16 => by_operator::<Bf16>(how, buffers),
+            DataType::I8 => by_operator::<i8>(how, nans, buffers),
+            DataType::U8 => by_operator::<u8>(how, nans, buffers),
+            DataType::I32 => by_operator::<i32>(how, nans, buffers),
+            DataType::U32 => by_operator::<u32>(how, nans, buffers),
+            DataType::I64 => by_operator::<i64>(how, nans, buffers),
+            DataType::U64 => by_operator::<u64>(how, nans, buffers),
+            DataType::F16 => by_operator::<F16>(how, nans, buffers),
+            DataType::F32 => by_operator::<f32>(how, nans, buffers),
+            DataType::F64 => by_operator::<f64>(how, nans, buffers),
+            DataType::Bf16 if how.operator == Operator::Sum => sum_bf16(buffers),
+            DataType::Bf16 => by_operator::<Bf16>(how, nans, buffers),
         }
     }
 }
 
+/// Two to a word, each widens where it lies, and no vector has to be shuffled.
 #[inline(always)]
-unsafe fn by_operator<T: Number>(how: Reduction, buffers: Buffers) {
+unsafe fn sum_bf16(buffers: Buffers) {
+    let pair = |a: u32, b: u32| {
+        let half = |shift: u32| {
+            let sum = Bf16((a >> shift) as u16).sum(Bf16((b >> shift) as u16));
+            u32::from(sum.0) << shift
+        };
+        half(0) | half(16)
+    };
+    let whole = buffers.len - buffers.len % size_of::<u32>();
+    // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
+    unsafe {
+        each(buffers, pair);
+        each(buffers.after(whole), Bf16::sum);
+    }
+}
+
+#[inline(always)]
+unsafe fn by_operator<T: Number>(how: Reduction, nans: Nans, buffers: Buffers) {
     // SAFETY: the buffers are valid for `len` bytes, and equal or apart.
     unsafe {
         match how.operator {
             Operator::Sum => each(buffers, T::sum),
             Operator::Product => each(buffers, T::product),
+            Operator::Max if nans == Nans::Lose => each(buffers, T::greater_number),
+            Operator::Min if nans == Nans::Lose => each(buffers, T::lesser_number),
             Operator::Max => each(buffers, T::greater),
             Operator::Min => each(buffers, T::lesser),
             Operator::Average => each(buffers, |a: T, b| a.average(b, how.ranks)),
@@ -109,6 +193,16 @@ trait Number: Copy {
     fn greater(self, other: Self) -> Self;
     fn lesser(self, other: Self) -> Self;
     fn average(self, other: Self, ranks: u32) -> Self;
+
+    #[inline(always)]
+    fn greater_number(self, other: Self) -> Self {
+        self.greater(other)
+    }
+
+    #[inline(always)]
+    fn lesser_number(self, other: Self) -> Self {
+        self.lesser(other)
+    }
 }
 
 macro_rules! integers {
@@ -175,6 +269,18 @@ macro_rules! floats {
             fn lesser(self, other: Self) -> Self {
                 let (a, b) = (Float::widen(self), Float::widen(other));
                 Self::narrow(if (b < a) | b.is_nan() { b } else { a })
+            }
+
+            #[inline(always)]
+            fn greater_number(self, other: Self) -> Self {
+                let (a, b) = (Float::widen(self), Float::widen(other));
+                Self::narrow(if (b > a) | a.is_nan() { b } else { a })
+            }
+
+            #[inline(always)]
+            fn lesser_number(self, other: Self) -> Self {
+                let (a, b) = (Float::widen(self), Float::widen(other));
+                Self::narrow(if (b < a) | a.is_nan() { b } else { a })
             }
 
             #[inline(always)]
@@ -275,6 +381,27 @@ mod tests {
         for bits in 0..=u16::MAX {
             assert!(same(Float::widen(F16(bits)), f16::from_bits(bits).to_f32()), "{bits:#x}");
             assert!(same(Float::widen(Bf16(bits)), bf16::from_bits(bits).to_f32()), "{bits:#x}");
+        }
+    }
+
+    #[test]
+    fn the_quick_sums_of_short_floats_give_the_bits_of_the_plain_one() {
+        // An odd number, so that some are left over for the plain loop.
+        let left: Vec<u16> = (0..=u16::MAX).chain([0x3c01; 7]).collect();
+        for turn in [0, 1, 0x3ff, 0x1401, 0x7fff, 0x8000, 0x8001, 0xabcd] {
+            let right: Vec<_> = left.iter().map(|bits| bits.wrapping_add(turn)).collect();
+            for datatype in [DataType::F16, DataType::Bf16] {
+                let (how, mut sums) =
+                    (Reduction { datatype, operator: Operator::Sum, ranks: 2 }, left.clone());
+                let to = sums.as_mut_ptr().cast();
+                // SAFETY: all three have this length, and `to` is the left one.
+                unsafe { reduce(how, to, to, right.as_ptr().cast(), 2 * right.len()) };
+                let plain = left.iter().zip(&right).map(|(&a, &b)| match datatype {
+                    DataType::F16 => F16(a).sum(F16(b)).0,
+                    _ => Bf16(a).sum(Bf16(b)).0,
+                });
+                assert!(plain.eq(sums), "{datatype:?}, {turn:#x}");
+            }
         }
     }
 

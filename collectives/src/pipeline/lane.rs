@@ -3,7 +3,7 @@
 use super::peers::{Peers, Registration, buffer};
 use super::{AllReduce, Ticket};
 use crate::device::pointer;
-use crate::reduce::{Reduction, reduce};
+use crate::reduce::{Reduction, reduce_as_nccl};
 use crate::schedule::{Message, Place, Space, Step, halving};
 use std::ops::Range;
 use weft_core::transport::{MAX_GROUP, Request};
@@ -144,7 +144,7 @@ impl Lane {
                 let AllReduce { datatype, operator, .. } = segment.call;
                 let how = Reduction { datatype, operator, ranks: 1 };
                 // SAFETY: the operands have arrived, and `to` is one of them or apart from both.
-                unsafe { reduce(how, at(to), at(left), at(right), len) };
+                unsafe { reduce_as_nccl(how, at(to), at(left), at(right), len) };
             }
             // SAFETY: the input and the output hold the segment, and do not overlap.
             Step::Copy { to, from, len } => unsafe {

@@ -49,7 +49,7 @@ pub struct AllReduce {
     pub count: usize,
     /// Their type.
     pub datatype: DataType,
-    /// Any but the average.
+    /// Any but the average. As in NCCL, a maximum or minimum passes over NaNs.
     pub operator: Operator,
 }
 
