@@ -236,10 +236,8 @@ impl Rank {
     /// Makes any later access to the memory a fault.
     pub fn forbid_memory(&self) {
         // SAFETY: the range is this rank's mapping.
-        assert_eq!(
-            unsafe { libc::mprotect(self.memory.cast(), 2 * Self::HALF, libc::PROT_NONE) },
-            0
-        );
+        let status = unsafe { libc::mprotect(self.memory.cast(), 2 * Self::HALF, libc::PROT_NONE) };
+        assert_eq!(status, 0);
     }
 }
 

@@ -12,6 +12,8 @@
 mod butterfly;
 mod direct;
 pub mod halving;
+#[cfg(test)]
+mod halving_tests;
 mod ring;
 #[cfg(test)]
 mod tests;
