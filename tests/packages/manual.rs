@@ -75,6 +75,14 @@ fn generated_abi_page_is_current() {
         page += &format!("| v{version} | {release} | {} |\n", cells.join(" | "));
         (old_members, old_properties) = (members, properties);
     }
+    let collnet = read("plugin-api/abi/src/collnet.rs");
+    page += &format!(
+        "\n## CollNet\n\n\
+         For v11 and v12 the library also exports `ncclCollNetPlugin_vN`, whose members are {}.\n\
+         `regMrDmaBuf`, `iallgather` and `ireducescatter` are null. [CollNet](collnet.md) says when the\n\
+         table offers a device. A vendor's plugin has no such table.\n",
+        c_names(fields(&collnet, "CollNetV12").unwrap().iter())
+    );
     assert_generated("docs/abi.md", &page);
 }
 
