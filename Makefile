@@ -14,7 +14,7 @@ PYTHON_SOURCES = $(filter %.py,$(SOURCES))
 SHELL_SOURCES = $(shell awk 'FNR == 1 && /^\#!.*[\/ ](ba)?sh$$/ { print FILENAME } { nextfile }' $(SOURCES))
 
 .PHONY: all library collectives kernels program run test lint deps generate gpu-verify gpu-compare gpu-failover failover-plot clean
-.PHONY: test-long simulate soak scale bench-failover bench-sick-rails bench-veth bench-long-path speed speed-report
+.PHONY: test-long simulate soak scale bench-failover bench-sick-rails bench-veth bench-long-path
 .PHONY: gpu-grid grid grid-report test-benches
 .PHONY: gpudirect-verify gpu-rdma gpu-train bench-codec bench-compression
 .PHONY: test-conda test-soft-roce
@@ -146,14 +146,6 @@ grid-report: $(VENV)/installed
 
 test-benches: library program $(VENV)/installed
 	$(VENV)/bin/python -m unittest discover --start-directory benches/tests --top-level-directory benches
-
-# The speed table and its plot: about 12 minutes. Delete benches/speed.jsonl to start afresh.
-speed:
-	benches/speed benches/speed.jsonl
-	$(MAKE) speed-report
-
-speed-report: $(VENV)/installed
-	$(VENV)/bin/python benches/speed_report.py benches/speed.jsonl docs/performance.md docs/speed.svg
 
 # Draws the recorded run of gpu-failover. It needs no GPU.
 failover-plot: $(VENV)/installed
