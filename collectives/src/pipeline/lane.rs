@@ -41,8 +41,8 @@ pub struct Lane {
 impl Lane {
     /// `scratch` is the address of the lane's own part of the registered scratch.
     pub fn new(scratch: usize, peers: usize) -> Self {
-        // Two messages each way and a reduction for each peer, or a lone rank's copy.
-        let most = 5 * peers + 1;
+        // The messages each way and a reduction for each peer, or a lone rank's copy.
+        let most = (2 * halving::MAX_RECEIVES_FROM_PEER + 1) * peers + 1;
         let (steps, progress) = (Vec::with_capacity(most), Vec::with_capacity(most));
         Self { scratch, steps, progress, posted: 0, next: 0, unfinished_sends: 0 }
     }

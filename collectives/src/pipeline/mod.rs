@@ -26,8 +26,7 @@ use weft_core::{Context, Error, LINE, Result, error};
 const SEGMENT: usize = 256 << 10;
 const LANES: usize = 8;
 const LANE_SCRATCH: usize = halving::scratch(SEGMENT);
-// A segment has at most two receives from one peer.
-const _: () = assert!(2 * LANES <= MAX_RECEIVES);
+const _: () = assert!(halving::MAX_RECEIVES_FROM_PEER * LANES <= MAX_RECEIVES);
 
 /// Registered memory that is lent to a call.
 #[derive(Clone, Copy, Debug)]

@@ -11,12 +11,33 @@
 //! the output must not overlap.
 
 use super::butterfly::{Round, rounds};
-use super::{Place, Space, Step, receive, send};
+use super::{Place, Space, Step};
 use weft_core::LINE;
 
 /// A message's fixed cost, as the number of bytes that take as long. Over TCP a short message
 /// costs its sender about 5 µs, and each 32 KiB about 7 µs more. All ranks must use the same.
 const MESSAGE_COST: usize = 24 << 10;
+
+/// TCP sends up to this much with no credit from the receiver. All ranks must use the same.
+const UNCREDITED: usize = 32 << 10;
+
+/// The most receives from one peer in an all-reduce: two ranges, each in two messages.
+pub const MAX_RECEIVES_FROM_PEER: usize = 4;
+
+/// The messages that carry a range: two if that spares it the wait for a credit, or else one.
+fn messages(place: Place, len: usize) -> impl Iterator<Item = (Place, usize)> {
+    let is_cut = (UNCREDITED + 1..=2 * UNCREDITED).contains(&len);
+    let first = if is_cut { (len / 2).next_multiple_of(LINE) } else { len };
+    [(place, first)].into_iter().chain(is_cut.then(|| (place.plus(first), len - first)))
+}
+
+fn send(peer: usize, place: Place, len: usize) -> impl Iterator<Item = Step> {
+    messages(place, len).map(move |(place, len)| super::send(peer, place, len))
+}
+
+fn receive(peer: usize, place: Place, len: usize) -> impl Iterator<Item = Step> {
+    messages(place, len).map(move |(place, len)| super::receive(peer, place, len))
+}
 
 /// The most scratch that an all-reduce of `len` bytes uses, on any number of ranks.
 pub const fn scratch(len: usize) -> usize {
@@ -61,7 +82,7 @@ pub fn all_reduce(rank: usize, ranks: usize, len: usize, steps: &mut Vec<Step>) 
     let is_exchange = |round: &Round| round.sent.is_some() && round.received.is_some();
     let pairing = own_rounds(rank, ranks).next().filter(|round| !is_exchange(round));
     if let Some(Round { peer, sent: Some(_), .. }) = pairing {
-        return steps.extend([send(peer, input, len), receive(peer, output, len)]);
+        return steps.extend(send(peer, input, len).chain(receive(peer, output, len)));
     }
     if let Some(Round { peer, .. }) = pairing {
         partial.absorb(peer, false);
@@ -70,7 +91,7 @@ pub fn all_reduce(rank: usize, ranks: usize, len: usize, steps: &mut Vec<Step>) 
     let exchanges = butterfly_size(ranks).ilog2() as usize + if trio.is_some() { 2 } else { 0 };
     let peers = own_rounds(rank, ranks).filter(is_exchange).map(|round| round.peer);
     partial.meet(peers, trio, exchanges);
-    steps.extend(pairing.map(|round| send(round.peer, output, len)));
+    steps.extend(pairing.into_iter().flat_map(|round| send(round.peer, output, len)));
 }
 
 /// The range that a rank is still responsible for, combined over the ranks that it has heard of.
@@ -99,7 +120,7 @@ impl Partial<'_> {
         let later = exchanges - 1;
         // Halving adds one message, and takes half of the bytes off each later exchange.
         if later * self.len / 2 <= MESSAGE_COST {
-            self.steps.push(send(peer, self.place, self.len));
+            self.steps.extend(send(peer, self.place, self.len));
             self.absorb(peer, later == 0);
             return self.meet(peers, trio, later);
         }
@@ -107,21 +128,21 @@ impl Partial<'_> {
         let (low, high) = (0..cut, cut..self.len);
         let (kept, given) = if self.rank < peer { (low, high) } else { (high, low) };
         let result = Space::Output.at(self.start);
-        self.steps.push(send(peer, self.place.plus(given.start), given.len()));
+        self.steps.extend(send(peer, self.place.plus(given.start), given.len()));
         self.place = self.place.plus(kept.start);
         self.start += kept.start;
         self.len = kept.len();
         self.absorb(peer, false);
         self.meet(peers, trio, later);
-        self.steps.push(send(peer, result.plus(kept.start), kept.len()));
-        self.steps.push(receive(peer, result.plus(given.start), given.len()));
+        self.steps.extend(send(peer, result.plus(kept.start), kept.len()));
+        self.steps.extend(receive(peer, result.plus(given.start), given.len()));
     }
 
     /// Receives the range from `peer`, into scratch that nothing else uses.
     fn receive(&mut self, peer: usize) -> Place {
         let theirs = Space::Scratch.at(self.scratch_used);
         self.scratch_used += self.len.next_multiple_of(LINE);
-        self.steps.push(receive(peer, theirs, self.len));
+        self.steps.extend(receive(peer, theirs, self.len));
         theirs
     }
 
@@ -139,7 +160,7 @@ impl Partial<'_> {
         let Self { rank, place: ours, len, .. } = *self;
         // Each starts with the next, so that no member is the last to hear from both.
         let others = trio.into_iter().cycle().skip_while(|&member| member != rank).skip(1).take(2);
-        self.steps.extend(others.map(|peer| send(peer, ours, len)));
+        self.steps.extend(others.flat_map(|peer| send(peer, ours, len)));
         let [first, second, third] =
             trio.map(|member| if member == rank { ours } else { self.receive(member) });
         let to = Space::Output.at(self.start);

@@ -1,6 +1,6 @@
 //! Runs the halving schedule on symbols, one for each line of memory.
 
-use super::halving::{all_reduce, peers, scratch};
+use super::halving::{MAX_RECEIVES_FROM_PEER, all_reduce, peers, scratch};
 use super::{Place, Space, Step};
 use std::collections::{HashMap, VecDeque};
 use weft_core::LINE;
@@ -35,6 +35,10 @@ impl Rank {
     fn new(rank: usize, ranks: usize, len: usize) -> Self {
         let (mut steps, id) = (Vec::new(), hash(rank as u64));
         all_reduce(rank, ranks, len, &mut steps);
+        for peer in peers(rank, ranks) {
+            let is_from = |step: &&Step| matches!(step, Step::Receive(it) if it.peer == peer);
+            assert!(steps.iter().filter(is_from).count() <= MAX_RECEIVES_FROM_PEER);
+        }
         let mut memory =
             [len, len, scratch(len)].map(|it| vec![Cell::default(); it.div_ceil(LINE)]);
         for (line, cell) in memory[Space::Input as usize].iter_mut().enumerate() {
@@ -137,19 +141,27 @@ fn a_thousand_ranks_have_a_dozen_peers_at_most() {
     }
 }
 
+/// The KiB in each message that the last rank sends.
+fn sent(ranks: usize, kib: usize) -> Vec<usize> {
+    let mut steps = Vec::new();
+    all_reduce(ranks - 1, ranks, kib << 10, &mut steps);
+    steps.retain(|step| matches!(step, Step::Send(_)));
+    steps.iter().map(|step| step.len() >> 10).collect()
+}
+
 #[test]
 fn a_range_is_halved_only_while_that_saves_more_than_a_message() {
-    let sent = |ranks, kib: usize| -> Vec<usize> {
-        let mut steps = Vec::new();
-        all_reduce(ranks - 1, ranks, kib << 10, &mut steps);
-        steps.retain(|step| matches!(step, Step::Send(_)));
-        steps.iter().map(|step| step.len() >> 10).collect()
-    };
     assert_eq!(sent(2, 256), [256]);
-    assert_eq!(sent(3, 64), [64, 64]);
+    assert_eq!(sent(3, 96), [96, 96]);
     assert_eq!(sent(4, 32), [32, 32]);
     assert_eq!(sent(4, 64), [32, 32, 32]);
     assert_eq!(sent(6, 64), [32, 32, 32, 32]);
     assert_eq!(sent(8, 16), [16, 16, 16]);
-    assert_eq!(sent(8, 128), [64, 32, 32, 32, 64]);
+    assert_eq!(sent(8, 192), [96, 24, 24, 24, 24, 24, 24, 96]);
+}
+
+#[test]
+fn a_message_is_cut_in_two_only_if_neither_half_then_needs_a_credit() {
+    assert_eq!([32, 34, 64, 66].map(|kib| sent(2, kib)), [&[32][..], &[17, 17], &[32, 32], &[66]]);
+    assert_eq!(sent(8, 128), [32; 7]);
 }
