@@ -38,11 +38,12 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 /// Run a command with NCCL set to use Weft
 ///
 /// Sets NCCL_NET_PLUGIN to the library beside this program, NCCL_NET=weft so that falling back is
-/// an error, and NCCL_NET_PLUGIN_REF_COUNT=1 so that the library stays loaded. Unless
-/// NCCL_DEBUG is set, NCCL_DEBUG=WARN shows warnings. On EFA and Slingshot it also sets what the
-/// fabric needs, such as NCCL_PROTO for GPUDirect, unless the environment or an nccl.conf does. The
-/// command replaces this process, so signals and the exit status are its own. With --json, prints
-/// the command and those variables instead of running it.
+/// an error, and NCCL_NET_PLUGIN_REF_COUNT=1 so that the library stays loaded. Unless the
+/// environment or an nccl.conf sets them, it also sets NCCL_DEBUG=WARN to show warnings,
+/// NCCL_COLLNET_ENABLE=1 to let Weft reduce on the hosts, and on EFA and Slingshot what the fabric
+/// needs, such as NCCL_PROTO for GPUDirect. The command replaces this process, so signals and the
+/// exit status are its own. With --json, prints the command and those variables instead of running
+/// it.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -79,8 +80,10 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
         ("NCCL_NET".into(), "weft".into()),
         ("NCCL_NET_PLUGIN_REF_COUNT".into(), "1".into()),
     ]);
-    if config.raw("NCCL_DEBUG").is_none() {
-        variables.push(("NCCL_DEBUG".into(), "WARN".into()));
+    for (name, value) in [("NCCL_DEBUG", "WARN"), ("NCCL_COLLNET_ENABLE", "1")] {
+        if config.raw(name).is_none() {
+            variables.push((name.into(), value.into()));
+        }
     }
     if output.json {
         let command: Vec<_> = args.command.iter().map(|word| word.to_string_lossy()).collect();

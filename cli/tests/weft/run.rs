@@ -27,6 +27,18 @@ fn warnings_are_shown_unless_the_user_chose_a_level() {
 }
 
 #[test]
+fn collnet_is_enabled_unless_the_user_has_chosen() {
+    let enabled = |name: &str, value: &std::ffi::OsStr| {
+        run(weft("run sh -c").arg("echo $NCCL_COLLNET_ENABLE").env(name, value)).exits(0).stdout
+    };
+    let file = tempfile::NamedTempFile::new().unwrap();
+    assert_eq!(enabled("NCCL_CONF_FILE", file.path().as_ref()), "1\n");
+    assert_eq!(enabled("NCCL_COLLNET_ENABLE", "0".as_ref()), "0\n");
+    fs::write(&file, "NCCL_COLLNET_ENABLE=0\n").unwrap();
+    assert_eq!(enabled("NCCL_CONF_FILE", file.path().as_ref()), "\n");
+}
+
+#[test]
 fn the_command_takes_over_the_process_and_so_its_signals() {
     let mut running = Running::start(weft("run -- sh -c").arg("echo $$"));
     let pid = running.child().id();

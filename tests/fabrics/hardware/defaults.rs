@@ -147,7 +147,9 @@ fn weft_run_leaves_alone_what_the_user_has_chosen() {
     with_stand_ins(&[LIBFABRIC], || {
         let added = |settings: &[(&str, &str)]| {
             let mut all = weft(CXI, &["run", "true"], settings)["environment"].take();
-            let is_usual = |name: &str| name.starts_with("NCCL_NET") || name == "NCCL_DEBUG";
+            let is_usual = |name: &str| {
+                name.starts_with("NCCL_NET") || matches!(name, "NCCL_DEBUG" | "NCCL_COLLNET_ENABLE")
+            };
             all.as_object_mut().unwrap().retain(|name, _| !is_usual(name));
             all
         };
