@@ -323,6 +323,10 @@ unsafe impl<A: Link, B: Link> Link for Either<A, B> {
         on_either!(self, link => link.has_copied_puts())
     }
 
+    fn wants_puts(&self) -> bool {
+        on_either!(self, link => link.wants_puts())
+    }
+
     fn acknowledged_bytes(&self) -> Option<u64> {
         on_either!(self, link => link.acknowledged_bytes())
     }

@@ -7,11 +7,13 @@ mod flag_order;
 mod footprint;
 mod load;
 mod long_paths;
+mod medium;
 mod messages;
 mod paths;
 mod relay;
 mod sharing;
 mod strangers;
+mod workers;
 
 use std::collections::BTreeSet;
 use weft_conformance::Pages;

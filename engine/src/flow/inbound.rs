@@ -60,8 +60,9 @@ pub struct Inbound {
     assembly: Assembly,
     seen: u64,
     matched: u64,
-    /// The cost of what has been seen or matched since the last acknowledgement.
+    /// The cost of what has been seen since the last acknowledgement, or matched if that is more.
     unacknowledged: u64,
+    acknowledged_match: u64,
     /// The buffers filled by puts that the sender has not been told of.
     unreported: VecDeque<u64>,
     unreported_bytes: usize,
@@ -98,6 +99,7 @@ impl Inbound {
             seen: first_sequence,
             matched: first_sequence,
             unacknowledged: 0,
+            acknowledged_match: first_sequence,
             unreported: VecDeque::new(),
             unreported_bytes: 0,
             filled_by_puts: 0,
@@ -168,8 +170,8 @@ impl Inbound {
             let len = early.payload.len();
             lookup(&mut self.buffers, buffer).fill(early.payload)?;
             self.unexpected.trim();
-            self.unacknowledged += cost(len);
             self.complete_eager(buffer, len);
+            self.unacknowledged = self.unacknowledged.max(self.matched - self.acknowledged_match);
         }
         Ok(())
     }
@@ -367,7 +369,7 @@ impl Inbound {
     #[inline(always)]
     pub fn urgency(&self) -> Urgency {
         if !self.posting_makes_news() && self.unreported.is_empty() {
-            // The window holds three of the longest messages, so the sender still has room.
+            // The window holds several of the longest messages, so the sender still has room.
             return Urgency::None;
         }
         let credited = self.credited.max(self.first_open);
@@ -411,7 +413,7 @@ impl Inbound {
 
     #[inline]
     pub fn acknowledge(&mut self) -> FlowRecord<'static> {
-        self.unacknowledged = 0;
+        (self.unacknowledged, self.acknowledged_match) = (0, self.matched);
         FlowRecord::Ack { seen: self.seen, matched: self.matched }
     }
 

@@ -26,3 +26,4 @@ pub use parts::{Allowance, Burst, RunOfPuts};
 pub use pieces::{Piece, PieceSizes, PutId};
 pub use receiver::ReceiveFlow;
 pub use sender::{SendEvent, SendFlow};
+pub use window::EagerLimits;

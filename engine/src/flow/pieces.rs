@@ -9,7 +9,8 @@ use weft_core::fabric::Tuning;
 
 /// Pieces start on page boundaries of an aligned buffer, and so on whole lines.
 const ALIGNMENT: usize = 32 * LINE;
-/// Over several rails, pieces are at most this long, so that even one message is shared.
+/// Over several rails, pieces are at most this long, so that even one message is shared. Pieces
+/// that grew with the load would be quicker on equal rails, but slower on uneven ones.
 const STRIPED_BYTES: usize = 128 << 10;
 
 /// What decides the length of pieces.
@@ -21,19 +22,20 @@ pub struct PieceSizes {
 }
 
 impl PieceSizes {
-    /// The length of all but the last piece of a message.
+    /// The length of all but the last piece of a message. A flow that `is_streaming` keeps a
+    /// link's threads busy as it is, and short pieces would only add system calls.
     #[inline]
-    pub fn for_message(&self, len: usize) -> usize {
-        let pieces = len.div_ceil(self.preferred(len)).min(MAX_PIECES);
+    pub fn for_message(&self, len: usize, is_streaming: bool) -> usize {
+        let pieces = len.div_ceil(self.preferred(len, is_streaming)).min(MAX_PIECES);
         len.div_ceil(pieces).next_multiple_of(ALIGNMENT)
     }
 
     #[inline]
-    fn preferred(&self, message: usize) -> usize {
+    fn preferred(&self, message: usize, is_streaming: bool) -> usize {
         let Tuning { piece_bytes, short_piece_bytes, least_share_bytes, .. } = self.tuning;
         let quarter = message.div_ceil(4);
-        let len =
-            short_piece_bytes.map_or(piece_bytes, |short| quarter.max(short).min(piece_bytes));
+        let short = short_piece_bytes.filter(|_| !is_streaming);
+        let len = short.map_or(piece_bytes, |short| quarter.max(short).min(piece_bytes));
         if self.rails < 2 {
             return len;
         }

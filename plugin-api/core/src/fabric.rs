@@ -62,10 +62,14 @@ pub struct Tuning {
     /// Host messages up to this size travel inside a note, with no wait for the receiver. At most
     /// 64 KiB. The engine uses 0 where the receiving device reaches GPU memory.
     pub eager_limit: usize,
+    /// For links on which a put gains from threads, rails or compression. Messages longer than this
+    /// are eager only where they would arrive sooner, and never while the link
+    /// [wants puts](Link::wants_puts).
+    pub short_eager_limit: Option<usize>,
     /// Longer messages are cut into puts of about this size.
     pub piece_bytes: usize,
     /// For links that move several puts at once. A message too short for four whole pieces is still
-    /// cut in up to four, of about this size or more.
+    /// cut in up to four, of about this size or more, unless its connection has several under way.
     pub short_piece_bytes: Option<usize>,
     /// Raises the default of `WEFT_TIMEOUT` to this, where the fabric's own settings ask to outlive
     /// longer outages.
@@ -86,6 +90,7 @@ impl Tuning {
     pub const fn new(eager_limit: usize, piece_bytes: usize) -> Self {
         Self {
             eager_limit,
+            short_eager_limit: None,
             piece_bytes,
             short_piece_bytes: None,
             min_timeout: Duration::ZERO,
@@ -450,6 +455,12 @@ pub unsafe trait Link: Send + 'static {
     /// Whether every put that the link has reported sent was copied, so that its source may change
     /// before it has landed. Over a long path, the engine then completes such sends early.
     fn has_copied_puts(&self) -> bool {
+        false
+    }
+
+    /// Whether messages above [`Tuning::short_eager_limit`] should be puts for now, as when the link
+    /// would compress them.
+    fn wants_puts(&self) -> bool {
         false
     }
 

@@ -144,6 +144,10 @@ unsafe impl<L: Stageable> Link for StagedLink<L> {
         self.inner.has_copied_puts()
     }
 
+    fn wants_puts(&self) -> bool {
+        self.inner.wants_puts()
+    }
+
     fn acknowledged_bytes(&self) -> Option<u64> {
         self.inner.acknowledged_bytes()
     }

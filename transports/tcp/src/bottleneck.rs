@@ -1,4 +1,5 @@
-//! Tells whether the network or the CPU limits a link, which decides whether compression pays.
+//! Tells whether the network or the CPU limits a link, which decides whether compression pays, and
+//! whether workers do.
 //!
 //! Some time after a put, about as long as compressing and decompressing it would take, the link
 //! looks at its sockets. If bytes are still waiting for the network, fewer would have arrived
@@ -14,6 +15,8 @@ const CODEC_BYTES_PER_MICROSECOND: u64 = 1500;
 const SHORTEST_WAIT: Duration = Duration::from_micros(100);
 /// While the answer is clear, puts start no more than one look in this time.
 const PAUSE: Duration = Duration::from_millis(2);
+/// An answer is in doubt after this long without a look.
+const STALE: Duration = Duration::from_millis(100);
 /// The weight of the newest look.
 const WEIGHT: f32 = 1.0 / 8.0;
 /// The shares of looks that found a queue, at which compression starts and stops. They are far
@@ -83,6 +86,18 @@ impl Bottleneck {
     #[inline]
     pub fn is_looking(&self) -> bool {
         self.next_look.is_some()
+    }
+
+    /// Whether most recent looks have found a queue.
+    #[inline]
+    pub fn has_lasting_queue(&self) -> bool {
+        self.share > START_SHARE
+    }
+
+    /// Whether further puts might start compression, or show that it pays again.
+    pub fn is_in_doubt(&self, now: Instant) -> bool {
+        let is_stale = !self.is_looking() && now >= self.paused_until + STALE;
+        is_stale || (!self.is_network && self.share > CLEAR)
     }
 
     /// Looks if it is time, and then says whether the network is the limit. `queued` counts the

@@ -78,10 +78,9 @@ pub fn share(env: &Env) -> usize {
     (of_host.unwrap_or(0).max(allowed) / local_ranks(env)).clamp(1, allowed)
 }
 
-/// NCCL's proxy thread spins on one core and the application needs another, so with two or fewer
-/// a worker would only take turns with them.
+/// NCCL's proxy thread spins on one core. The application's threads mostly wait for the GPU.
 pub fn workers_for(cores: usize) -> usize {
-    if cores <= 2 { 0 } else { (cores - 1).min(MAX_DEFAULT_WORKERS) }
+    (cores - 1).min(MAX_DEFAULT_WORKERS)
 }
 
 #[cfg(test)]

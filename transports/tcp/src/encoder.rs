@@ -16,6 +16,8 @@ const SKIPPED_BYTES: usize = 2 * MAX_ASIDE;
 pub struct Encoding {
     pub is_summed: bool,
     compresses: AtomicBool,
+    /// The last block that was tried did not shrink.
+    is_in_vain: AtomicBool,
     bytes_before: AtomicU64,
     bytes_after: AtomicU64,
 }
@@ -30,11 +32,19 @@ impl Encoding {
         self.compresses.store(compresses, Relaxed);
     }
 
+    fn compresses(&self) -> bool {
+        self.compresses.load(Relaxed)
+    }
+
+    pub fn is_shrinking_puts(&self) -> bool {
+        self.compresses() && !self.is_in_vain.load(Relaxed)
+    }
+
     /// Whether `put` is likely to be one frame, and to keep a worker long with its checksum.
     pub fn is_worth_summing_early(&self, put: &Outgoing) -> bool {
         let is_one_long_frame =
             (MAX_ASIDE..=QUANTUM).contains(&(put.header.len as usize)) && !put.is_polled;
-        is_one_long_frame && self.is_summed && !self.compresses.load(Relaxed)
+        is_one_long_frame && self.is_summed && !self.compresses()
     }
 
     /// The bytes that were compressed, before and after.
@@ -90,7 +100,7 @@ impl Encoder {
             }
         };
         let mut limit = if put.is_polled { MAX_ASIDE } else { QUANTUM };
-        if left >= MIN_COMPRESSED_BYTES && self.encoding.compresses.load(Relaxed) {
+        if left >= MIN_COMPRESSED_BYTES && self.encoding.compresses() {
             let part = &rest[..left.min(MAX_ASIDE)];
             if let Some(block) = self.compress(part) {
                 return frame(Kind::CompressedPut, part.len(), block, None);
@@ -106,7 +116,9 @@ impl Encoder {
         if self.block.len() < part.len() {
             self.block.resize(part.len(), 0);
         }
-        let len = weft_codec::compress(part, &mut self.block)?;
+        let len = weft_codec::compress(part, &mut self.block);
+        self.encoding.is_in_vain.store(len.is_none(), Relaxed);
+        let len = len?;
         self.encoding.bytes_before.fetch_add(part.len() as u64, Relaxed);
         self.encoding.bytes_after.fetch_add(len as u64, Relaxed);
         Some(&self.block[..len])

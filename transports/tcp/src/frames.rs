@@ -12,6 +12,10 @@ pub const HEADER: usize = 32;
 /// The part of a header that its own checksum covers.
 const FIELDS: usize = HEADER - size_of::<u32>();
 
+/// The flags of a header.
+const SUMMED: u16 = 1;
+const NETWORK_BOUND: u16 = 2;
+
 /// One call returns to its caller after about this many bytes, and no frame carries more.
 pub const QUANTUM: usize = 512 << 10;
 /// The most that a frame carries if it must be read aside: compressed, or for a polled buffer.
@@ -80,7 +84,9 @@ impl Header {
         let mut bytes = [0; HEADER];
         let (fields, own_checksum) = bytes.split_at_mut(FIELDS);
         let mut writer = Writer::new(fields);
-        writer.put(kind as u8).put(put.slot).put(u16::from(checksum.is_some()));
+        let flags = (SUMMED * u16::from(checksum.is_some()))
+            | (NETWORK_BOUND * u16::from(put.is_network_bound));
+        writer.put(kind as u8).put(put.slot).put(flags);
         writer.put(put.len).put(put.offset).put(put.stamp);
         writer.put(body_len).put(part_len).put(checksum.unwrap_or(0));
         own_checksum.copy_from_slice(&crc32c(fields).to_le_bytes());
@@ -95,11 +101,12 @@ impl Header {
             return Ok(None);
         }
         let mut reader = Reader::new(fields);
-        let (kind, slot, is_summed): (u8, u8, u16) = (reader.get()?, reader.get()?, reader.get()?);
+        let (kind, slot, flags): (u8, u8, u16) = (reader.get()?, reader.get()?, reader.get()?);
+        let (len, offset, stamp) = (reader.get()?, reader.get()?, reader.get()?);
         let put =
-            PutHeader { slot, len: reader.get()?, offset: reader.get()?, stamp: reader.get()? };
+            PutHeader { slot, len, offset, stamp, is_network_bound: flags & NETWORK_BOUND != 0 };
         let (body_len, part_len) = (reader.get()?, reader.get()?);
-        let checksum = Some(reader.get()?).filter(|_| is_summed != 0);
+        let checksum = Some(reader.get()?).filter(|_| flags & SUMMED != 0);
         let kind = Kind::decode(kind)
             .ok_or_else(|| error!(Remote, "the peer sent a frame of the unknown kind {kind}"))?;
         Ok(Some(Self { kind, put, body_len, part_len, checksum }))

@@ -110,7 +110,13 @@ fn spell_frames(mut script: &[u8]) -> Vec<u8> {
         use Kind::*;
         let kinds = [Note, Put, Ping, EndOfStream, CompressedPut, Refusal];
         let (len, part_len) = (2 * u32::from(len), 2 * u32::from(part_len));
-        let put = PutHeader { slot, len, offset: offset.into(), stamp: stamp.into() };
+        let put = PutHeader {
+            slot,
+            len,
+            offset: offset.into(),
+            stamp: stamp.into(),
+            ..PutHeader::default()
+        };
         let header =
             Header { put, part_len, ..Header::bare(kinds[usize::from(kind) % kinds.len()]) };
         let body;

@@ -38,6 +38,10 @@ impl<J> Handoff<J> {
         is_taken
     }
 
+    pub fn has_spinning_worker(&self) -> bool {
+        self.spinning.load(Relaxed) > 0
+    }
+
     /// Whether a spin should end.
     pub fn has_jobs(&self) -> bool {
         self.has_jobs.load(Relaxed)

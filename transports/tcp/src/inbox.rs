@@ -108,6 +108,7 @@ pub struct Inbox {
     body: Option<Body>,
     /// Holds a body that cannot go straight to its place, and after it what that decompresses to.
     aside: Vec<u8>,
+    bytes_read: u64,
     is_corrupt: bool,
 }
 
@@ -115,7 +116,19 @@ impl Inbox {
     /// No frame but a put's may be longer than `capacity`.
     pub fn new(capacity: usize) -> Self {
         let bytes = ByteQueue::new(capacity);
-        Self { bytes, landing: None, body: None, aside: Vec::new(), is_corrupt: false }
+        Self {
+            bytes,
+            landing: None,
+            body: None,
+            aside: Vec::new(),
+            bytes_read: 0,
+            is_corrupt: false,
+        }
+    }
+
+    #[inline]
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read
     }
 
     /// Whether a read has failed because bytes changed on the way.
@@ -167,6 +180,7 @@ impl Inbox {
                 }
             };
             if received.len > 0 {
+                self.bytes_read += received.len as u64;
                 self.parse(recipient)?;
             }
             if !received.has_more {

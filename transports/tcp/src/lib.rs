@@ -7,6 +7,7 @@
 //! On each socket an encoder cuts puts into frames, sums them and may compress them. Below the
 //! frames, the socket's wire encrypts its bytes if there is a key.
 
+mod acknowledger;
 mod address;
 mod addressing;
 mod bottleneck;
@@ -28,6 +29,7 @@ mod interfaces;
 mod lending;
 mod link;
 mod listener;
+mod load;
 mod misrouting;
 mod neighbour;
 mod outbox;
@@ -93,7 +95,7 @@ impl Tcp {
         let settings = Settings {
             workers: Some(Count(0)),
             streams: Some(Count(0)),
-            eager_limit: Bytes(0),
+            eager_limit: Some(Bytes(0)),
             ..Settings::read(env)?
         };
         Self::with_settings(settings, env, Purpose::SideChannel, report)
@@ -132,7 +134,7 @@ impl Tcp {
 
     /// Whether its links carry nothing but short notes, as another transport's out-of-band channels.
     fn is_control_only(&self) -> bool {
-        self.streams == 0 && self.pools.workers() == 0 && self.settings.eager_limit.0 == 0
+        self.streams == 0 && self.pools.workers() == 0 && self.settings.longest_eager() == 0
     }
 }
 
@@ -161,7 +163,9 @@ impl Fabric for Tcp {
         let Settings { eager_limit, chunk, .. } = *self.settings;
         // Unless streams can share a message, cutting it only adds system calls.
         let piece = if self.streams <= 1 { 1 << 20 } else { 256 << 10 };
-        let mut tuning = Tuning::new(eager_limit.0, chunk.map_or(piece, |bytes| bytes.0));
+        let piece = chunk.map_or(piece, |bytes| bytes.0);
+        let mut tuning = Tuning::new(self.settings.longest_eager(), piece);
+        tuning.short_eager_limit = eager_limit.is_none().then_some(16 << 10);
         // Short pieces spend CPU time to save latency, so they need cores to spare. One of this size
         // leaves with its header as a single packet, which the kernel limits to 64 KiB.
         if chunk.is_none() && self.streams.min(self.pools.workers()) >= STREAMS_FOR_SHORT_PIECES {

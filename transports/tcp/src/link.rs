@@ -1,6 +1,7 @@
 //! An open link.
 
 use crate::Tcp;
+use crate::acknowledger::Acknowledger;
 use crate::bottleneck::Bottleneck;
 use crate::connector::Connector;
 use crate::dial::{Dialled, PathUser};
@@ -31,6 +32,8 @@ use weft_core::{Error, ErrorKind, Result, error};
 
 /// The control socket's room for frames besides one of the longest.
 const SLACK: usize = 2048;
+/// From this length, a note gains more from not being copied than from sharing a system call.
+const LONG_NOTE_BYTES: usize = 8 << 10;
 /// The puts that may wait on the control socket. As many more may be written and await a poll.
 const INLINE_PUTS: usize = 64;
 /// As many quanta are more than any socket's buffer holds.
@@ -72,8 +75,10 @@ pub struct TcpLink {
     control: Connected,
     wire: Wire,
     encoding: Arc<Encoding>,
-    /// At the end that dialled, if it decides when to compress.
+    /// At the end that dialled.
     bottleneck: Option<Bottleneck>,
+    may_compress: bool,
+    acknowledger: Acknowledger,
     /// Since when it has held buffers that nothing seems to need.
     idle_buffers_since: Option<Duration>,
     /// A write failed. The peer's last notes may still be unread, so it is reported after them.
@@ -129,7 +134,7 @@ impl TcpLink {
         let least_round_trip = socket::least_round_trip(&control);
         suit_control(&control, settings, least_round_trip)?;
         let short = HEADER + NOTE_BYTES + SLACK;
-        let long = short + settings.eager_limit.0;
+        let long = short + settings.longest_eager();
         let (inbox_bytes, outbox_bytes, inline_puts) =
             if receives { (long, short, 0) } else { (short, long, INLINE_PUTS) };
         let inline_limit = match tcp.streams {
@@ -141,7 +146,7 @@ impl TcpLink {
         let compresses = settings.compression == Some(true);
         let encoding = Arc::new(Encoding::new(settings.checksum && is_clear, compresses));
         // Lengths show through encryption, and those of compressed frames tell of their content.
-        let decides = settings.compression.is_none() && is_clear && !receives;
+        let may_compress = settings.compression.unwrap_or(is_clear);
         Ok(Self {
             outbound: None,
             inbound: None,
@@ -153,7 +158,9 @@ impl TcpLink {
             control,
             wire,
             encoding,
-            bottleneck: decides.then(|| Bottleneck::new(Instant::now())),
+            bottleneck: (!receives).then(|| Bottleneck::new(Instant::now())),
+            may_compress,
+            acknowledger: Acknowledger::default(),
             idle_buffers_since: None,
             write_error: None,
             has_unacknowledged: false,
@@ -191,7 +198,10 @@ impl TcpLink {
             awaits_first_note: &mut self.awaits_first_note,
             sink,
         };
-        match inbox.read(self.control.as_raw_fd(), &mut self.wire, &mut recipient) {
+        let before = inbox.bytes_read();
+        let outcome = inbox.read(self.control.as_raw_fd(), &mut self.wire, &mut recipient);
+        self.acknowledger.handle_read(&self.control, inbox.bytes_read() > before);
+        match outcome {
             Ok(true) => Ok(()),
             Ok(false) => Err(error!(Remote, "the peer closed the socket")),
             Err(error) => {
@@ -229,7 +239,9 @@ impl TcpLink {
     #[inline(always)]
     unsafe fn add_put(&mut self, put: Put<'_, ()>, may_lend: bool) -> Result<Posted> {
         let (len, offset) = (put.source.len as u32, put.offset as u32);
-        let header = PutHeader { slot: put.target.address as u8, len, offset, stamp: put.stamp };
+        let is_network_bound = self.bottleneck.as_ref().is_some_and(Bottleneck::has_lasting_queue);
+        let (slot, stamp) = (put.target.address as u8, put.stamp);
+        let header = PutHeader { slot, len, offset, stamp, is_network_bound };
         let source = put.source.address.expose_provenance();
         let outgoing = Outgoing {
             header,
@@ -283,21 +295,20 @@ impl TcpLink {
     }
 
     #[inline]
-    fn choose_compression(&mut self) {
-        let Some(bottleneck) = self.bottleneck.as_mut().filter(|it| it.is_looking()) else {
-            return;
-        };
+    fn find_bottleneck(&mut self) {
+        let Some(mut bottleneck) = self.bottleneck.take_if(|it| it.is_looking()) else { return };
         let queued = || {
             let of_streams = self.outbound.as_ref().map_or(0, |it| it.queued_for_network());
             socket::queued_for_network(&self.control) + of_streams
         };
-        let acknowledged = || {
-            let of_streams = self.outbound.as_ref().map_or(0, |it| it.acknowledged_bytes());
-            socket::acknowledged_bytes(&self.control) + of_streams + self.past_bytes
-        };
-        if let Some(is_network) = bottleneck.look(Instant::now(), queued, acknowledged) {
+        let acknowledged = || self.acknowledged_bytes().unwrap_or(0);
+        if let Some(is_network) = bottleneck.look(Instant::now(), queued, acknowledged)
+            && self.may_compress
+            && self.settings.compression.is_none()
+        {
             self.encoding.set_compression(is_network);
         }
+        self.bottleneck = Some(bottleneck);
     }
 
     fn has_buffers(&self) -> bool {
@@ -437,6 +448,12 @@ unsafe impl Link for TcpLink {
 
     #[inline]
     fn tell(&mut self, note: &[u8]) -> Result<Posted> {
+        if note.len() >= LONG_NOTE_BYTES && self.outbox.is_empty() && self.write_error.is_none() {
+            self.has_unacknowledged = true;
+            self.write_error =
+                self.outbox.write_note(note, self.control.as_raw_fd(), &mut self.wire).err();
+            return Ok(Posted::Yes);
+        }
         if !self.outbox.add_note(note) {
             self.write();
             if !self.outbox.add_note(note) {
@@ -480,7 +497,7 @@ unsafe impl Link for TcpLink {
 
     #[inline]
     fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
-        self.choose_compression();
+        self.find_bottleneck();
         self.write();
         if let Some(streams) = &mut self.outbound {
             streams.drive();
@@ -547,6 +564,12 @@ unsafe impl Link for TcpLink {
     #[inline]
     fn has_copied_puts(&self) -> bool {
         self.least_round_trip >= LONG_PATH
+    }
+
+    fn wants_puts(&self) -> bool {
+        let is_in_doubt = |it: &Bottleneck| it.is_in_doubt(Instant::now());
+        self.encoding.is_shrinking_puts()
+            || (self.may_compress && self.bottleneck.as_ref().is_some_and(is_in_doubt))
     }
 
     fn acknowledged_bytes(&self) -> Option<u64> {

@@ -49,11 +49,27 @@ impl Outbox {
     pub fn add_note(&mut self, note: &[u8]) -> bool {
         let fits = self.bytes.room() >= HEADER + note.len();
         if fits {
-            let is_summed = self.encoder.encoding.is_summed;
-            self.bytes.push(&Header::bare(Kind::Note).with_body(note, is_summed).encode());
+            self.bytes.push(&self.header_of(note));
             self.bytes.push(note);
         }
         fits
+    }
+
+    #[inline]
+    fn header_of(&self, note: &[u8]) -> [u8; HEADER] {
+        Header::bare(Kind::Note).with_body(note, self.encoder.encoding.is_summed).encode()
+    }
+
+    /// Writes `note`, and queues only what the socket does not take. The outbox must be empty.
+    pub fn write_note(&mut self, note: &[u8], socket: RawFd, wire: &mut Wire) -> Result<()> {
+        let header = self.header_of(note);
+        // SAFETY: the vectors are `header` and `note`, and `bytes` keeps what is not taken.
+        let written = unsafe { wire.send(socket, &[iovec_of(&header), iovec_of(note)]) };
+        // After a failure the note stays queued too, so that nobody takes it for sent.
+        let taken = *written.as_ref().unwrap_or(&0);
+        self.bytes.push(&header[taken.min(HEADER)..]);
+        self.bytes.push(&note[taken.saturating_sub(HEADER)..]);
+        written.map(drop)
     }
 
     /// Queues a ping. The outbox must be empty.

@@ -2,10 +2,12 @@
 //!
 //! The kernel's list of ready sockets is the run queue. Each socket is armed for one event, so one
 //! worker at a time owns it, and no worker wakes for a socket that another is already serving.
+//! A thread that polls a link takes jobs too, where workers are few or [nap](crate::load).
 
 use crate::cores::Affinity;
 use crate::frames::QUANTUM;
 use crate::handoff::{Found, Handoff};
+use crate::load::{Load, PATIENCE};
 use crate::socket::{next_ready, token};
 use crate::splice::Pipe;
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
@@ -22,10 +24,17 @@ use weft_core::{Context, Result, lock};
 pub use epoll::EventFlags;
 
 const STOP: u64 = u64::MAX;
+/// A caller that runs a job is late with credits and completions meanwhile. Beside more workers than
+/// this, that leaves them idle for longer than it has helped.
+const FEW_WORKERS: usize = 1;
+/// A worker that is not needed looks ever more rarely, down to once in this time.
+const LONGEST_NAP: Duration = Duration::from_millis(4);
 
-/// Something that a worker runs when its socket is ready. It must arm the socket again itself.
+/// Something to run when its socket is ready. It must arm the socket again itself.
 pub trait Job: Send + Sync {
-    fn run(&self, poller: &Poller, pipe: &mut Option<Pipe>);
+    /// Unless the thread `is_worker`, it belongs to the caller.
+    fn run(&self, poller: &Poller, pipe: &mut Option<Pipe>, is_worker: bool);
+    fn is_network_bound(&self) -> bool;
     /// `run` panicked.
     fn abandon(&self);
 }
@@ -35,6 +44,7 @@ pub struct Poller {
     /// By descriptor. An event for a closed socket may reach its successor, which finds no work.
     jobs: Mutex<HashMap<RawFd, Arc<dyn Job>>>,
     pub handoff: Handoff<Arc<dyn Job>>,
+    load: Load,
 }
 
 impl Poller {
@@ -57,39 +67,88 @@ impl Poller {
         lock(&self.jobs).remove(&socket.as_raw_fd());
     }
 
+    #[inline]
+    fn ready_now(&self) -> Option<u64> {
+        next_ready(&self.epoll, Some(&Timespec::default()))
+    }
+
+    /// The same, for when the network is the limit.
+    fn ready_or_caught_up(&self) -> Option<u64> {
+        let token = self.ready_now();
+        if token.is_none() {
+            self.load.handle_caught_up(Instant::now());
+        }
+        token
+    }
+
+    fn job_of(&self, token: u64) -> Option<Arc<dyn Job>> {
+        lock(&self.jobs).get(&(token as RawFd)).cloned()
+    }
+
+    /// Naps until the other threads have fallen behind, or the network is no longer the limit.
+    fn nap(&self) -> Option<u64> {
+        let mut nap = PATIENCE;
+        while self.load.allows_naps(Instant::now()) && !self.handoff.has_jobs() {
+            if self.load.is_behind(Instant::now())
+                && let Some(token) = self.ready_or_caught_up()
+            {
+                return Some(token);
+            }
+            thread::sleep(nap);
+            nap = LONGEST_NAP.min(2 * nap);
+        }
+        None
+    }
+
     /// Spins for `spin`, then sleeps, until there is a job. `None` means stop.
     fn next_job(&self, spin: Duration) -> Option<Arc<dyn Job>> {
         loop {
-            let since = Instant::now();
-            let look = || {
-                while !self.handoff.has_jobs() && since.elapsed() < spin {
-                    if let Some(token) = next_ready(&self.epoll, Some(&Timespec::default())) {
-                        return Some(token);
-                    }
-                    thread::yield_now();
-                }
-                None
-            };
-            let token = match self.handoff.spin(look) {
+            let token = match self.nap().map_or_else(|| self.spin_or_sleep(spin), Found::Other) {
                 Found::Handed(job) => return Some(job),
-                Found::Other(token) => Some(token),
-                Found::Nothing => {
-                    (since.elapsed() >= spin).then(|| next_ready(&self.epoll, None)).flatten()
-                }
+                Found::Other(STOP) => return None,
+                Found::Other(token) => token,
+                Found::Nothing => continue,
             };
-            if token == Some(STOP) {
-                return None;
-            }
-            if let Some(job) = token.and_then(|fd| lock(&self.jobs).get(&(fd as RawFd)).cloned()) {
+            if let Some(job) = self.job_of(token) {
                 return Some(job);
             }
         }
     }
 
+    fn spin_or_sleep(&self, spin: Duration) -> Found<Arc<dyn Job>, u64> {
+        let since = Instant::now();
+        // A wake-up is then seldom what a transfer waits for.
+        let spin = if self.load.is_network_bound(since) { spin / 8 } else { spin };
+        let look = || {
+            while !self.handoff.has_jobs() && since.elapsed() < spin {
+                if let Some(token) = self.ready_now() {
+                    return Some(token);
+                }
+                thread::yield_now();
+            }
+            None
+        };
+        match self.handoff.spin(look) {
+            Found::Nothing if since.elapsed() >= spin => {
+                next_ready(&self.epoll, None).map_or(Found::Nothing, Found::Other)
+            }
+            found => found,
+        }
+    }
+
+    fn run(&self, job: &dyn Job, pipe: &mut Option<Pipe>, is_worker: bool) {
+        if catch_unwind(AssertUnwindSafe(|| job.run(self, pipe, is_worker))).is_err() {
+            job.abandon();
+        }
+        self.load.handle_job(job.is_network_bound(), Instant::now());
+    }
+
     fn work(&self, spin: Duration, mut pipe: Option<Pipe>) {
         while let Some(job) = self.next_job(spin) {
-            if catch_unwind(AssertUnwindSafe(|| job.run(self, &mut pipe))).is_err() {
-                job.abandon();
+            let since = Instant::now();
+            self.run(&*job, &mut pipe, true);
+            if self.load.allows_naps(since) {
+                self.load.handle_relief(since.elapsed(), since);
             }
         }
     }
@@ -98,8 +157,25 @@ impl Poller {
 /// Running workers. They stop when the last stream lets go of them.
 pub struct Pool {
     pub poller: Arc<Poller>,
+    callers_pipe: Mutex<Option<Pipe>>,
     stop: OwnedFd,
     workers: Vec<JoinHandle<()>>,
+}
+
+impl Pool {
+    /// Runs one job on the calling thread, if that helps.
+    #[inline]
+    pub fn help(&self) {
+        let poller = &self.poller;
+        if !poller.handoff.has_spinning_worker()
+            && (self.workers.len() <= FEW_WORKERS || poller.load.allows_naps(Instant::now()))
+            && let Some(job) = poller.ready_or_caught_up().and_then(|token| poller.job_of(token))
+        {
+            // Copying beats waiting for another thread's pipe.
+            let mut pipe = self.callers_pipe.try_lock();
+            poller.run(&*job, pipe.as_deref_mut().unwrap_or(&mut None), false);
+        }
+    }
 }
 
 impl Drop for Pool {
@@ -179,13 +255,14 @@ impl Pools {
         let stop = eventfd(0, EventfdFlags::CLOEXEC).map_err(io::Error::from)?;
         epoll::add(&epoll, &stop, epoll::EventData::new_u64(STOP), EventFlags::IN)
             .map_err(io::Error::from)?;
-        let poller =
-            Arc::new(Poller { epoll, jobs: Mutex::default(), handoff: Handoff::new(workers) });
+        let (handoff, load) = (Handoff::new(workers), Load::new(Instant::now()));
+        let poller = Arc::new(Poller { epoll, jobs: Mutex::default(), handoff, load });
         // Workers inherit the cores of NCCL's proxy, near the GPU, unless those are too few.
         let cramped =
             Affinity::of_this_thread().is_some_and(|inherited| inherited.count() <= workers);
         let (home, spin) = (self.home.filter(|_| cramped), self.spin);
-        let mut pool = Pool { poller, stop, workers: Vec::new() };
+        let callers_pipe = self.pipe(QUANTUM).into();
+        let mut pool = Pool { poller, callers_pipe, stop, workers: Vec::new() };
         for _ in 0..workers {
             let poller = Arc::clone(&pool.poller);
             let pipe = self.pipe(QUANTUM);

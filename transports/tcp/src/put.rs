@@ -7,6 +7,8 @@ pub struct PutHeader {
     pub len: u32,
     pub offset: u32,
     pub stamp: u32,
+    /// The sender finds that the network limits the link, so nothing is gained by hurrying.
+    pub is_network_bound: bool,
 }
 
 /// A put that is yet to be written.

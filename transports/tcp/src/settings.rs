@@ -54,7 +54,7 @@ settings! {
         /// same port numbers.
         advertise: Option<IpAddr> = ("WEFT_TCP_ADVERTISE", "auto"),
         /// The threads that move large messages, shared by all connections. `auto` follows the
-        /// cores that this rank may use; with two or fewer, the calling thread moves everything.
+        /// cores that this rank may use; with one, the calling thread moves everything.
         workers: Option<Count<0, 64>> = ("WEFT_TCP_WORKERS", "auto"),
         /// The data streams that a link opens while large messages flow. `auto` is two for each
         /// worker, from 1 to 8, or one for each 2.5 ms of the round trip if that is more. More help
@@ -64,7 +64,8 @@ settings! {
         /// The size of the pieces into which a large message is cut.
         chunk: Option<Bytes<4096, { 1 << 30 }>> = ("WEFT_TCP_CHUNK", "auto"),
         /// Messages up to this size are copied and sent at once, with no wait for the receiver.
-        eager_limit: Bytes<0, 65536> = ("WEFT_TCP_EAGER_LIMIT", "16KiB"),
+        /// `auto` is 16 KiB, and 32 KiB where a put would gain nothing from rails or compression.
+        eager_limit: Option<Bytes<0, 65536>> = ("WEFT_TCP_EAGER_LIMIT", "auto"),
         /// Pieces up to this size are copied to the control socket, by the calling thread. `auto`
         /// is 32 KiB, or 16 KiB while pieces come often enough to keep the workers awake.
         inline_limit: Option<Bytes<0, { 1 << 30 }>> = ("WEFT_TCP_INLINE_LIMIT", "auto"),
@@ -82,7 +83,8 @@ settings! {
         /// The congestion control algorithm. `auto` keeps the system's, except that on a round trip
         /// under 2 ms it replaces BBR, whose pacing delays every burst, with CUBIC.
         congestion: Option<String> = ("WEFT_TCP_CONGESTION", "auto"),
-        /// How long an idle worker polls before it sleeps.
+        /// How long an idle worker polls before it sleeps. While the network is the limit, it polls for an
+        /// eighth of that, or leaves the work to the calling thread.
         spin: Duration = ("WEFT_TCP_SPIN", "200us"),
         /// How long the peer's kernel may acknowledge nothing before its path counts as dead and
         /// traffic moves to another. Four round trips are added, and an idle link waits about 4 s
@@ -92,6 +94,10 @@ settings! {
 }
 
 impl Settings {
+    pub fn longest_eager(&self) -> usize {
+        self.eager_limit.map_or(32 << 10, |bytes| bytes.0)
+    }
+
     /// Fails now, and not at the first connect, if the kernel refuses a setting.
     pub fn try_out(&self) -> Result<()> {
         let Some(name) = &self.congestion else { return Ok(()) };

@@ -41,6 +41,14 @@ pub fn acknowledge(socket: &Socket) {
     let _ = socket.set_tcp_quickack(true);
 }
 
+/// The same, and has it delay the next. That lasts until one has had to be sent for being overdue.
+pub fn acknowledge_then_delay(socket: &Socket) {
+    // An even value resumes delaying only if an acknowledgement was due, and zero sends none. They
+    // fail only on a connection that has ended.
+    let _ = socket.set_tcp_quickack(true);
+    let _ = socket.set_tcp_quickack(false);
+}
+
 /// Has the kernel check the connection each second once it has been silent for `idle`, and end it
 /// when that many `probes` in a row have had no answer.
 pub fn keep_alive(socket: &Socket, idle: Duration, probes: u32) -> io::Result<()> {

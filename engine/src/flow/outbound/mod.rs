@@ -8,7 +8,7 @@ use super::end::{Activity, Unfinished, violation};
 use super::parts::UNFINISHED;
 use super::pieces::{Piece, PieceSizes, PutId};
 use super::send_request::{SendRequest, SendStage};
-use super::window::{cost, window};
+use super::window::{EagerLimits, cost, window};
 use crate::buffer::UserBuffer;
 use crate::ids::{FlowId, RailId, RailSet};
 use crate::wire::record::{Credit, Eager, Oversize};
@@ -17,6 +17,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use weft_core::transport::Request;
 use weft_core::{Result, error};
+
+/// A ring has two messages in a step, and the last step's may still await their `Done`.
+const STREAMING_SENDS: usize = 4;
 
 /// Whether a message was taken.
 pub enum Admission {
@@ -29,6 +32,7 @@ pub enum Admission {
 
 pub struct Outbound {
     id: FlowId,
+    /// Up to this length a host message is always eager.
     eager_limit: usize,
     window: u64,
     /// The eager messages that are not acknowledged. A claimed one is paired with a credit.
@@ -85,10 +89,10 @@ impl Outbound {
         self.id
     }
 
-    /// The limit that the two peers have agreed on. It must be set before there are tables.
-    pub fn set_eager_limit(&mut self, limit: usize) {
-        self.eager_limit = limit;
-        self.window = window(limit) as u64;
+    /// They must be set before there are tables.
+    pub fn set_eager_limits(&mut self, limits: EagerLimits) {
+        self.eager_limit = limits.short;
+        self.window = window(limits.medium) as u64;
     }
 
     #[inline]
@@ -110,6 +114,12 @@ impl Outbound {
         self.sends = Box::default();
         self.free = Vec::new();
         self.queue = VecDeque::new();
+    }
+
+    /// Whether the caller has so many sends under way that their rate matters more than their latency.
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        self.sends.len() - self.free.len() >= STREAMING_SENDS
     }
 
     /// Whether the tables hold nothing.
@@ -160,11 +170,31 @@ impl Outbound {
         tag: i32,
         sizes: &PieceSizes,
     ) -> Result<Admission, Oversize> {
+        self.admit_as(message, self.eager_payload(message), tag, sizes)
+    }
+
+    /// The same, but a host message of up to the medium limit is eager or is not taken.
+    pub fn admit_medium(
+        &mut self,
+        message: &UserBuffer,
+        tag: i32,
+        sizes: &PieceSizes,
+    ) -> Result<Admission, Oversize> {
+        self.admit_as(message, message.host_bytes(), tag, sizes)
+    }
+
+    #[inline(always)]
+    fn admit_as(
+        &mut self,
+        message: &UserBuffer,
+        eager: Option<&[u8]>,
+        tag: i32,
+        sizes: &PieceSizes,
+    ) -> Result<Admission, Oversize> {
         if self.deferred.is_some_and(|(_, earlier)| earlier == tag) {
             return Ok(Admission::NoCredit);
         }
         let Some(&request) = self.free.last() else { return Ok(Admission::Full) };
-        let eager = self.eager_payload(message);
         if eager.is_some() && !self.replay.fits(message.len()) {
             return Ok(Admission::Full);
         }
@@ -200,8 +230,9 @@ impl Outbound {
 
     #[inline]
     fn begin_putting(&mut self, request: u8, buffer: u64, sizes: &PieceSizes) {
+        let is_streaming = self.is_streaming();
         let (send, offer) = (&mut self.sends[usize::from(request)], self.credits.offer_mut(buffer));
-        let piece_len = sizes.for_message(send.message.len());
+        let piece_len = sizes.for_message(send.message.len(), is_streaming);
         send.stage = SendStage::Putting { buffer };
         send.pieces = send.message.len().div_ceil(piece_len) as u8;
         send.piece_len = piece_len as u32;

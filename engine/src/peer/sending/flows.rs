@@ -32,7 +32,7 @@ impl<F: Fabric> Sending<F> {
             return None;
         }
         let mut flow = SendFlow::new(FlowId(key.0 as u16), token, self.common.host.first_sequence);
-        flow.messages.set_eager_limit(self.eager_limit);
+        flow.messages.set_eager_limits(self.eager_limits);
         protocol.flows.insert(flow, self.common.host.now());
         for queue in
             [&mut protocol.with_notes, &mut protocol.with_pieces, &mut protocol.undispatched]

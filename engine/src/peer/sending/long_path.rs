@@ -87,7 +87,7 @@ impl<F: Fabric> Sending<F> {
         tag: i32,
     ) -> Result<Option<Request>, Oversize> {
         let Some(round_trip) = self.long_path.round_trip else { return Ok(None) };
-        let (now, is_large) = (self.common.host.now(), message.len() > self.eager_limit);
+        let (now, is_large) = (self.common.host.now(), message.len() > self.eager_limits.short);
         if is_large
             && (self.long_path.run.goes_on(round_trip, now)
                 || self.long_path.is_better_shared(message.len(), round_trip, now))
@@ -100,7 +100,7 @@ impl<F: Fabric> Sending<F> {
         if !self.protocol.has_no_notes() || (is_large && after.is_none()) {
             return Ok(None);
         }
-        let allowance = Allowance::new(self.eager_limit, round_trip);
+        let allowance = Allowance::new(self.eager_limits.short, round_trip);
         let request =
             self.protocol.flows[key].flow.messages.admit_in_parts(message, tag, allowance)?;
         *burst = request.and(after).unwrap_or(*burst);
@@ -110,7 +110,7 @@ impl<F: Fabric> Sending<F> {
     /// Completes the pending send `request` ahead of its `Done` if it can, and returns its length.
     #[inline(never)]
     pub(super) fn detach(&mut self, key: FlowKey, request: Request) -> Option<usize> {
-        let longest = Allowance::new(self.eager_limit, self.long_path.round_trip?).longest;
+        let longest = Allowance::new(self.eager_limits.short, self.long_path.round_trip?).longest;
         // A copy has no registration.
         self.common.host.fabric.universal_key()?;
         let entry = &self.protocol.flows[key];

@@ -5,6 +5,7 @@ mod events;
 mod flows;
 mod judging;
 mod long_path;
+mod medium;
 mod probing;
 mod recovery;
 mod symptoms;
@@ -22,7 +23,7 @@ use super::remote::{Remote, Role};
 use super::tally::RailTally;
 use crate::buffer::UserBuffer;
 use crate::endpoints::LocalEndpoints;
-use crate::flow::{Activity, Admission, Fault, FlowEnd, SendFlow};
+use crate::flow::{Activity, Admission, EagerLimits, Fault, FlowEnd, SendFlow};
 use crate::host::Host;
 use crate::ids::{FlowKey, PeerId, RailId, RailSet, Token};
 use crate::rails::dialer::Dialer;
@@ -96,8 +97,8 @@ pub struct Sending<F: Fabric> {
     /// That of the first connection, until the receiver has answered.
     token: Token,
     qos: Qos,
-    /// What the two ends have agreed on, once the receiver has answered.
-    eager_limit: usize,
+    /// Final once the receiver has answered.
+    eager_limits: EagerLimits,
     common: Common<F>,
     /// It comes last, so that its copies outlive every link.
     long_path: LongPath,
@@ -130,7 +131,7 @@ impl<F: Fabric> Sending<F> {
             protocol: Protocol::new(endpoints.tuning),
             token: handle.token,
             qos,
-            eager_limit: info.eager_limit,
+            eager_limits: EagerLimits::new(info.eager_limit, &endpoints.tuning),
             common: Common::new(host, remote, endpoints, info),
             long_path: LongPath::default(),
         };
@@ -185,6 +186,10 @@ impl<F: Fabric> Sending<F> {
         }
         if self.long_path.is_long() {
             self.notice_full_link();
+        } else if message.len() <= self.eager_limits.medium
+            && let Some(request) = self.offer_medium(key, message, tag)
+        {
+            return Ok(Some(request));
         }
         // The first attempt does not poll, so that a small message costs one system call.
         let mut request = self.admit(key, message, tag)?;

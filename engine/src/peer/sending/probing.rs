@@ -36,7 +36,7 @@ impl<F: Fabric> Sending<F> {
         }
         let piece = self.protocol.sizes.tuning.piece_bytes.clamp(TRIAL_BYTES.0, TRIAL_BYTES.1);
         let bytes = piece as u64 * self.rail(rail).standing.trial_scale();
-        let note_len = (NOTE_BYTES + self.eager_limit).min(LONGEST_PROBE);
+        let note_len = (NOTE_BYTES + self.eager_limits.short).min(LONGEST_PROBE);
         self.rail(rail).trial = Some(Trial::new(bytes, note_len, self.counts(rail, now)));
         self.common.keep_fast_poll(now + TRIAL_PATIENCE);
     }

@@ -4,6 +4,7 @@ use super::carriers::Tier;
 use super::events::Phase;
 use super::{Doubt, Rail, Sending};
 use crate::corruption;
+use crate::flow::EagerLimits;
 use crate::flow::{Activity, FlowEnd};
 use crate::ids::{Generation, RailId, RailSet, Token};
 use crate::peer::common::{Common, send_best_effort};
@@ -395,9 +396,10 @@ impl<F: Fabric> Sending<F> {
     /// Takes what the receiver's first welcome says.
     fn establish(&mut self, receiver: PeerInfo) {
         self.token = Token::NONE;
-        self.eager_limit = self.eager_limit.min(receiver.eager_limit);
+        let agreed = self.eager_limits.medium.min(receiver.eager_limit);
+        self.eager_limits = EagerLimits::new(agreed, &self.protocol.sizes.tuning);
         for (_, entry) in self.protocol.flows.iter_mut() {
-            entry.flow.messages.set_eager_limit(self.eager_limit);
+            entry.flow.messages.set_eager_limits(self.eager_limits);
         }
         self.plan_rails(&receiver.addresses);
         if receiver.is_short_of_descriptors || self.common.mailbox.info.is_short_of_descriptors {

@@ -61,11 +61,14 @@ impl InboundStreams {
             self.accept_arrivals();
         }
         if may_have_frames {
+            let mut workers = None;
             for member in &self.members {
-                if matches!(member.driver, Driver::Caller(_)) {
-                    member.stream.take_turn(false, |_| Ok(()));
+                match &member.driver {
+                    Driver::Caller(_) => member.stream.take_turn(false, |_| Ok(())),
+                    Driver::Workers(pool) => workers = Some(pool),
                 }
             }
+            workers.inspect(|pool| pool.help());
         }
     }
 

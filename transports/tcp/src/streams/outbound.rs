@@ -160,6 +160,11 @@ impl OutboundStreams {
         if self.unfinished {
             self.write();
         }
+        if let Driver::Workers(pool) = &self.driver
+            && self.shared.has_unreported_puts()
+        {
+            pool.help();
+        }
         self.members.iter().for_each(|member| member.stream.poll_lent());
         if self.has_unsummed {
             self.sum_a_waiting_put();
@@ -252,7 +257,7 @@ impl OutboundStreams {
             Phase::Busy => {
                 self.fit_width(now)?;
                 // This comes first, since a put is reported only after it has been written.
-                let is_reported = self.shared.has_reported_all_puts();
+                let is_reported = !self.shared.has_unreported_puts();
                 if self.check_members(now)? && is_reported {
                     self.phase = Phase::Idle { since: now };
                 }

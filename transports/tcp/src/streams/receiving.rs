@@ -30,6 +30,8 @@ struct StreamRecipient<'a> {
     socket: &'a Connected,
     usage: &'a mut Usage,
     is_worker: bool,
+    /// The put that is being read began in this turn.
+    has_claimed: bool,
 }
 
 // SAFETY: an exposure is writable until it is withdrawn, and the link fences every stream if a
@@ -43,6 +45,7 @@ unsafe impl Recipient for StreamRecipient<'_> {
         if std::mem::replace(self.usage, Usage::Used) == Usage::Ended {
             return Err(error!(Remote, "the peer sent a put on a data stream that it had ended"));
         }
+        self.has_claimed = true;
         self.stream.shared.claim(put)
     }
 
@@ -51,6 +54,7 @@ unsafe impl Recipient for StreamRecipient<'_> {
         // The sender's send completes only when its kernel has this. It takes some microseconds,
         // for which the receive need not wait.
         socket::acknowledge(self.socket);
+        self.stream.shared.handle_read(put, !self.has_claimed);
         Ok(())
     }
 
@@ -107,7 +111,8 @@ impl ReceivingStream {
         }
         let mut open = lock(&self.open);
         let Some(Open { socket, wire, inbox, usage }) = &mut *open else { return };
-        let mut recipient = StreamRecipient { stream: self, socket, usage, is_worker };
+        let mut recipient =
+            StreamRecipient { stream: self, socket, usage, is_worker, has_claimed: false };
         let is_open = inbox.read(socket.as_raw_fd(), wire, &mut recipient);
         // A recorded greeting can be played again, so only a record proves that the caller has the key.
         let is_peer = *usage != Usage::Unused || matches!(wire, Wire::Clear);
@@ -143,8 +148,12 @@ impl ReceivingStream {
 }
 
 impl Job for ReceivingStream {
-    fn run(&self, poller: &Poller, _: &mut Option<Pipe>) {
-        self.take_turn(true, |socket| poller.arm(socket, EventFlags::IN));
+    fn run(&self, poller: &Poller, _: &mut Option<Pipe>, is_worker: bool) {
+        self.take_turn(is_worker, |socket| poller.arm(socket, EventFlags::IN));
+    }
+
+    fn is_network_bound(&self) -> bool {
+        self.shared.is_network_bound()
     }
 
     fn abandon(&self) {

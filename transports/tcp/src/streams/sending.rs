@@ -8,7 +8,7 @@ use crate::frames::{Header, Kind};
 use crate::lending::LentPuts;
 use crate::pool::{EventFlags, Job, Poller};
 use crate::socket::{self, Connected};
-use crate::splice::Pipe;
+use crate::splice::{Pipe, without_sigpipe};
 use crate::wire::Wire;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -165,10 +165,15 @@ impl SendingStream {
 }
 
 impl Job for SendingStream {
-    fn run(&self, poller: &Poller, pipe: &mut Option<Pipe>) {
+    fn run(&self, poller: &Poller, pipe: &mut Option<Pipe>, is_worker: bool) {
         if !self.is_finished.load(Relaxed) {
-            self.take_turn(pipe, |socket| poller.arm(socket, EventFlags::OUT));
+            let mut turn = || self.take_turn(pipe, |socket| poller.arm(socket, EventFlags::OUT));
+            if is_worker { turn() } else { without_sigpipe(turn) }
         }
+    }
+
+    fn is_network_bound(&self) -> bool {
+        self.shared.is_network_bound()
     }
 
     fn abandon(&self) {

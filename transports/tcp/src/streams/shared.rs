@@ -2,7 +2,7 @@
 //! puts that wait for a stream, and the events that wait for a poll.
 
 use crate::put::{Destination, Outgoing, PutHeader};
-use crate::sync::{AtomicBool, Mutex, lock};
+use crate::sync::{AtomicBool, AtomicUsize, Mutex, lock};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -53,13 +53,13 @@ struct State {
     woken: u32,
     /// The position at which the search for an idle stream starts.
     next_position: u32,
-    /// The puts that were queued, and that no poll has reported sent.
-    unreported_puts: usize,
     events: Vec<Event<'static>>,
     /// The room that a list of events needs while streams are open, and otherwise 0.
     event_capacity: usize,
     failure: Option<Error>,
     corrupt_frames: u64,
+    /// A bit for each of the last puts, set if its stream ran dry in the middle of it.
+    waited_for: u16,
     /// When the peer closed a stream that the sender had not ended, as a process that exits does.
     closed_at: Option<Instant>,
 }
@@ -83,6 +83,10 @@ pub struct StreamShared {
     state: Mutex<State>,
     /// There are events or a failure. It lets a poll skip the lock, and the lock orders the rest.
     has_reports: AtomicBool,
+    /// The puts that were queued, and that no poll has reported sent. Only the caller touches it.
+    unreported_puts: AtomicUsize,
+    /// As of the last put. It orders nothing.
+    is_network_bound: AtomicBool,
 }
 
 impl StreamShared {
@@ -98,14 +102,34 @@ impl StreamShared {
             in_use: u32::MAX,
             woken: 0,
             next_position: 0,
-            unreported_puts: 0,
             events: Vec::new(),
             event_capacity: 0,
             failure: None,
             corrupt_frames: 0,
+            waited_for: 0,
             closed_at: None,
         };
-        Self { state: state.into(), has_reports: false.into() }
+        Self {
+            state: state.into(),
+            has_reports: false.into(),
+            unreported_puts: 0.into(),
+            is_network_bound: false.into(),
+        }
+    }
+
+    pub fn is_network_bound(&self) -> bool {
+        self.is_network_bound.load(Relaxed)
+    }
+
+    /// A stream has read `put`, and `has_waited` for part of it or has not.
+    ///
+    /// A receiver that is slow to read also holds back TCP's acknowledgements, which its sender
+    /// takes for a queue in the network. So that counts only while most puts are waited for.
+    pub fn handle_read(&self, put: PutHeader, has_waited: bool) {
+        let mut state = lock(&self.state);
+        state.waited_for = state.waited_for << 1 | u16::from(has_waited);
+        let is_starved = state.waited_for.count_ones() > u16::BITS / 2;
+        self.is_network_bound.store(put.is_network_bound && is_starved, Relaxed);
     }
 
     /// Makes all the room that streams need, so that their puts allocate nothing.
@@ -132,14 +156,15 @@ impl StreamShared {
 
     /// Queues `put` for the next free stream, if there is room.
     pub fn enqueue(&self, put: Outgoing) -> bool {
+        self.is_network_bound.store(put.header.is_network_bound, Relaxed);
         let mut state = lock(&self.state);
         let fits = state.queue.len() < QUEUED_PUTS
             && state.queued_bytes < state.queue_limit
-            && state.unreported_puts < MAX_UNREPORTED_PUTS;
+            && self.unreported_puts.load(Relaxed) < MAX_UNREPORTED_PUTS;
         if fits {
             state.queued_bytes += put.header.len as usize;
             state.queue.push_back(put);
-            state.unreported_puts += 1;
+            self.unreported_puts.fetch_add(1, Relaxed);
         }
         fits
     }
@@ -218,8 +243,9 @@ impl StreamShared {
         NextPut::Now(put)
     }
 
-    pub fn has_reported_all_puts(&self) -> bool {
-        lock(&self.state).unreported_puts == 0
+    #[inline]
+    pub fn has_unreported_puts(&self) -> bool {
+        self.unreported_puts.load(Relaxed) > 0
     }
 
     pub fn expose(&self, slot: u8, address: usize, len: u32, is_polled: bool) {
@@ -339,7 +365,8 @@ impl StreamShared {
         events.reserve_exact(state.event_capacity);
         std::mem::swap(&mut state.events, events);
         // The events of the end that sends are all `Sent`, and the other end counts no puts.
-        state.unreported_puts = state.unreported_puts.saturating_sub(events.len());
+        let unreported = self.unreported_puts.load(Relaxed).saturating_sub(events.len());
+        self.unreported_puts.store(unreported, Relaxed);
         self.has_reports.store(state.failure.is_some(), Relaxed);
         state.failure.clone()
     }

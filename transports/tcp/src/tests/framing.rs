@@ -102,7 +102,7 @@ impl Sender {
     fn write(&mut self, socket: &Socket, wire: &mut Wire) -> bool {
         while let Some(&len) = self.lens.get(self.queued) {
             let (op, offset) = (self.queued as u32, self.lens[..self.queued].iter().sum());
-            let header = PutHeader { slot: 0, len, offset, stamp: op };
+            let header = PutHeader { len, offset, stamp: op, ..PutHeader::default() };
             let source = self.source[offset as usize..].as_ptr().expose_provenance();
             let put = Outgoing {
                 header,
@@ -204,7 +204,7 @@ fn a_frame_cannot_reach_past_its_put() {
     let (block, long) = (&block[..len], MAX_ASIDE as u32 + 1);
     for stamp in [0, 1] {
         let frame = |kind, len, part_len, body: &[u8]| {
-            let put = PutHeader { slot: 0, len, offset: 0, stamp };
+            let put = PutHeader { len, stamp, ..PutHeader::default() };
             let header = Header { put, part_len, ..Header::bare(kind) };
             [&header.with_body(body, true).encode(), body].concat()
         };

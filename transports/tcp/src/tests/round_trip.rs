@@ -1,4 +1,4 @@
-//! A queue does not make a short path pass for a long one.
+//! What a link makes of its round trips, and keeps out of them.
 
 use super::{Rig, SENDER};
 use std::net::UdpSocket;
@@ -37,5 +37,25 @@ fn a_link_that_opened_behind_a_queue_does_not_keep_bbr() {
         }
         let sockets = hosts[SENDER].sh("ss -Hti state established");
         assert!(sockets.contains("10.77.0.2") && !sockets.contains("bbr"), "{sockets}");
+    });
+}
+
+/// A pause of this thread can make an acknowledgement overdue, so not every round counts.
+#[test]
+fn a_short_note_is_acknowledged_by_the_poll_after_the_one_that_reads_it() {
+    isolated(|| {
+        let mut rig = Rig::new(&[]);
+        let [sender, receiver] = &mut rig.ends;
+        let mut round = || {
+            assert_eq!(sender.tell(b"short"), Posted::Yes);
+            let mut notes = 0;
+            while notes == 0 {
+                receiver.link.poll(&mut |_| notes += 1).unwrap();
+            }
+            let was_delayed = !sender.link.is_delivered();
+            receiver.link.poll(&mut |_| unreachable!()).unwrap();
+            was_delayed && sender.link.is_delivered()
+        };
+        assert!((0..20).filter(|_| round()).count() >= 10);
     });
 }
