@@ -45,6 +45,8 @@ def weft_rate(prefix: str, dist: Path, work: str, settings: Environment) -> floa
     program = existing(dist / "bin/weft", "run make")
     bench: Command = [program, "bench", "--plugin", weft_library(dist)]
     client = [*bench, *f"--connect {SERVER} --pattern one-way --rounds 1 --json {work}".split()]
-    given = {"NCCL_SOCKET_IFNAME": "rail", "WEFT_TRANSPORT": "tcp"} | settings
+    # The two hosts share this machine's cores.
+    given = {"NCCL_SOCKET_IFNAME": "rail", "WEFT_TRANSPORT": "tcp", "LOCAL_WORLD_SIZE": "2"}
+    given |= settings
     report = measure(prefix, WEFT_PORT, [*bench, "--listen"], client, given)
     return float(json.loads(report)["results"][0]["one_way_gb_per_s"]) * 8e3

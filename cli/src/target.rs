@@ -213,3 +213,15 @@ pub unsafe fn default_to_loopback() {
         unsafe { std::env::set_var("NCCL_SOCKET_IFNAME", "=lo") };
     }
 }
+
+/// The same for a job of so many `ranks` on this host, whose transports share out its cores.
+///
+/// # Safety
+/// The process must have no other thread yet.
+pub unsafe fn share_this_host(ranks: usize) {
+    // SAFETY: no other thread can be reading the environment.
+    unsafe {
+        default_to_loopback();
+        std::env::set_var("LOCAL_WORLD_SIZE", ranks.to_string());
+    }
+}

@@ -101,7 +101,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     output.reserve_stdout();
     if args.role.is_local() {
         // SAFETY: nothing has started a thread yet.
-        unsafe { target::default_to_loopback() };
+        unsafe { target::share_this_host(2) };
     }
     let plan = args.plan()?;
     if args.role.is_child() {

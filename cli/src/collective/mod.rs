@@ -133,11 +133,7 @@ pub fn main(args: Args, output: &mut Output) -> Result<Status> {
     let launch = if leads {
         let ranks = args.ranks.unwrap_or(2);
         // SAFETY: nothing has started a thread yet.
-        unsafe {
-            target::default_to_loopback();
-            // Transports share out the cores by it.
-            std::env::set_var("LOCAL_WORLD_SIZE", ranks.to_string());
-        }
+        unsafe { target::share_this_host(ranks) };
         Launch::local(ranks).and_then(|mut all| all.swap_remove(0).with_timeout_from(&env))
     } else {
         Launch::from_env(&env)
