@@ -21,7 +21,12 @@ fn it_exports_the_net_and_collnet_tables_the_tuner_and_the_env_plugin_and_nothin
         .collect();
     let tables = VERSIONS.map(|version| format!("D ncclNetPlugin_v{version}"));
     let tables = tables.chain([11, 12].map(|version| format!("D ncclCollNetPlugin_v{version}")));
-    let others = ["i ncclTunerPlugin_v5", "D ncclEnvPlugin_v1", "D ncclEnvPlugin_v2"];
+    let others = [
+        "i ncclTunerPlugin_v5",
+        "i ncclTunerPlugin_v6",
+        "D ncclEnvPlugin_v1",
+        "D ncclEnvPlugin_v2",
+    ];
     assert_eq!(exported, tables.chain(others.map(Into::into)).collect());
 }
 
