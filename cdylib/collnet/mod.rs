@@ -7,7 +7,7 @@ mod calls;
 mod offer;
 mod setup;
 
-pub use offer::decide;
+pub use offer::{decide, is_offered};
 
 use weft_abi::{CollNetV11, CollNetV12};
 use weft_export::shared;

@@ -7,6 +7,7 @@
 //! Ranks may differ in this. NCCL plans CollNet for the rank with the fewest channels, so one that
 //! offers nothing turns it off for the whole communicator.
 
+use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
 use weft_core::settings::nccl_integer;
@@ -24,6 +25,10 @@ static OFFER: OnceLock<Offer> = OnceLock::new();
 /// `None` until the transport has opened, and for good if CollNet is not offered.
 pub fn get() -> Option<&'static Offer> {
     OFFER.get()
+}
+
+pub fn is_offered() -> bool {
+    get().is_some()
 }
 
 /// Settles the matter for the life of the process, as `transport` opens.
@@ -48,12 +53,24 @@ pub fn decide(
                 "it is not offered, since only Weft's tuner knows its cost",
             )
             .remedy("to use it regardless, name CollnetChain in NCCL_ALGO");
+    } else if !is_named && count_gpus(Path::new("/dev")) > 1 {
+        // Where a host has several ranks, NCCL may start its chain at a GPU that it has not
+        // connected, and overruns an array if hosts differ in their number. It tells no plugin that.
+        report.add(Verdict::Note, "CollNet", "it is not offered on a host with several GPUs");
     } else {
         let timeout = timeout(env)?;
         OFFER.get_or_init(|| Offer { timeout });
         report.add(Verdict::Note, "CollNet", "it is offered for all-reduces, in host memory");
     }
     Ok(())
+}
+
+/// The driver's files are `nvidia0`, `nvidia1` and so on. A container has those of its own GPUs.
+fn count_gpus(devices: &Path) -> usize {
+    let is_gpu =
+        |name: &str| name.strip_prefix("nvidia").is_some_and(|it| it.parse::<u32>().is_ok());
+    let entries = devices.read_dir().into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_name().to_str().is_some_and(is_gpu)).count()
 }
 
 /// The engine's own setting, with its default.
@@ -94,5 +111,14 @@ mod tests {
         ] {
             assert_eq!(names_collnet(rules), is_named, "{rules}");
         }
+    }
+
+    #[test]
+    fn only_the_files_of_gpus_count_as_gpus() {
+        let devices = tempfile::tempdir().unwrap();
+        for name in ["nvidia0", "nvidia13", "nvidiactl", "nvidia-uvm", "nvidia-nvswitch0", "null"] {
+            std::fs::write(devices.path().join(name), "").unwrap();
+        }
+        assert_eq!([devices.path(), &devices.path().join("none")].map(count_gpus), [2, 0]);
     }
 }

@@ -108,7 +108,12 @@ impl Table<'_> {
         plan_of(algorithm, protocol)?;
         let candidates = self.choices().filter_map(|(algorithm, protocol, cost)| {
             let plan = plan_of(algorithm, protocol)?;
-            (plan == Plan::CollNet || *cost <= RULED_OUT * least).then(|| (plan, call.cost(plan)))
+            let is_sound = match plan {
+                // With several ranks a host, NCCL may not have connected the head of its chain.
+                Plan::CollNet => call.job.ranks == call.job.hosts,
+                _ => *cost <= RULED_OUT * least,
+            };
+            is_sound.then(|| (plan, call.cost(plan)))
         });
         let (best, time) = candidates.min_by(|a, b| a.1.total_cmp(&b.1))?;
         for (algorithm, protocol, cost) in self.choices() {
@@ -128,11 +133,11 @@ impl Table<'_> {
     }
 }
 
-/// A communicator that uses Weft on several hosts. Any other has a null context.
+/// A communicator that may use Weft on several hosts. Any other has a null context.
 struct Communicator {
     job: Job,
-    /// A list of protocols hides what `may_cross_tcp` looks for.
-    has_protocol_list: bool,
+    /// Otherwise it is only kept off CollNet.
+    is_modelled: bool,
     /// Some table has shown that it may cross TCP. Every rank has seen the same tables.
     may_cross_tcp: AtomicBool,
 }
@@ -152,11 +157,14 @@ unsafe extern "C" fn init<const SETS_CHUNKS: bool>(
     // NCCL also asks for a communicator on another network. Whether this process has others on ours
     // may differ between its ranks.
     let is_ours = IS_OFFERED.get() == Some(&true) && weft_export::serves(id);
-    let communicator = (hosts > 1 && ranks >= hosts && is_ours).then(|| Communicator {
+    // A split that shares its parent's resources inherits CollNet, and never tells the net table.
+    let is_watched = hosts > 1 && ranks >= hosts && (is_ours || crate::collnet::is_offered());
+    // A list of protocols hides what `may_cross_tcp` looks for. NCCL reads it now too, for each
+    // communicator, whereas ranks may have opened the transport before and after it was set.
+    let has_no_list = || std::env::var_os("NCCL_PROTO").is_none_or(|list| list.is_empty());
+    let communicator = is_watched.then(|| Communicator {
         job: Job { ranks, hosts, sets_chunks: SETS_CHUNKS },
-        // NCCL reads it now too, for each communicator, whereas ranks may have opened the transport
-        // before and after it was set.
-        has_protocol_list: std::env::var_os("NCCL_PROTO").is_some_and(|list| !list.is_empty()),
+        is_modelled: is_ours && has_no_list(),
         may_cross_tcp: false.into(),
     });
     // SAFETY: NCCL passes a place for the context.
@@ -183,7 +191,7 @@ unsafe extern "C" fn advise(
         unsafe { std::slice::from_raw_parts_mut(costs, algorithms.max(0) as usize * protocols) };
     let mut table = Table { costs, protocols };
     table.avoid_collnet();
-    if communicator.has_protocol_list || !table.may_cross_tcp() {
+    if !communicator.is_modelled || !table.may_cross_tcp() {
         return 0;
     }
     communicator.may_cross_tcp.store(true, Relaxed);

@@ -145,7 +145,7 @@ impl Call {
         let whole = self.job.levels() * round(bytes);
         let halves = (1..=self.job.levels() as i32).map(|level| round(bytes / 2f32.powi(level)));
         let rounds = whole.min(2.0 * halves.sum::<f32>());
-        COLLNET_LATENCY + self.job.local_round_trip() + bytes / COLLNET_RATE + rounds
+        COLLNET_LATENCY + bytes / COLLNET_RATE + rounds
     }
 
     /// The most channels that are worth their messages. `None` leaves the number to NCCL.

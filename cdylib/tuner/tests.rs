@@ -175,6 +175,7 @@ fn collnet_is_taken_only_where_it_wins_or_is_all_that_is_allowed() {
         let algorithm = |costs, bytes| advised_on(costs, (4, 4), ALL_REDUCE, bytes).choice().0;
         let medium = advised_on(offered, (4, 4), ALL_REDUCE, 20_000);
         assert_eq!((medium.choice().0, medium.channels, medium.chunk), (COLLNET_CHAIN, 1, 20_480));
+        assert_eq!(advised_on(offered, (8, 4), ALL_REDUCE, 20_000).choice().0, TREE);
         assert_eq!([4 << 20, 1 << 30].map(|bytes| algorithm(offered, bytes)), [RING, TREE]);
         assert_eq!(algorithm(with(RING, [0.5; 3], offered), 20_000), RING);
         assert_eq!(algorithm(with(COLLNET_CHAIN, cheap, [NONE; 7]), 1 << 30), COLLNET_CHAIN);
@@ -237,4 +238,17 @@ print(before, is_offered())";
 fn slow_hosts_are_scaled_up_to_four_channels() {
     assert_eq!(speed_scale([10_000, 1000].into_iter()), 22);
     assert_eq!(speed_scale([400_000].into_iter()), 1);
+}
+
+/// Such as a split that shares its parent's resources.
+#[test]
+fn a_communicator_that_the_net_table_never_saw_is_kept_off_collnet() {
+    let enabled = |test: &mut std::process::Command| _ = test.env("NCCL_COLLNET_ENABLE", "1");
+    isolated_with(enabled, || {
+        let _parent = serve(COMMUNICATOR + 1);
+        let advice =
+            advised_on(with(COLLNET_CHAIN, ONLY_SIMPLE, USUAL), (4, 4), ALL_REDUCE, 20_000);
+        let costs = with(COLLNET_CHAIN, [-1.0, -1.0, LAST_RESORT], USUAL);
+        assert_eq!(advice, Advice { costs, ..UNTOUCHED });
+    });
 }
