@@ -3,7 +3,7 @@
 use crate::{Node, WORKERS};
 use std::fs::File;
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use weft_core::Qos;
 use weft_core::transport::Transport;
 use weft_testing::footprint::{
@@ -29,6 +29,8 @@ fn a_further_connection_to_a_peer_costs_a_little_memory_and_nothing_else() {
         let plugins = hosts.each_ref().map(Host::plugin);
         let [a, b] = [0, 1].map(|side| Place(&hosts[side], &plugins[side], 0));
         let mut busy = Traffic::new(a, b, SIZES).unwrap();
+        // Streams open beside the traffic, and their buffers must not pass for a connection's.
+        busy.run_for(Duration::from_millis(500)).unwrap();
         busy.deliver(8).unwrap();
         // Each host has two workers and a service thread.
         let (threads, mut connections) = (6, Vec::with_capacity(500));

@@ -25,16 +25,19 @@ impl PieceSizes {
     /// The length of all but the last piece of a message. A flow that `is_streaming` keeps a
     /// link's threads busy as it is, and short pieces would only add system calls.
     #[inline]
-    pub fn for_message(&self, len: usize, is_streaming: bool) -> usize {
+    pub fn for_message(&self, len: usize, is_streaming: impl FnOnce() -> bool) -> usize {
+        if len <= ALIGNMENT {
+            return ALIGNMENT;
+        }
         let pieces = len.div_ceil(self.preferred(len, is_streaming)).min(MAX_PIECES);
         len.div_ceil(pieces).next_multiple_of(ALIGNMENT)
     }
 
     #[inline]
-    fn preferred(&self, message: usize, is_streaming: bool) -> usize {
+    fn preferred(&self, message: usize, is_streaming: impl FnOnce() -> bool) -> usize {
         let Tuning { piece_bytes, short_piece_bytes, least_share_bytes, .. } = self.tuning;
         let quarter = message.div_ceil(4);
-        let short = short_piece_bytes.filter(|_| !is_streaming);
+        let short = short_piece_bytes.filter(|_| !is_streaming());
         let len = short.map_or(piece_bytes, |short| quarter.max(short).min(piece_bytes));
         if self.rails < 2 {
             return len;

@@ -57,9 +57,9 @@ fn sent_ahead(round_trip: Duration, len: usize) -> usize {
 fn the_window_and_the_longest_eager_message_grow_with_the_round_trip() {
     let sizes = [15 << 10, 256 << 10, 1 << 20, (1 << 20) + 1];
     let counts = |micros| sizes.map(|len| sent_ahead(Duration::from_micros(micros), len));
-    assert_eq!(counts(1900), [3, 0, 0, 0]);
-    assert_eq!(counts(2000), [54, 3, 0, 0]);
-    assert_eq!(counts(20_000), [207, 12, 3, 0]);
+    assert_eq!(counts(1900), [6, 0, 0, 0]);
+    assert_eq!(counts(2000), [57, 3, 0, 0]);
+    assert_eq!(counts(20_000), [210, 12, 3, 0]);
 }
 
 /// A put whose send has completed, and whose receiver has yet to take a turn.

@@ -230,11 +230,11 @@ impl Outbound {
 
     #[inline]
     fn begin_putting(&mut self, request: u8, buffer: u64, sizes: &PieceSizes) {
-        let is_streaming = self.is_streaming();
+        let len = self.sends[usize::from(request)].message.len();
+        let piece_len = sizes.for_message(len, || self.is_streaming());
         let (send, offer) = (&mut self.sends[usize::from(request)], self.credits.offer_mut(buffer));
-        let piece_len = sizes.for_message(send.message.len(), is_streaming);
         send.stage = SendStage::Putting { buffer };
-        send.pieces = send.message.len().div_ceil(piece_len) as u8;
+        send.pieces = len.div_ceil(piece_len) as u8;
         send.piece_len = piece_len as u32;
         send.unposted = all_pieces(send.pieces);
         send.in_doubt = 0;
