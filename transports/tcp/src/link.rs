@@ -239,7 +239,9 @@ impl TcpLink {
     #[inline(always)]
     unsafe fn add_put(&mut self, put: Put<'_, ()>, may_lend: bool) -> Result<Posted> {
         let (len, offset) = (put.source.len as u32, put.offset as u32);
-        let is_network_bound = self.bottleneck.as_ref().is_some_and(Bottleneck::has_lasting_queue);
+        // Compression turns CPU time into speed, so a full link is no reason for workers to rest.
+        let is_network_bound = self.bottleneck.as_ref().is_some_and(Bottleneck::has_lasting_queue)
+            && !self.encoding.is_shrinking_puts();
         let (slot, stamp) = (put.target.address as u8, put.stamp);
         let header = PutHeader { slot, len, offset, stamp, is_network_bound };
         let source = put.source.address.expose_provenance();
