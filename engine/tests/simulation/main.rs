@@ -23,6 +23,10 @@ fn run_seed(seed: u64, faults: usize, first_sequence: u64) {
         (tuning.least_share_bytes, tuning.note_delay) = (Some(4096), Duration::ZERO);
         tuning.defers_sends = true;
     }
+    // As on TCP.
+    if seed % 3 == 1 {
+        tuning.short_eager_limit = Some(tuning.eager_limit / 8);
+    }
     let fabrics =
         [(); 2].map(|()| Sim::new(&network, devices(1 + rng.below(3)), tuning).with_keys());
     let world = World::of(network, fabrics, Clock::default(), first_sequence);
