@@ -187,7 +187,9 @@ impl Network {
     pub fn shape(&mut self, side: usize, rail: usize, queue: &str) {
         let Site { host, nics, cards, .. } = &self.sites[side];
         let name = &nics[rail].name;
-        host.sh(&format!("tc qdisc replace dev {name} root tbf {queue}"));
+        // With a handle of its own it is a new queue. The old one may hold a packet that is longer
+        // than the new burst, and would never send it or any other.
+        host.sh(&format!("tc qdisc replace dev {name} root handle 1: tbf {queue}"));
         let cure = match is_guest() {
             true => format!("tc qdisc del dev {name} root"),
             false => format!("tc qdisc replace dev {name} root tbf {RATE}"),
