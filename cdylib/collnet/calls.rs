@@ -169,14 +169,3 @@ pub unsafe extern "C" fn test(request: *mut c_void, done: *mut c_int, size: *mut
         Ok(())
     })
 }
-
-pub unsafe extern "C" fn close(comm: *mut c_void) -> Code {
-    if !comm.is_null() {
-        guarded(|| {
-            // SAFETY: the comm came from `Comm::create`, and this is the caller's last use of it.
-            drop(unsafe { Box::from_raw(comm.cast::<Comm>()) });
-            Ok(())
-        });
-    }
-    abi::SUCCESS
-}

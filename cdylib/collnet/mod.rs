@@ -30,7 +30,7 @@ macro_rules! table {
             ireducescatter: None,
             iflush: Some(calls::iflush),
             test: Some(calls::test),
-            close_coll: Some(calls::close),
+            close_coll: Some(shared::close::<calls::Comm>),
             close_listen: Some(shared::close_listen),
             make_v_device: Some($make_v_device),
             finalize: Some(setup::finalize),

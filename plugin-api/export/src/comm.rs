@@ -357,14 +357,3 @@ pub unsafe extern "C" fn dereg_mr(comm: *mut c_void, mhandle: *mut c_void) -> Co
     }
     abi::SUCCESS
 }
-
-pub unsafe extern "C" fn close(comm: *mut c_void) -> Code {
-    if !comm.is_null() {
-        guarded(|| {
-            // SAFETY: the comm came from `Comm::create`, and this is the caller's last use of it.
-            drop(unsafe { Box::from_raw(comm.cast::<Comm>()) });
-            Ok(())
-        });
-    }
-    abi::SUCCESS
-}

@@ -1,5 +1,6 @@
 //! The one doorway from C: it stops panics, logs errors and picks NCCL's code for them.
 
+use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -75,6 +76,21 @@ pub unsafe fn output<'a, T>(pointer: *mut T, blank: T, what: &'static str) -> Re
         pointer.write(blank);
         Ok(&mut *pointer)
     }
+}
+
+/// Ends a comm. It never fails: an error would make NCCL skip the rest of its cleanup.
+///
+/// # Safety
+/// `comm` must be null, or come from a `Box<Comm>` of which this is the last use.
+pub unsafe extern "C" fn close<Comm>(comm: *mut c_void) -> Code {
+    if !comm.is_null() {
+        guarded(|| {
+            // SAFETY: it came from a box of this type, and the caller will not use it again.
+            drop(unsafe { Box::from_raw(comm.cast::<Comm>()) });
+            Ok(())
+        });
+    }
+    abi::SUCCESS
 }
 
 /// The error for a null pointer.

@@ -1,7 +1,7 @@
 //! What a library's CollNet tables share with its net tables: the guard, the devices, the
 //! contexts and the listeners.
 
-pub use crate::guard::{Guard, guarded, null, output, refuse_null};
+pub use crate::guard::{Guard, close, guarded, null, output, refuse_null};
 pub use crate::setup::{close_listen, devices, get_properties, listen_v11};
 pub use crate::setup::{make_v_device_v10, make_v_device_v12};
 

@@ -16,8 +16,8 @@ macro_rules! table {
                 dereg_mr: Some(comm::dereg_mr),
                 iflush: Some(comm::iflush),
                 test: Some(comm::test),
-                close_send: Some(comm::close),
-                close_recv: Some(comm::close),
+                close_send: Some(crate::guard::close::<comm::Comm>),
+                close_recv: Some(crate::guard::close::<comm::Comm>),
                 close_listen: Some(setup::close_listen),
                 $($slot: Some($entry),)+
                 $($($absent: None,)+)?

@@ -72,7 +72,7 @@ impl Poller {
         next_ready(&self.epoll, Some(&Timespec::default()))
     }
 
-    /// The same, for when the network is the limit.
+    /// The same, and tells the napping workers if there is none.
     fn ready_or_caught_up(&self) -> Option<u64> {
         let token = self.ready_now();
         if token.is_none() {

@@ -43,9 +43,9 @@ pub fn acknowledge(socket: &Socket) {
 
 /// The same, and has it delay the next. That lasts until one has had to be sent for being overdue.
 pub fn acknowledge_then_delay(socket: &Socket) {
-    // An even value resumes delaying only if an acknowledgement was due, and zero sends none. They
-    // fail only on a connection that has ended.
-    let _ = socket.set_tcp_quickack(true);
+    // The value 2 would do both, but only if an acknowledgement was due.
+    acknowledge(socket);
+    // It fails only on a connection that has ended.
     let _ = socket.set_tcp_quickack(false);
 }
 
