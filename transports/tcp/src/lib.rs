@@ -58,6 +58,7 @@ pub use interfaces::{Subnet, subnets};
 use address::Offer;
 use addressing::Addressing;
 use dial::{Dial, Paths};
+use inline::Inlining;
 use link::TcpLink;
 use listener::Listener;
 use pool::Pools;
@@ -86,6 +87,7 @@ pub struct Tcp {
     polled_bytes: usize,
     streams: usize,
     pools: Arc<Pools>,
+    inlining: Arc<Inlining>,
     paths: Paths,
 }
 
@@ -119,6 +121,12 @@ impl Tcp {
         let plan =
             format!("{workers} workers and {streams} data streams a link, for {cores} cores");
         report.add(Verdict::Note, "tcp", plan);
+        let pools = Pools::new(workers, settings.spin, settings.zero_copy);
+        let inline_limit = match streams {
+            0 => Some(usize::MAX),
+            _ => settings.inline_limit.map(|bytes| bytes.0),
+        };
+        let spin = pools.uses_workers(streams).then_some(settings.spin);
         Ok(Self {
             devices: addressing.devices().iter().map(|nic| nic.device()).collect(),
             nics: addressing.found.iter().filter(|it| it.is_nic()).map(|it| it.index).collect(),
@@ -126,7 +134,8 @@ impl Tcp {
             addressing,
             polled_bytes: Protocols::longest_polled_receive(env),
             streams,
-            pools: Pools::new(workers, settings.spin, settings.zero_copy).into(),
+            pools: pools.into(),
+            inlining: Inlining::new(inline_limit, spin).into(),
             paths: Paths::default(),
             settings: settings.into(),
         })

@@ -36,8 +36,8 @@ const SLACK: usize = 2048;
 const LONG_NOTE_BYTES: usize = 8 << 10;
 /// The puts that may wait on the control socket. As many more may be written and await a poll.
 const INLINE_PUTS: usize = 64;
-/// As many quanta are more than any socket's buffer holds.
-const LAST_READS: usize = 1024;
+/// As many long notes are more than any socket's buffer holds.
+const LAST_READS: usize = 16_384;
 /// The silence after which the kernel checks a control socket. Nothing else watches a quiet link.
 const CONTROL_KEEPALIVE: Duration = Duration::from_secs(2);
 /// How long puts stay on the control socket after no stream could be opened.
@@ -95,7 +95,7 @@ pub struct TcpLink {
     exposed: usize,
     /// The longest buffer that the GPU may read while it fills.
     polled_bytes: usize,
-    inlining: Inlining,
+    inlining: Arc<Inlining>,
     /// The puts that the control socket has taken since the last poll.
     sent_inline: Vec<u32>,
     shared: Arc<StreamShared>,
@@ -137,11 +137,6 @@ impl TcpLink {
         let long = short + settings.longest_eager();
         let (inbox_bytes, outbox_bytes, inline_puts) =
             if receives { (long, short, 0) } else { (short, long, INLINE_PUTS) };
-        let inline_limit = match tcp.streams {
-            0 => Some(usize::MAX),
-            _ => settings.inline_limit.map(|bytes| bytes.0),
-        };
-        let spin = tcp.pools.uses_workers(tcp.streams).then_some(settings.spin);
         let is_clear = tcp.key.is_none();
         let compresses = settings.compression == Some(true);
         let encoding = Arc::new(Encoding::new(settings.checksum && is_clear, compresses));
@@ -170,7 +165,7 @@ impl TcpLink {
             is_control_only: tcp.is_control_only(),
             exposed: 0,
             polled_bytes: tcp.polled_bytes,
-            inlining: Inlining::new(inline_limit, spin),
+            inlining: Arc::clone(&tcp.inlining),
             sent_inline: Vec::with_capacity(2 * inline_puts),
             shared: Arc::new(StreamShared::new(receives)),
             stream_events: Vec::new(),
@@ -213,7 +208,7 @@ impl TcpLink {
         }
     }
 
-    /// One read stops at a quantum, and a sender that has left may have filled the socket.
+    /// One read stops early, and a sender that has left may have filled the socket.
     #[cold]
     fn read_last_notes(&mut self, sink: &mut impl FnMut(Event<'_>)) {
         let has_unread = |link: &Self| ioctl_fionread(&*link.control).is_ok_and(|bytes| bytes > 0);
