@@ -19,6 +19,10 @@ const PEEK_BYTES: usize = 512;
 /// What a worker reads at once through its own cache, and the shortest body for which it does.
 const CACHED_BYTES: usize = 128 << 10;
 
+/// A read ends with a note of this length. The next message is better left in the socket until its
+/// buffer is posted: the engine would copy it once more, and the GPU would wait for this one.
+const LAST_NOTE_BYTES: usize = 8 << 10;
+
 /// Takes the frames that an [`Inbox`] reads.
 ///
 /// # Safety
@@ -136,7 +140,8 @@ impl Inbox {
         self.is_corrupt
     }
 
-    /// Reads until the socket is empty or a quantum is used up. Returns whether it is still open.
+    /// Reads until the socket is empty, a quantum is used up or a long note has come. Returns
+    /// whether it is still open.
     #[inline]
     pub fn read(
         &mut self,
@@ -181,7 +186,9 @@ impl Inbox {
             };
             if received.len > 0 {
                 self.bytes_read += received.len as u64;
-                self.parse(recipient)?;
+                if self.parse(recipient)? >= LAST_NOTE_BYTES {
+                    total = QUANTUM;
+                }
             }
             if !received.has_more {
                 return Ok(!received.is_closed);
@@ -245,8 +252,10 @@ impl Inbox {
         self.advance(body, recipient).map(|()| received)
     }
 
+    /// Returns the length of the longest note that it passed on.
     #[inline]
-    fn parse(&mut self, recipient: &mut impl Recipient) -> Result<()> {
+    fn parse(&mut self, recipient: &mut impl Recipient) -> Result<usize> {
+        let mut longest_note = 0;
         while let Some((header, rest)) = self.bytes.bytes().split_first_chunk() {
             let Some(header) = Header::decode(header)? else {
                 return Err(self.corruption("a frame's header failed its checksum"));
@@ -259,6 +268,7 @@ impl Inbox {
                         return Err(self.corruption("a note failed its checksum"));
                     }
                     recipient.note(&rest[..len])?;
+                    longest_note = longest_note.max(len);
                 }
                 Kind::Note if len - here <= self.bytes.room() => break,
                 Kind::Ping if len == 0 => {}
@@ -283,7 +293,7 @@ impl Inbox {
             }
             self.bytes.consume(HEADER + here);
         }
-        Ok(())
+        Ok(longest_note)
     }
 
     /// Finds room for the body that `header` announces, and checks that it fits its put.

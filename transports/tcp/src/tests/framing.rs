@@ -137,6 +137,22 @@ fn receive(bytes: &[u8], wire: &mut Wire, recorder: &mut Recorder) -> (Inbox, Re
 }
 
 #[test]
+fn a_read_ends_with_a_long_note_but_takes_all_short_ones() {
+    let notes_read = |len: usize| {
+        let ((left, right), mut inbox) = (pair(), Inbox::new(HEADER + len));
+        let mut outbox = Outbox::new(3 * (HEADER + len), 0, Encoder::new(Arc::default()));
+        assert!((0..3).all(|_| outbox.add_note(&vec![7; len])));
+        outbox.write(left.as_raw_fd(), &mut Wire::Clear, drop).unwrap();
+        let mut recorder = Recorder::default();
+        [(); 3].map(|()| {
+            assert!(inbox.read(right.as_raw_fd(), &mut Wire::Clear, &mut recorder).unwrap());
+            recorder.notes.len()
+        })
+    };
+    assert_eq!([notes_read(100), notes_read(10_000)], [[3, 3, 3], [1, 2, 3]]);
+}
+
+#[test]
 fn notes_and_puts_survive_any_cutting_by_the_socket() {
     let lens = [1, 31, 32, 33, 170_001, 900_000, 4000, 129, 9000, 2, 300_000, 2];
     for choice in 0..32 {
