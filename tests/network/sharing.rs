@@ -158,6 +158,40 @@ fn a_siblings_oversize_message_loses_none_of_a_sender_that_has_left() {
     });
 }
 
+/// A sender that is then killed could not repeat them.
+#[test]
+fn a_siblings_abort_first_reads_every_message_that_has_arrived() {
+    const LEN: usize = 12 << 10;
+    isolated(|| {
+        let [a, b] = Node::pair(1, NO_WORKERS);
+        let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
+        let (other_sender, other_receiver) = connect(a.on(0), b.on(0)).unwrap();
+        // SAFETY: they came from `memory`.
+        unsafe {
+            let first = other_receiver.receive(&[memory(LARGE)]).unwrap().unwrap();
+            let message = memory(LARGE);
+            finish(&*other_sender, until(|| other_sender.send(&message)).unwrap()).unwrap();
+            finish(&*other_receiver, first).unwrap();
+            thread::sleep(Duration::from_millis(1500));
+            // While a caller polls, the service thread looks only once in a tick.
+            let pending = other_receiver.receive(&[memory(LARGE)]).unwrap().unwrap();
+            for _ in 0..230 {
+                assert!(other_receiver.test(pending, &mut [0; _]).unwrap().is_none());
+                thread::sleep(Duration::from_millis(1));
+            }
+            for message in [(); 4].map(|()| memory(LEN)) {
+                finish(&*sender, until(|| sender.send(&message)).unwrap()).unwrap();
+            }
+            until(|| Ok((!a.host.sh("ss -ti").contains("notsent")).then_some(()))).unwrap();
+            drop(other_receiver);
+            for _ in 0..4 {
+                let receive = receiver.receive(&[memory(LEN)]).unwrap().unwrap();
+                assert_eq!(receiver.test(receive, &mut [0; _]).unwrap(), Some(1));
+            }
+        }
+    });
+}
+
 #[test]
 fn a_buffer_that_cannot_be_written_fails_only_its_own_connection() {
     isolated(|| {
