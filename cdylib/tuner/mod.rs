@@ -16,11 +16,10 @@
 
 mod model;
 
-use model::{Call, Collective, Job, Plan};
+use model::{Call, Collective, Job, Plan, collnet_chunk};
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use weft_core::Env;
 
 const BROADCAST: c_int = 0;
@@ -138,8 +137,6 @@ struct Communicator {
     job: Job,
     /// Otherwise it is only kept off CollNet.
     is_modelled: bool,
-    /// Some table has shown that it may cross TCP. Every rank has seen the same tables.
-    may_cross_tcp: AtomicBool,
 }
 
 type Context = *mut Communicator;
@@ -165,7 +162,6 @@ unsafe extern "C" fn init<const SETS_CHUNKS: bool>(
     let communicator = is_watched.then(|| Communicator {
         job: Job { ranks, hosts, sets_chunks: SETS_CHUNKS },
         is_modelled: is_ours && has_no_list(),
-        may_cross_tcp: false.into(),
     });
     // SAFETY: NCCL passes a place for the context.
     unsafe { context.write(communicator.map_or(null_mut(), |it| Box::into_raw(it.into()))) };
@@ -194,7 +190,6 @@ unsafe extern "C" fn advise(
     if !communicator.is_modelled || !table.may_cross_tcp() {
         return 0;
     }
-    communicator.may_cross_tcp.store(true, Relaxed);
     let collective = collective_of(function).filter(|_| bytes <= MODELLED_BYTES);
     let call = collective.map(|collective| Call { job: communicator.job, collective, bytes });
     if let Some(limit) = call.and_then(|call| call.channels(table.choose(&call)?)) {
@@ -206,22 +201,16 @@ unsafe extern "C" fn advise(
 
 unsafe extern "C" fn size_chunk(
     context: Context,
-    function: c_int,
+    _function: c_int,
     bytes: usize,
     algorithm: c_int,
     protocol: c_int,
     channels: c_int,
     chunk: *mut usize,
 ) -> c_int {
-    // SAFETY: the context is what `init` made, and NCCL passes a place that holds its own size.
-    let (communicator, chunk) = unsafe { (context.as_ref(), &mut *chunk) };
-    if let Some(Communicator { job, may_cross_tcp, .. }) = communicator
-        && let Some(collective) = collective_of(function)
-        && let Some(plan) = plan_of(algorithm as usize, protocol as usize)
-        && (plan == Plan::CollNet || may_cross_tcp.load(Relaxed))
-    {
-        *chunk =
-            Call { job: *job, collective, bytes }.chunk(plan, channels.max(1) as usize, *chunk);
+    if !context.is_null() && plan_of(algorithm as usize, protocol as usize) == Some(Plan::CollNet) {
+        // SAFETY: NCCL passes a place that holds its own size.
+        unsafe { chunk.write(collnet_chunk(bytes, channels.max(1) as usize)) };
     }
     0
 }

@@ -19,7 +19,7 @@ const SERIAL_RATE: f32 = 1200.0;
 const SERIAL_BYTES: f32 = 32768.0;
 const PARALLEL_RATE: f32 = 3500.0;
 /// What one channel's copies between the GPU and the host add to a step.
-const CHANNEL_RATE: f32 = 13_000.0;
+const CHANNEL_RATE: f32 = 14_000.0;
 /// The bytes of a call that NCCL has in one step at once. The rest follow in a pipeline.
 const PIPELINE_BYTES: f32 = 2_097_152.0;
 /// CollNet's one trip from the GPU to the host and back, and each round between hosts.
@@ -30,8 +30,8 @@ const COLLNET_RATE: f32 = 3000.0;
 
 /// NCCL gives no channel less than this. Without `getChunkSize`, CollNet pads a call to it.
 const CHANNEL_BYTES: usize = 32 << 10;
-/// Shorter chunks of a broadcast cost more in messages than they save in filling its pipeline.
-const LEAST_CHAIN_CHUNK: usize = 128 << 10;
+/// Up to this step, an all-gather is quicker on one channel than on four. It cannot be given two.
+const ONE_CHANNEL_GATHER_STEP: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Collective {
@@ -150,14 +150,17 @@ impl Call {
 
     /// The most channels that are worth their messages. `None` leaves the number to NCCL.
     pub fn channels(&self, plan: Plan) -> Option<usize> {
+        let step = self.bytes / self.job.ranks;
         let for_each_nic = match (plan, self.collective) {
             // NCCL takes this number as it is, and may have no second channel.
             (Plan::CollNet | Plan::Pat, _) => return Some(1),
             (Plan::TreeLl | Plan::RingLl, _) => 1,
             // A chain, and so a tree, has one message in a step where a ring has two slices. It needs
             // two channels for each of a ring's, so that the GPU copies while the network sends.
-            (Plan::TreeSimple, _) | (_, Collective::Chain) => 2 * ring_channels(2 * self.bytes),
-            (Plan::RingSimple, _) => ring_channels(self.bytes / self.job.ranks),
+            (Plan::TreeSimple, _) => 2 * ring_channels(2 * self.bytes),
+            (_, Collective::Chain) => 2 * ring_channels(self.bytes),
+            (_, Collective::AllGather) if step <= ONE_CHANNEL_GATHER_STEP => 1,
+            (Plan::RingSimple, _) => ring_channels(step),
         };
         // Channels of one NIC share a proxy thread. Ranks may not differ, so the NICs are a guess.
         let nics = self.job.ranks_a_host().div_ceil(2);
@@ -167,31 +170,23 @@ impl Call {
         let is_safe = channels <= 1 || self.collective != Collective::AllGather;
         (for_each_nic <= 2 && is_safe).then_some(channels.max(1))
     }
-
-    /// What each of `channels` should move in one step, where NCCL has chosen `usual`.
-    pub fn chunk(&self, plan: Plan, channels: usize, usual: usize) -> usize {
-        match (plan, self.collective) {
-            // NCCL passes whole chunks, whatever they hold. It rounds down to its grain of 512 bytes.
-            (Plan::CollNet, _) => {
-                let share = self.bytes.div_ceil(channels).max(1);
-                share.div_ceil(share.div_ceil(8 * CHANNEL_BYTES)).next_multiple_of(512)
-            }
-            // Each host in the middle holds a step back. That should not be over half of the call.
-            (Plan::RingSimple, Collective::Chain) if self.job.hosts > 2 => {
-                let most = self.bytes / (2 * (self.job.hosts - 2) * channels);
-                usual.min(1 << most.max(LEAST_CHAIN_CHUNK).ilog2())
-            }
-            _ => usual,
-        }
-    }
 }
 
-/// Each channel costs a step two messages, and takes a share of its copies.
+/// What each of `channels` should move in one step of a CollNet call of so many `bytes`. NCCL passes
+/// whole chunks, whatever they hold, and rounds them down to its grain of 512 bytes.
+pub fn collnet_chunk(bytes: usize, channels: usize) -> usize {
+    let share = bytes.div_ceil(channels).max(1);
+    share.div_ceil(share.div_ceil(8 * CHANNEL_BYTES)).next_multiple_of(512)
+}
+
+/// A second channel costs a step two messages, and takes half of its copies. More only shorten the
+/// workers' pieces, until the step no longer fits in two channels' pipelines.
 fn ring_channels(step: usize) -> usize {
-    let cost = |channels: usize| {
-        2.0 * MESSAGE_COST * channels as f32 + step as f32 / (CHANNEL_RATE * channels as f32)
-    };
-    [1, 2].into_iter().find(|&channels| cost(channels) <= 1.01 * cost(2 * channels)).unwrap_or(4)
+    match step as f32 {
+        step if step / (2.0 * CHANNEL_RATE) <= 2.0 * MESSAGE_COST => 1,
+        step if step < 2.0 * PIPELINE_BYTES => 2,
+        _ => 4,
+    }
 }
 
 #[cfg(test)]
@@ -269,29 +264,23 @@ mod tests {
     #[test]
     fn channels_follow_the_step_and_an_all_gather_is_never_given_a_second() {
         let channels = |collective, job| {
-            [64 << 10, 512 << 10, 2 << 20, 8 << 20]
+            [200 << 10, 512 << 10, 2 << 20, 4 << 20, 8 << 20]
                 .map(|bytes| call(collective, job, bytes).channels(RingSimple))
         };
-        assert_eq!(channels(AllReduce, (2, 2)), [Some(1), Some(1), Some(2), None]);
-        assert_eq!(channels(AllReduce, (8, 8)), [Some(1), Some(1), Some(1), Some(2)]);
-        assert_eq!(channels(ReduceScatter, (16, 2)), [Some(2), Some(4), Some(4), Some(8)]);
-        assert_eq!(channels(AllGather, (2, 2)), [Some(1), Some(1), None, None]);
-        assert_eq!(channels(Chain, (2, 2)), [Some(2), None, None, None]);
+        assert_eq!(channels(AllReduce, (2, 2)), [Some(1), Some(1), Some(2), Some(2), None]);
+        assert_eq!(channels(AllReduce, (8, 8)), [Some(1), Some(1), Some(1), Some(2), Some(2)]);
+        assert_eq!(channels(ReduceScatter, (16, 2)), [Some(4), Some(4), Some(4), Some(4), Some(8)]);
+        assert_eq!(channels(AllGather, (2, 2)), [Some(1), Some(1), Some(1), None, None]);
+        assert_eq!(channels(AllGather, (16, 2)), [None; 5]);
+        assert_eq!(channels(Chain, (2, 2)), [Some(2), None, None, None, None]);
     }
 
     #[test]
     fn collnets_chunks_leave_little_padding() {
         for bytes in [1, 8, 513, 40_000, 256 << 10, (256 << 10) + 4, 1_000_000] {
-            let chunk = call(AllReduce, (4, 4), bytes).chunk(CollNet, 1, 32 << 10);
+            let chunk = collnet_chunk(bytes, 1);
             assert!(chunk.is_multiple_of(512) && (512..=256 << 10).contains(&chunk));
             assert!(bytes.next_multiple_of(chunk) - bytes < 512 * bytes.div_ceil(chunk));
         }
-    }
-
-    #[test]
-    fn a_longer_chain_takes_shorter_chunks() {
-        let chunk =
-            |hosts| call(Chain, (hosts, hosts), 4 << 20).chunk(RingSimple, 4, 512 << 10) >> 10;
-        assert_eq!([2, 3, 4, 8, 1024].map(chunk), [512, 512, 256, 128, 128]);
     }
 }

@@ -159,7 +159,7 @@ fn check_advice(device: &str) {
         [(tree_ll, 1), (ring_ll, 1), (ring, 1), (ring, 2), (ring, 0)]
     );
     let broadcast = advised_on(with(TREE, NONE, USUAL), (8, 8), BROADCAST, 1 << 20);
-    assert_eq!((broadcast.choice(), broadcast.chunk), (ring, 128 << 10));
+    assert_eq!((broadcast.choice(), broadcast.chunk), (ring, USUAL_CHUNK));
     finalize();
     assert_eq!(advised((4, 2), ALL_REDUCE, 64 << 10), UNTOUCHED);
 }
