@@ -23,8 +23,6 @@ use weft_core::{DeviceId, Error, error};
 
 /// On a crowded host a yield would give up far more time than this sleep.
 const CLOSE_POLL: Duration = Duration::from_micros(100);
-/// As many polls read more than a link holds, and do not follow a live sender for long.
-const LAST_POLLS: usize = 1024;
 
 struct Locked<P> {
     peer: P,
@@ -136,21 +134,9 @@ impl<P: Peer> Shared<P> {
         }
         let holds = |peer: &mut P| peer.flows()[flow].flow.buffers().any(&is_affected);
         if holds(peer) && peer.flows().summary().live > 1 {
-            self.read_waiting_notes(peer);
+            peer.tick(self.host.now(), false);
         }
         holds(peer)
-    }
-
-    /// A link need not report all that it holds in one poll.
-    fn read_waiting_notes(&self, peer: &mut P) {
-        let bytes = |peer: &P| peer.rails().map(|rail| rail.counters.bytes).sum::<u64>();
-        for _ in 0..LAST_POLLS {
-            let before = bytes(peer);
-            peer.tick(self.host.now(), false);
-            if bytes(peer) == before || peer.common().has_ended {
-                return;
-            }
-        }
     }
 
     /// It lets go of the lock meanwhile, since other communicators' threads need that.

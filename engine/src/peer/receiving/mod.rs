@@ -34,6 +34,9 @@ use weft_core::fabric::{Event, Fabric, Link, NOTE_BYTES, SLOTS, Target};
 use weft_core::transport::{MAX_GROUP, Request};
 use weft_core::{ByteQueue, DeviceId, Error, Result};
 
+/// As many polls read more than a link holds. An honest sender runs out of window and credits sooner.
+const MOST_POLLS: usize = 1024;
+
 /// A flow that a sender has opened, for its listener to take.
 pub struct Accepted<F: Fabric> {
     pub peer: Arc<Shared<Receiving<F>>>,
@@ -195,6 +198,20 @@ impl<F: Fabric> Receiving<F> {
         }
     }
 
+    /// One poll need not report all that a link holds, and a link that is then dropped would take
+    /// the last messages of a departed sender with it.
+    fn drain_rails(&mut self) {
+        let bytes =
+            |it: &Self| it.protocol.tallies.0.iter().map(|it| it.counters.bytes).sum::<u64>();
+        for _ in 0..MOST_POLLS {
+            let before = bytes(self);
+            self.poll_every_rail();
+            if bytes(self) == before {
+                return;
+            }
+        }
+    }
+
     #[inline(always)]
     fn poll_rail(&mut self, rail: RailId, is_control: bool) {
         let (protocol, Some(joined)) = (&mut self.protocol, &mut self.links[rail]) else { return };
@@ -252,7 +269,7 @@ impl<F: Fabric> Peer for Receiving<F> {
 
     fn tick(&mut self, now: Duration, is_periodic: bool) {
         self.collect_arrivals();
-        self.poll_every_rail();
+        self.drain_rails();
         if is_periodic {
             for rail in self.joined {
                 let joined = self.links[rail].as_mut().filter(|it| !it.link.is_quiet());
