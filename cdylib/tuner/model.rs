@@ -276,6 +276,16 @@ mod tests {
     }
 
     #[test]
+    fn a_short_call_gets_no_more_channels_than_it_can_fill() {
+        let channels = |collective, job| call(collective, job, 64 << 10).channels(RingSimple);
+        assert_eq!(channels(ReduceScatter, (16, 2)), Some(2));
+        assert_eq!(channels(Chain, (2, 2)), Some(2));
+        for (collective, job) in [(AllReduce, (2, 2)), (AllReduce, (8, 8)), (AllGather, (2, 2))] {
+            assert_eq!(channels(collective, job), Some(1));
+        }
+    }
+
+    #[test]
     fn collnets_chunks_leave_little_padding() {
         for bytes in [1, 8, 513, 40_000, 256 << 10, (256 << 10) + 4, 1_000_000] {
             let chunk = collnet_chunk(bytes, 1);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 use weft_conformance::Pages;
-use weft_core::transport::{Buffer, Receiver};
+use weft_core::transport::{Buffer, Receiver, Sender};
 use weft_testing::hosts::isolated;
 use weft_testing::traffic::{Traffic, connect, finish, lend, until};
 
@@ -97,6 +97,20 @@ fn aborts_on_a_sound_network_count_as_no_lost_link_at_either_end() {
     });
 }
 
+/// A connection whose receives are exposed as they are posted, since it has had one long message.
+/// Its peer has then had time to settle.
+fn connect_exposing(from: &Node, to: &Node) -> (Box<dyn Sender>, Box<dyn Receiver>) {
+    let (sender, receiver) = connect(from.on(0), to.on(0)).unwrap();
+    // SAFETY: they came from `memory`.
+    unsafe {
+        let (receive, message) = (receiver.receive(&[memory(LARGE)]).unwrap(), memory(LARGE));
+        finish(&*sender, until(|| sender.send(&message)).unwrap()).unwrap();
+        finish(&*receiver, receive.unwrap()).unwrap();
+    }
+    thread::sleep(Duration::from_millis(1500));
+    (sender, receiver)
+}
+
 /// A sender leaves right after its last message, and then `abort` ends a sibling at the receiver.
 /// That sibling has a buffer exposed, and holds a message of 8 bytes with tag 1.
 fn abort_a_sibling_after_the_sender_has_left(abort: fn(Box<dyn Receiver>)) {
@@ -106,17 +120,10 @@ fn abort_a_sibling_after_the_sender_has_left(abort: fn(Box<dyn Receiver>)) {
         // The end of the link would wake the receiver's service thread, which would read it.
         b.host.filter_input("ends", "tcp flags & (fin | rst) != 0 drop");
         let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
-        let (other_sender, other_receiver) = connect(a.on(0), b.on(0)).unwrap();
+        let (other_sender, other_receiver) = connect_exposing(&a, &b);
         let mut sizes = [0; _];
         // SAFETY: they came from `memory`.
         unsafe {
-            // After one long message, receives are exposed as they are posted.
-            let first = other_receiver.receive(&[memory(LARGE)]).unwrap().unwrap();
-            let message = memory(LARGE);
-            let send = until(|| other_sender.send(&message)).unwrap();
-            finish(&*other_sender, send).unwrap();
-            finish(&*other_receiver, first).unwrap();
-            thread::sleep(Duration::from_millis(1500));
             let held = Buffer { tag: 1, ..memory(8) };
             finish(&*other_sender, until(|| other_sender.send(&held)).unwrap()).unwrap();
             // While a caller polls, the service thread looks only once in a tick.
@@ -165,14 +172,9 @@ fn a_siblings_abort_first_reads_every_message_that_has_arrived() {
     isolated(|| {
         let [a, b] = Node::pair(1, NO_WORKERS);
         let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
-        let (other_sender, other_receiver) = connect(a.on(0), b.on(0)).unwrap();
+        let (_other_sender, other_receiver) = connect_exposing(&a, &b);
         // SAFETY: they came from `memory`.
         unsafe {
-            let first = other_receiver.receive(&[memory(LARGE)]).unwrap().unwrap();
-            let message = memory(LARGE);
-            finish(&*other_sender, until(|| other_sender.send(&message)).unwrap()).unwrap();
-            finish(&*other_receiver, first).unwrap();
-            thread::sleep(Duration::from_millis(1500));
             // While a caller polls, the service thread looks only once in a tick.
             let pending = other_receiver.receive(&[memory(LARGE)]).unwrap().unwrap();
             for _ in 0..230 {
