@@ -111,6 +111,13 @@ fn connect_exposing(from: &Node, to: &Node) -> (Box<dyn Sender>, Box<dyn Receive
     (sender, receiver)
 }
 
+/// Receives the message with tag 1 into a buffer that is too short for it.
+fn fail_with_a_short_buffer(receiver: Box<dyn Receiver>) {
+    // SAFETY: it came from `memory`.
+    let receive = unsafe { receiver.receive(&[Buffer { tag: 1, ..memory(4) }]) };
+    receive.and_then(|request| finish(&*receiver, request.unwrap())).unwrap_err();
+}
+
 /// A sender leaves right after its last message, and then `abort` ends a sibling at the receiver.
 /// That sibling has a buffer exposed, and holds a message of 8 bytes with tag 1.
 fn abort_a_sibling_after_the_sender_has_left(abort: fn(Box<dyn Receiver>)) {
@@ -158,40 +165,60 @@ fn a_siblings_abort_loses_no_message_of_a_sender_that_has_left() {
 
 #[test]
 fn a_siblings_oversize_message_loses_none_of_a_sender_that_has_left() {
-    abort_a_sibling_after_the_sender_has_left(|receiver| {
-        // SAFETY: it came from `memory`.
-        let receive = unsafe { receiver.receive(&[Buffer { tag: 1, ..memory(4) }]) };
-        receive.and_then(|request| finish(&*receiver, request.unwrap())).unwrap_err();
-    });
+    abort_a_sibling_after_the_sender_has_left(fail_with_a_short_buffer);
 }
 
-/// A sender that is then killed could not repeat them.
-#[test]
-fn a_siblings_abort_first_reads_every_message_that_has_arrived() {
+/// Long eager messages wait in the socket while `abort` ends a sibling, which has a buffer exposed.
+/// They must be read before the link is dropped, since a sender that is killed cannot repeat them.
+/// Ahead of them comes a message with tag 1 for the sibling, which has read it if `is_held`.
+fn abort_a_sibling_ahead_of_unread_messages(abort: fn(Box<dyn Receiver>), is_held: bool) {
     const LEN: usize = 12 << 10;
     isolated(|| {
         let [a, b] = Node::pair(1, NO_WORKERS);
         let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
-        let (_other_sender, other_receiver) = connect_exposing(&a, &b);
+        let (other_sender, other_receiver) = connect_exposing(&a, &b);
         // SAFETY: they came from `memory`.
         unsafe {
+            let send = |sender: &dyn Sender, tag| {
+                let message = Buffer { tag, ..memory(LEN) };
+                finish(sender, until(|| sender.send(&message)).unwrap()).unwrap();
+            };
+            if is_held {
+                send(&*other_sender, 1);
+            }
             // While a caller polls, the service thread looks only once in a tick.
             let pending = other_receiver.receive(&[memory(LARGE)]).unwrap().unwrap();
             for _ in 0..230 {
                 assert!(other_receiver.test(pending, &mut [0; _]).unwrap().is_none());
                 thread::sleep(Duration::from_millis(1));
             }
-            for message in [(); 4].map(|()| memory(LEN)) {
-                finish(&*sender, until(|| sender.send(&message)).unwrap()).unwrap();
+            if !is_held {
+                send(&*other_sender, 1);
             }
+            (0..4).for_each(|_| send(&*sender, 0));
             until(|| Ok((!a.host.sh("ss -ti").contains("notsent")).then_some(()))).unwrap();
-            drop(other_receiver);
+            abort(other_receiver);
             for _ in 0..4 {
                 let receive = receiver.receive(&[memory(LEN)]).unwrap().unwrap();
                 assert_eq!(receiver.test(receive, &mut [0; _]).unwrap(), Some(1));
             }
         }
     });
+}
+
+#[test]
+fn a_siblings_abort_first_reads_every_message_that_has_arrived() {
+    abort_a_sibling_ahead_of_unread_messages(drop, true);
+}
+
+#[test]
+fn a_siblings_short_buffer_for_a_held_message_first_reads_every_other() {
+    abort_a_sibling_ahead_of_unread_messages(fail_with_a_short_buffer, true);
+}
+
+#[test]
+fn a_siblings_oversize_message_first_reads_every_message_behind_it() {
+    abort_a_sibling_ahead_of_unread_messages(fail_with_a_short_buffer, false);
 }
 
 #[test]

@@ -16,6 +16,10 @@ impl<F: Fabric> Receiving<F> {
     /// Follows a poll of `rail`, whose outcome was `polled`.
     #[cold]
     pub(super) fn handle_pending_events(&mut self, rail: RailId, polled: Result<()>) {
+        self.deferring_fences(|peer| peer.apply_pending_events(rail, polled));
+    }
+
+    fn apply_pending_events(&mut self, rail: RailId, polled: Result<()>) {
         let had_flows = self.protocol.flows.summary().live > 0;
         let mut events = std::mem::take(&mut self.protocol.pending);
         for event in events.drain(..) {
@@ -99,14 +103,33 @@ impl<F: Fabric> Receiving<F> {
         protocol.flows[key].flow.messages.take_slots().for_each(|slot| protocol.slots.finish(slot));
     }
 
-    /// The sender may be putting into any buffer that a link has exposed, and only dropping that
-    /// link stops it.
     #[cold]
     pub(super) fn abort_flow(&mut self, key: FlowKey, error: &Error, oversize: Option<Oversize>) {
         self.protocol.flows.mark_failed(key, error);
         self.protocol.flows[key].flow.stop(oversize);
         self.protocol.schedule(key, Urgency::Now);
         self.common.request_fast_poll();
+        self.deferring_fences(|peer| peer.unfenced.push(key));
+    }
+
+    /// Does `work`, and then fences the flows that it aborted. The links are read in between, since
+    /// they may hold other flows' messages that a killed sender cannot repeat. That must wait for
+    /// the outermost call, or it would overtake the events of a poll that are still being handled.
+    fn deferring_fences(&mut self, work: impl FnOnce(&mut Self)) {
+        if std::mem::replace(&mut self.defers_fences, true) {
+            return work(self);
+        }
+        work(self);
+        if !self.unfenced.is_empty() {
+            self.drain_rails();
+        }
+        self.defers_fences = false;
+        std::mem::take(&mut self.unfenced).into_iter().for_each(|key| self.fence_flow(key));
+    }
+
+    /// The sender may be putting into any buffer that a link has exposed, and only dropping that
+    /// link stops it.
+    fn fence_flow(&mut self, key: FlowKey) {
         if self.protocol.flows.summary().live == 0 {
             return self.shut_down();
         }

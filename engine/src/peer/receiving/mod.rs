@@ -65,6 +65,10 @@ pub struct Receiving<F: Fabric> {
     is_link_missing: bool,
     /// The rails whose last dead link was dropped on purpose.
     fenced: RailSet,
+    /// The aborted flows whose buffers a link may still write. It is empty between calls.
+    unfenced: Vec<FlowKey>,
+    /// A call further up the stack will fence them.
+    defers_fences: bool,
     control: Option<RailId>,
     protocol: Protocol,
     /// A note that the control link has not taken.
@@ -115,6 +119,8 @@ impl<F: Fabric> Receiving<F> {
                 last_working: RailSet::only(hello.rail),
                 is_link_missing: false,
                 fenced: RailSet::EMPTY,
+                unfenced: Vec::new(),
+                defers_fences: false,
                 control: Some(hello.rail),
                 protocol: Protocol::new(),
                 note: ByteQueue::new(NOTE_BYTES),
