@@ -1,9 +1,10 @@
 //! Data streams come with the traffic, go with it, and are never needed.
 
-use super::{RECEIVER, Rig, SENDER, TICK, is_readable};
+use super::{RECEIVER, Rig, SENDER, TICK, is_readable, span};
 use crate::link::STREAM_RETRY;
 use crate::streams::IDLE_TIME;
-use weft_core::fabric::{Fabric, Link};
+use weft_core::Qos;
+use weft_core::fabric::{Fabric, Link, Posted, Put, Target};
 use weft_testing::assert_says;
 use weft_testing::footprint::{
     allow_all_descriptors, descriptors, heap_bytes, limit_descriptors, plugin_threads,
@@ -59,6 +60,30 @@ fn streams_open_under_traffic_and_leave_one_descriptor_when_it_stops() {
                 assert!(heap_bytes() < quiet_heap + (128 << 10));
             }
         }
+    });
+}
+
+#[test]
+fn a_middling_put_goes_to_the_workers_that_another_link_keeps_awake() {
+    isolated(|| {
+        let mut rig = Rig::new(&[("WEFT_TCP_WORKERS", "3"), ("WEFT_TCP_SPIN", "10s")]);
+        let mut source = vec![0; 24 << 10];
+        let mut opens_streams = |rig: &mut Rig| {
+            rig.hosts[RECEIVER].enter();
+            let (_listener, address) = rig.fabrics[RECEIVER].listen(0).unwrap();
+            rig.hosts[SENDER].enter();
+            let fabric = &rig.fabrics[SENDER];
+            let mut dial = fabric.dial(0, &address, Qos::default()).unwrap();
+            let mut link = until(|| fabric.poll_dial(&mut dial)).unwrap();
+            let (source, target, before) = (span(&mut source), Target::default(), descriptors());
+            // SAFETY: the source outlives the link.
+            let posted = unsafe { link.put(Put { op: 0, source, target, offset: 0, stamp: 0 }) };
+            assert_eq!(posted.unwrap(), Posted::Yes);
+            descriptors() > before
+        };
+        assert!(!opens_streams(&mut rig));
+        rig.send_message();
+        assert!(opens_streams(&mut rig));
     });
 }
 
