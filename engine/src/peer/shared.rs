@@ -82,6 +82,14 @@ impl<P: Peer> Shared<P> {
         outcome
     }
 
+    /// For a call that may abort a flow. It returns when the links that were dropped have closed.
+    fn with_closing(&self, call: impl FnOnce(&mut P)) {
+        let on_panic = SetOnDrop(&self.has_panicked);
+        call(&mut self.locked.lock().peer);
+        std::mem::forget(on_panic);
+        self.await_closing_links();
+    }
+
     /// Does at set-up what would otherwise allocate during the first messages.
     pub fn prepare_stats(&self) {
         let Locked { peer, stats, .. } = &mut *self.locked.lock();
@@ -96,28 +104,25 @@ impl<P: Peer> Shared<P> {
         is_affected: impl Fn(&UserBuffer) -> bool,
         error: impl FnOnce() -> Error,
     ) {
-        let mut locked = self.locked.lock();
-        if self.still_holds(&mut locked.peer, flow, is_affected) {
-            locked.peer.abort(flow, &error(), None);
-        }
-        drop(locked);
-        self.await_closing_links();
+        self.with_closing(|peer| {
+            if self.still_holds(peer, flow, is_affected) {
+                peer.abort(flow, &error(), None);
+            }
+        });
     }
 
     /// The owner of `flow` has dropped it. The service thread sees the close through.
     pub fn release(&self, flow: FlowKey) {
-        let mut locked = self.locked.lock();
-        let peer = &mut locked.peer;
-        let has_pending = self.still_holds(peer, flow, |_| true);
-        peer.flows().mark_dropped(flow, self.host.now());
-        peer.begin_leaving(flow);
-        if has_pending {
-            peer.abort(flow, &closed_here(), None);
-        } else {
-            peer.close(flow);
-        }
-        drop(locked);
-        self.await_closing_links();
+        self.with_closing(|peer| {
+            let has_pending = self.still_holds(peer, flow, |_| true);
+            peer.flows().mark_dropped(flow, self.host.now());
+            peer.begin_leaving(flow);
+            if has_pending {
+                peer.abort(flow, &closed_here(), None);
+            } else {
+                peer.close(flow);
+            }
+        });
     }
 
     /// Whether `flow` holds a buffer that `is_affected`, and so must be aborted. That drops links
