@@ -331,6 +331,10 @@ unsafe impl<A: Link, B: Link> Link for Either<A, B> {
         on_either!(self, link => link.acknowledged_bytes())
     }
 
+    fn bytes_read(&self) -> u64 {
+        on_either!(self, link => link.bytes_read())
+    }
+
     fn retransmits(&self) -> u64 {
         on_either!(self, link => link.retransmits())
     }

@@ -12,6 +12,7 @@ mod messages;
 mod paths;
 mod relay;
 mod sharing;
+mod siblings;
 mod strangers;
 mod workers;
 

@@ -470,6 +470,13 @@ pub unsafe trait Link: Send + 'static {
         None
     }
 
+    /// How many bytes the link has read, if a [`poll`](Self::poll) can stop in the middle of a put
+    /// that has notes behind it. To get those, the engine polls again while this grows. It must cost
+    /// no system call.
+    fn bytes_read(&self) -> u64 {
+        0
+    }
+
     /// How many packets the link has sent again, if it knows.
     fn retransmits(&self) -> u64 {
         0

@@ -152,6 +152,10 @@ unsafe impl<L: Stageable> Link for StagedLink<L> {
         self.inner.acknowledged_bytes()
     }
 
+    fn bytes_read(&self) -> u64 {
+        self.inner.bytes_read()
+    }
+
     fn retransmits(&self) -> u64 {
         self.inner.retransmits()
     }

@@ -574,6 +574,10 @@ unsafe impl Link for TcpLink {
         Some(socket::acknowledged_bytes(&self.control) + of_streams + self.past_bytes)
     }
 
+    fn bytes_read(&self) -> u64 {
+        self.inbox.as_ref().map_or(0, Inbox::bytes_read)
+    }
+
     fn retransmits(&self) -> u64 {
         let of_streams = self.outbound.as_ref().map_or(0, |streams| streams.retransmits());
         socket::retransmits(self.control.as_raw_fd()) + of_streams + self.past_retransmits

@@ -35,7 +35,7 @@ use weft_core::transport::{MAX_GROUP, Request};
 use weft_core::{ByteQueue, DeviceId, Error, Result};
 
 /// As many polls read more than a link holds. An honest sender runs out of window and credits sooner.
-const MOST_POLLS: usize = 1024;
+const MOST_POLLS: usize = 16_384;
 
 /// A flow that a sender has opened, for its listener to take.
 pub struct Accepted<F: Fabric> {
@@ -207,15 +207,20 @@ impl<F: Fabric> Receiving<F> {
     /// One poll need not report all that a link holds, and a link that is then dropped would take
     /// the last messages of a departed sender with it.
     fn drain_rails(&mut self) {
-        let bytes =
-            |it: &Self| it.protocol.tallies.0.iter().map(|it| it.counters.bytes).sum::<u64>();
         for _ in 0..MOST_POLLS {
-            let before = bytes(self);
+            let before = self.intake();
             self.poll_every_rail();
-            if bytes(self) == before {
+            if self.intake() == before {
                 return;
             }
         }
+    }
+
+    /// It changes with each poll that takes data from a link, be that only part of a put.
+    fn intake(&self) -> (u64, u64) {
+        let delivered = self.protocol.tallies.0.iter().map(|tally| tally.counters.bytes);
+        let read = self.links.0.iter().flatten().map(|joined| joined.link.bytes_read());
+        (delivered.sum(), read.sum())
     }
 
     #[inline(always)]

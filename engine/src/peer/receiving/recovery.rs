@@ -5,7 +5,7 @@ use crate::corruption;
 use crate::ids::{MAX_RAILS, RailId, RailSet};
 use crate::peer::common::{Common, send_best_effort};
 use crate::peer::direction::Peer;
-use crate::peer::health::{Loss, Traffic};
+use crate::peer::health::{GiveUp, Loss, Traffic};
 use crate::peer::mailbox::Arrival;
 use crate::peer::tally::RailTally;
 use crate::rails::dialer::Dialer;
@@ -176,10 +176,12 @@ impl<F: Fabric> Receiving<F> {
             };
             let path = self.describe_path(device);
             let Common { host, health, .. } = &mut self.common;
-            if let Some(verdict) =
-                health.handle_link_failed(host, (rail, device, &path), &cause, traffic)
-            {
-                self.give_up(verdict);
+            match health.handle_link_failed(host, (rail, device, &path), &cause, traffic) {
+                // It may have met the buffer of a flow that has failed already. If the buffer was
+                // another's, the next link fails on it too.
+                Some(GiveUp::Transferring(_)) if !self.unfenced.is_empty() => {}
+                Some(verdict) => self.give_up(verdict),
+                None => {}
             }
         }
         self.report_losses();
