@@ -9,6 +9,10 @@ use weft_core::transport::{Buffer, Receiver, Request, Sender};
 use weft_testing::hosts::{Host, isolated};
 use weft_testing::traffic::{connect, finish, until};
 
+/// For an unwritable buffer. Only the kernel's copy gives an error, where the decoder's would fault.
+const KERNEL_COPIES: &[(&str, &str)] =
+    &[NO_WORKERS[0], ("WEFT_TIMEOUT", "3"), ("WEFT_COMPRESSION", "off")];
+
 /// A connection whose receives are exposed as they are posted, since it has had one long message.
 /// Its peer has then had time to settle.
 fn connect_exposing(from: &Node, to: &Node) -> (Box<dyn Sender>, Box<dyn Receiver>) {
@@ -30,6 +34,11 @@ fn keep_polling(receiver: &dyn Receiver, pending: Request) {
         assert!(receiver.test(pending, &mut [0; _]).unwrap().is_none());
         thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// Waits until no socket of `host` holds bytes that it has yet to send.
+fn await_all_sent(host: &Host) {
+    until(|| Ok((!host.sh("ss -ti").contains("notsent")).then_some(()))).unwrap();
 }
 
 /// Receives the message with tag 1 into a buffer that is too short for it.
@@ -113,7 +122,7 @@ fn abort_a_sibling_ahead_of_unread_messages(abort: fn(Box<dyn Receiver>), is_hel
                 send(&*other_sender, 1);
             }
             (0..4).for_each(|_| send(&*sender, 0));
-            until(|| Ok((!a.host.sh("ss -ti").contains("notsent")).then_some(()))).unwrap();
+            await_all_sent(&a.host);
             abort(other_receiver);
             for _ in 0..4 {
                 let receive = receiver.receive(&[memory(LEN)]).unwrap().unwrap();
@@ -141,9 +150,7 @@ fn a_siblings_oversize_message_first_reads_every_message_behind_it() {
 #[test]
 fn a_buffer_that_cannot_be_written_fails_only_its_own_connection() {
     isolated(|| {
-        // Only the kernel's copy gives an error, where the decoder's would fault.
-        let [a, b] =
-            Node::pair(1, &[NO_WORKERS[0], ("WEFT_TIMEOUT", "3"), ("WEFT_COMPRESSION", "off")]);
+        let [a, b] = Node::pair(1, KERNEL_COPIES);
         let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
         let (bad_sender, bad_receiver) = connect(a.on(0), b.on(0)).unwrap();
         let pages = Pages::new(64 * LARGE).unwrap();
@@ -187,7 +194,7 @@ fn a_siblings_abort_first_reads_the_messages_behind_a_long_put() {
                 assert!(other_sender.test(put, &mut [0; _]).unwrap().is_none());
             }
             finish(&*sender, until(|| sender.send(&short)).unwrap()).unwrap();
-            until(|| Ok((!a.host.sh("ss -ti").contains("notsent")).then_some(()))).unwrap();
+            await_all_sent(&a.host);
             // The sender can repeat nothing, as if it had been killed.
             b.host.filter_input("silence", "meta l4proto tcp drop");
             drop(other_receiver);
@@ -201,8 +208,7 @@ fn a_siblings_abort_first_reads_the_messages_behind_a_long_put() {
 #[test]
 fn a_buffer_that_two_rails_cannot_write_fails_only_its_own_connection() {
     isolated(|| {
-        let [a, b] =
-            Node::pair(2, &[NO_WORKERS[0], ("WEFT_TIMEOUT", "3"), ("WEFT_COMPRESSION", "off")]);
+        let [a, b] = Node::pair(2, KERNEL_COPIES);
         let (sender, receiver) = connect(a.on(0), b.on(0)).unwrap();
         let (bad_sender, bad_receiver) = connect_exposing(&a, &b);
         let pages = Pages::new(64 * LARGE).unwrap();
