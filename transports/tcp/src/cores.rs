@@ -1,4 +1,4 @@
-//! How many cores this rank may fairly use.
+//! How many cores this rank may fairly use, and how many workers that calls for.
 
 use rustix::process::getppid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -7,6 +7,10 @@ use weft_core::Env;
 
 /// More workers than this take cores from the data loader and add little bandwidth.
 const MAX_DEFAULT_WORKERS: usize = 6;
+/// The ranks of a host are seldom busy together: a broadcast passes from one to the next, and a ring
+/// leaves the host through only some. So a rank has this many workers more than its share has room
+/// for, which run on the cores that the others leave idle.
+const EXTRA_WORKERS: usize = 2;
 
 /// The cores that a thread may run on.
 #[derive(Clone, Copy)]
@@ -55,32 +59,68 @@ fn count_listed(list: &str) -> Option<usize> {
     list.trim().split(',').map(count).sum()
 }
 
-/// This rank's share of the cores. A launcher may have bound it to its own cores already, so the
-/// ranks divide the host's cores, and the affinity only caps the result.
-pub fn share(env: &Env) -> usize {
-    // This counts both the affinity and the cgroup's quota.
-    let allowed = thread::available_parallelism().map_or(1, usize::from);
-    let affinity = Affinity::of_this_thread().map_or(allowed, |own| own.count());
-    let of_host = if allowed < affinity {
-        Some(allowed)
-    } else if env.get("LOCAL_WORLD_SIZE").is_some() {
-        // torchrun's ranks share whatever cores it was given itself.
-        Affinity::of_parent_process().map(|parent| parent.count())
-    } else {
-        [
-            "/sys/fs/cgroup/cpuset.cpus.effective",
-            "/sys/fs/cgroup/cpuset/cpuset.effective_cpus",
-            "/sys/devices/system/cpu/online",
-        ]
-        .into_iter()
-        .find_map(|file| count_listed(&fs::read_to_string(file).ok()?))
-    };
-    (of_host.unwrap_or(0).max(allowed) / local_ranks(env)).clamp(1, allowed)
+/// The cores of one rank.
+#[derive(Clone, Copy)]
+pub struct Cores {
+    /// Its fair part of the host's.
+    pub share: usize,
+    /// How many it may use while other ranks leave them idle.
+    most: usize,
 }
 
-/// NCCL's proxy thread spins on one core. The application's threads mostly wait for the GPU.
-pub fn workers_for(cores: usize) -> usize {
-    (cores - 1).min(MAX_DEFAULT_WORKERS)
+impl Cores {
+    pub fn of_this_rank(env: &Env) -> Self {
+        // This counts both the affinity and the cgroup's quota.
+        let allowed = thread::available_parallelism().map_or(1, usize::from);
+        let affinity = Affinity::of_this_thread().map_or(allowed, |own| own.count());
+        if allowed < affinity {
+            Self::under_quota(allowed, local_ranks(env))
+        } else {
+            Self::of_host(count_host_cores(env).unwrap_or(0), allowed, local_ranks(env))
+        }
+    }
+
+    /// Ranks that together exceed a quota are all stopped for the rest of its period, so none may
+    /// go beyond its share.
+    fn under_quota(quota: usize, ranks: usize) -> Self {
+        let share = (quota / ranks).max(1);
+        Self { share, most: share }
+    }
+
+    /// A launcher may have bound a rank to its own cores already, so the ranks divide the host's
+    /// `cores`, and the `affinity` only caps the result.
+    fn of_host(cores: usize, affinity: usize, ranks: usize) -> Self {
+        Self { share: (cores.max(affinity) / ranks).clamp(1, affinity), most: affinity }
+    }
+
+    /// What is left of the share beside NCCL's proxy thread, which spins. The application's threads
+    /// mostly wait for the GPU.
+    pub fn spare(self) -> usize {
+        self.share - 1
+    }
+
+    pub fn workers(self) -> usize {
+        match self.spare() {
+            // The proxy threads fill the host, so no core is ever idle.
+            0 => 0,
+            spare => (spare + EXTRA_WORKERS).min(self.most - 1).min(MAX_DEFAULT_WORKERS),
+        }
+    }
+}
+
+/// The cores that all ranks of this host have between them.
+fn count_host_cores(env: &Env) -> Option<usize> {
+    if env.get("LOCAL_WORLD_SIZE").is_some() {
+        // torchrun's ranks share whatever cores it was given itself.
+        return Affinity::of_parent_process().map(|parent| parent.count());
+    }
+    [
+        "/sys/fs/cgroup/cpuset.cpus.effective",
+        "/sys/fs/cgroup/cpuset/cpuset.effective_cpus",
+        "/sys/devices/system/cpu/online",
+    ]
+    .into_iter()
+    .find_map(|file| count_listed(&fs::read_to_string(file).ok()?))
 }
 
 #[cfg(test)]
@@ -102,7 +142,26 @@ mod tests {
 
     #[test]
     fn many_ranks_leave_each_one_core() {
-        assert_eq!(share(&Env::default().with("LOCAL_WORLD_SIZE", 100_000)), 1);
+        let cores = Cores::of_this_rank(&Env::default().with("LOCAL_WORLD_SIZE", 100_000));
+        assert_eq!((cores.share, cores.workers()), (1, 0));
         assert_eq!(count_listed("0-3,8\n"), Some(5));
+    }
+
+    #[test]
+    fn ranks_that_share_cores_have_workers_for_those_that_others_leave_idle() {
+        let workers = [1, 2, 4, 8, 16].map(|ranks| Cores::of_host(16, 16, ranks).workers());
+        assert_eq!(workers, [6, 6, 5, 3, 0]);
+    }
+
+    #[test]
+    fn a_rank_that_is_bound_has_no_more_threads_than_cores() {
+        let workers = [1, 2, 3, 4, 8].map(|affinity| Cores::of_host(32, affinity, 8).workers());
+        assert_eq!(workers, [0, 1, 2, 3, 5]);
+    }
+
+    #[test]
+    fn under_a_quota_a_rank_keeps_to_its_share() {
+        let workers = [1, 4, 8, 32].map(|ranks| Cores::under_quota(16, ranks).workers());
+        assert_eq!(workers, [6, 3, 1, 0]);
     }
 }

@@ -57,6 +57,7 @@ pub use interfaces::{Subnet, subnets};
 
 use address::Offer;
 use addressing::Addressing;
+use cores::Cores;
 use dial::{Dial, Paths};
 use inline::Inlining;
 use link::TcpLink;
@@ -72,7 +73,7 @@ use weft_encryption::Key;
 
 /// Beyond this many streams, a link gains nothing and only uses more descriptors.
 const MAX_DEFAULT_STREAMS: usize = 8;
-/// With this many streams and workers, short messages are cut into pieces too.
+/// With this many streams, and workers with a core each, short messages are cut into pieces too.
 const STREAMS_FOR_SHORT_PIECES: usize = 4;
 
 /// The TCP fabric.
@@ -86,6 +87,7 @@ pub struct Tcp {
     /// See [`Protocols::longest_polled_receive`].
     polled_bytes: usize,
     streams: usize,
+    cuts_short_pieces: bool,
     pools: Arc<Pools>,
     inlining: Arc<Inlining>,
     paths: Paths,
@@ -112,14 +114,18 @@ impl Tcp {
         settings.try_out()?;
         let key = Key::from_env(env)?;
         let addressing = Addressing::discover(&settings, env, purpose, report)?;
-        let cores = cores::share(env);
-        let workers = settings.workers.map_or_else(|| cores::workers_for(cores), |count| count.0);
+        let cores = Cores::of_this_rank(env);
+        let workers = settings.workers.map_or(cores.workers(), |count| count.0);
         // Only a data stream can be lent pages, because taking them back resets it.
         // With two for each worker, one that comes free seldom finds every ready stream taken.
         let usual = (2 * workers).clamp(settings.zero_copy.into(), MAX_DEFAULT_STREAMS);
         let streams = settings.streams.map_or(usual, |count| count.0);
+        // Short pieces spend CPU time to save latency, so they need cores to spare. A user who chose
+        // the number of workers is taken to have them.
+        let spare_cores = settings.workers.map_or(cores.spare(), |count| count.0);
+        let share = cores.share;
         let plan =
-            format!("{workers} workers and {streams} data streams a link, for {cores} cores");
+            format!("{workers} workers and {streams} data streams a link, for {share} cores");
         report.add(Verdict::Note, "tcp", plan);
         let pools = Pools::new(workers, settings.spin, settings.zero_copy);
         let inline_limit = match streams {
@@ -134,6 +140,7 @@ impl Tcp {
             addressing,
             polled_bytes: Protocols::longest_polled_receive(env),
             streams,
+            cuts_short_pieces: streams.min(spare_cores) >= STREAMS_FOR_SHORT_PIECES,
             pools: pools.into(),
             inlining: Inlining::new(inline_limit, spin).into(),
             paths: Paths::default(),
@@ -175,9 +182,9 @@ impl Fabric for Tcp {
         let piece = chunk.map_or(piece, |bytes| bytes.0);
         let mut tuning = Tuning::new(self.settings.longest_eager(), piece);
         tuning.short_eager_limit = eager_limit.is_none().then_some(16 << 10);
-        // Short pieces spend CPU time to save latency, so they need cores to spare. One of this size
-        // leaves with its header as a single packet, which the kernel limits to 64 KiB.
-        if chunk.is_none() && self.streams.min(self.pools.workers()) >= STREAMS_FOR_SHORT_PIECES {
+        if chunk.is_none() && self.cuts_short_pieces {
+            // One of this size leaves with its header as a single packet, which the kernel limits
+            // to 64 KiB.
             tuning.short_piece_bytes = Some(48 << 10);
         }
         tuning
