@@ -14,7 +14,7 @@ use crate::ids::FlowKey;
 use crate::poller::{Interest, PeerKey, Poller, Source};
 use crate::serviced::{NextVisit, Serviced};
 use crate::status::{ConnectionStatus, RailStatus, RailView};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -83,11 +83,18 @@ impl<P: Peer> Shared<P> {
     }
 
     /// For a call that may abort a flow. It returns when the links that were dropped have closed.
+    /// The caller may then free its buffers even after a panic, so that ends the peer at once.
     fn with_closing(&self, call: impl FnOnce(&mut P)) {
-        let on_panic = SetOnDrop(&self.has_panicked);
-        call(&mut self.locked.lock().peer);
-        std::mem::forget(on_panic);
+        let mut locked = self.locked.lock();
+        let outcome = catch_unwind(AssertUnwindSafe(|| call(&mut locked.peer)));
+        if outcome.is_err() {
+            locked.peer.end(&panicked());
+        }
+        drop(locked);
         self.await_closing_links();
+        if let Err(panic) = outcome {
+            resume_unwind(panic);
+        }
     }
 
     /// Does at set-up what would otherwise allocate during the first messages.

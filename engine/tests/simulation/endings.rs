@@ -1,5 +1,6 @@
 //! How connections fail, and how they do not.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use weft_core::Device;
 use weft_core::fabric::Tuning;
@@ -265,6 +266,24 @@ fn deregistering_busy_memory_ends_all_access() {
     let then = contents(&room);
     assert!(world.finish(&*sender, sent).is_err() && world.finish(&*receiver, request).is_err());
     assert!(then.contains(&0) && contents(&room) == then);
+}
+
+#[test]
+fn a_close_that_panics_still_ends_all_access() {
+    let (world, sender, receiver) = connected(1);
+    // A close reads the links only if another connection shares them.
+    let (_other_sender, other_receiver) = world.connect_from(0, || {}).unwrap();
+    let other_request = post(&*other_receiver, memory(8, 0));
+    let room = memory(100_000, 0);
+    post(&*receiver, room);
+    send(&world, &*sender, memory(100_000, 1)).unwrap();
+    world.network.panic_in_next_poll();
+    catch_unwind(AssertUnwindSafe(|| drop(receiver))).unwrap_err();
+    let then = contents(&room);
+    (0..1000).for_each(|_| world.network.step());
+    assert!(then.contains(&0) && contents(&room) == then);
+    let error = world.finish(&*other_receiver, other_request).unwrap_err();
+    assert!(error.to_string().contains("a panic ended this connection"), "{error}");
 }
 
 #[test]

@@ -135,6 +135,9 @@ unsafe impl Link for SimLink {
 
     fn poll(&mut self, sink: &mut impl FnMut(Event<'_>)) -> Result<()> {
         let mut state = self.network.state();
+        if std::mem::take(&mut state.panics_in_next_poll) {
+            panic!("a scripted panic");
+        }
         let cable = self.wire(&mut state).cable;
         let instant = state.rng.is_none() && !state.is_cut(cable);
         let wire = self.wire(&mut state);

@@ -127,6 +127,7 @@ pub struct State {
     /// A bit for each cable that is cut.
     cut: u64,
     failing_listeners: Option<usize>,
+    pub panics_in_next_poll: bool,
     /// `None` on a network that delivers at once.
     pub rng: Option<Rng>,
 }
@@ -268,6 +269,11 @@ impl Network {
     /// Makes every accept on one cable fail, and none on the others.
     pub fn fail_listeners(&self, cable: usize) {
         self.state().failing_listeners = Some(cable);
+    }
+
+    /// Makes the next poll of any link panic, as a bug in a fabric would.
+    pub fn panic_in_next_poll(&self) {
+        self.state().panics_in_next_poll = true;
     }
 
     /// Cuts or mends a cable. A cut one holds everything back and says nothing.
