@@ -71,8 +71,8 @@ pub struct Engine<F: Fabric> {
 }
 
 impl<F: Fabric> Engine<F> {
-    /// Reads the settings and opens the fabric. No thread starts and no port opens until the first
-    /// listen or connect.
+    /// Reads the settings and opens the fabric. It leaves no thread running and no port open: those
+    /// come with the first listen or connect.
     pub fn open(env: &Env, report: &mut Report) -> Result<Self> {
         let settings = Settings::read(env)?;
         let host = Host::new(F::open(env, report)?, settings, env, Simulation::default(), report);

@@ -2,7 +2,9 @@
 
 use rustix::process::getppid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use std::{fs, thread};
+use std::fs;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
 use weft_core::Env;
 
 /// More workers than this take cores from the data loader and add little bandwidth.
@@ -23,6 +25,13 @@ impl Affinity {
 
     fn of_parent_process() -> Option<Self> {
         sched_getaffinity(getppid()).ok().map(Self)
+    }
+
+    /// The kernel narrows it to the cgroup's cores.
+    fn everywhere() -> Self {
+        let mut cores = CpuSet::new();
+        (0..CpuSet::MAX_CPU).for_each(|core| cores.set(core));
+        Self(cores)
     }
 
     pub fn count(&self) -> usize {
@@ -70,27 +79,18 @@ pub struct Cores {
 
 impl Cores {
     pub fn of_this_rank(env: &Env) -> Self {
-        // This counts both the affinity and the cgroup's quota.
-        let allowed = thread::available_parallelism().map_or(1, usize::from);
-        let affinity = Affinity::of_this_thread().map_or(allowed, |own| own.count());
-        if allowed < affinity {
-            Self::under_quota(allowed, local_ranks(env))
-        } else {
-            Self::of_host(count_host_cores(env).unwrap_or(0), allowed, local_ranks(env))
-        }
+        let affinity = Affinity::of_this_thread().map_or_else(parallelism, |own| own.count());
+        let of_host = count_host_cores(env).unwrap_or(0);
+        Self::divide(of_host, quota(), local_ranks(env), affinity)
     }
 
-    /// Ranks that together exceed a quota are all stopped for the rest of its period, so none may
-    /// go beyond its share.
-    fn under_quota(quota: usize, ranks: usize) -> Self {
-        let share = (quota / ranks).max(1);
-        Self { share, most: share }
-    }
-
-    /// A launcher may have bound a rank to its own cores already, so the ranks divide the host's
-    /// `cores`, and the `affinity` only caps the result.
-    fn of_host(cores: usize, affinity: usize, ranks: usize) -> Self {
-        Self { share: (cores.max(affinity) / ranks).clamp(1, affinity), most: affinity }
+    /// A launcher may have bound a rank to its own cores already, so the ranks divide the cores
+    /// `of_host`, and the `affinity` only caps the result.
+    fn divide(of_host: usize, quota: Option<usize>, ranks: usize, affinity: usize) -> Self {
+        let of_job = of_host.max(affinity).min(quota.unwrap_or(usize::MAX));
+        let share = (of_job / ranks).clamp(1, affinity);
+        // Ranks that together exceed a quota are all stopped for the rest of its period.
+        Self { share, most: if quota.is_some() { share } else { affinity } }
     }
 
     /// What is left of the share beside NCCL's proxy thread, which spins. The application's threads
@@ -106,6 +106,29 @@ impl Cores {
             spare => (spare + EXTRA_WORKERS).min(self.most - 1).min(MAX_DEFAULT_WORKERS),
         }
     }
+}
+
+/// The lesser of this thread's affinity and its cgroup's CPU quota.
+fn parallelism() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// The cgroup's CPU quota, if it is below this thread's affinity.
+fn visible_quota() -> Option<usize> {
+    let allowed = parallelism();
+    (allowed < Affinity::of_this_thread()?.count()).then_some(allowed)
+}
+
+/// The cgroup's CPU quota, if it is below the cores that the cgroup may run on. A rank's own
+/// affinity could hide it, so a thread that is bound to none asks, if one can be started.
+fn quota() -> Option<usize> {
+    let (answer, answers) = mpsc::channel();
+    let ask = move || {
+        Affinity::everywhere().adopt();
+        let _ = answer.send(visible_quota());
+    };
+    _ = weft_core::spawn("weft-cores", ask).map(JoinHandle::join);
+    answers.recv().unwrap_or_else(|_| visible_quota())
 }
 
 /// The cores that all ranks of this host have between them.
@@ -149,19 +172,28 @@ mod tests {
 
     #[test]
     fn ranks_that_share_cores_have_workers_for_those_that_others_leave_idle() {
-        let workers = [1, 2, 4, 8, 16].map(|ranks| Cores::of_host(16, 16, ranks).workers());
+        let workers = [1, 2, 4, 8, 16].map(|ranks| Cores::divide(16, None, ranks, 16).workers());
         assert_eq!(workers, [6, 6, 5, 3, 0]);
     }
 
     #[test]
     fn a_rank_that_is_bound_has_no_more_threads_than_cores() {
-        let workers = [1, 2, 3, 4, 8].map(|affinity| Cores::of_host(32, affinity, 8).workers());
+        let workers =
+            [1, 2, 3, 4, 8].map(|affinity| Cores::divide(32, None, 8, affinity).workers());
         assert_eq!(workers, [0, 1, 2, 3, 5]);
     }
 
     #[test]
     fn under_a_quota_a_rank_keeps_to_its_share() {
-        let workers = [1, 4, 8, 32].map(|ranks| Cores::under_quota(16, ranks).workers());
+        let workers = [1, 4, 8, 32].map(|ranks| Cores::divide(64, Some(16), ranks, 64).workers());
         assert_eq!(workers, [6, 3, 1, 0]);
+        let bound = [1, 4, 16].map(|affinity| Cores::divide(64, Some(16), 8, affinity).workers());
+        assert_eq!(bound, [0, 1, 1]);
+    }
+
+    /// A script between torchrun and the rank is its parent, and may be bound as the rank is.
+    #[test]
+    fn a_quota_counts_even_where_the_host_seems_no_larger() {
+        assert_eq!(Cores::divide(8, Some(8), 4, 8).workers(), 1);
     }
 }
